@@ -1,0 +1,17 @@
+"""The exception and the warning that freesam raises. Imports nothing, so any module may use it."""
+
+
+class FreesamError(ValueError):
+    """Bad input: an image, a prompt, a checkpoint or a setting. The message is one line for the user."""
+
+
+class FallbackWarning(UserWarning):
+    """A slower path is running in place of a fast one. The message says which, and why."""
+
+
+def first_line(error: BaseException) -> str:
+    """Shorten another library's exception to a phrase that fits into one of our messages."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
