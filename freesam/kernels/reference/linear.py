@@ -1,0 +1,43 @@
+"""Matrix products and their epilogues."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from freesam.kernels.operands import Quantized, Smoothing, Weight
+from freesam.kernels.reference.quantize import quantize
+
+
+def _product(x: Tensor | Quantized, weight: Weight) -> Tensor:
+    if isinstance(x, Tensor):
+        return F.linear(x.float(), weight.values.float())
+    assert weight.scales is not None
+    scales = x.scales.T.repeat_interleave(x.group, dim=1)[:, : x.values.shape[1]]
+    return F.linear(x.values * scales, weight.values.float()) * weight.scales
+
+
+def linear(
+    x: Tensor | Quantized,
+    weight: Weight,
+    bias: Tensor | None,
+    *,
+    dtype: torch.dtype,
+    gelu: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`gelu(x @ weight.T + bias) + residual` for x [M, K] and residual [M, N], as `dtype`."""
+    y = _product(x, weight)
+    if bias is not None:
+        y = y + bias
+    if gelu:
+        y = F.gelu(y)
+    if residual is not None:
+        y = y + residual
+    return y.to(dtype)
+
+
+def linear_quantize(
+    x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, group: int | None = None
+) -> Quantized:
+    """`quantize(gelu(x @ weight.T + bias))`: the first half of an MLP. Each back end picks its group."""
+    return quantize(linear(x, weight, bias, dtype=torch.float32, gelu=True), smoothing, group=group)
