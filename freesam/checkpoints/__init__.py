@@ -1,0 +1,1 @@
+"""Checkpoint files in, a stock float Sam out."""

@@ -1,0 +1,51 @@
+"""Other libraries' tensor names, turned into segment-anything's."""
+
+import re
+
+import torch
+
+from freesam.checkpoints.tensors import Tensors
+from freesam.errors import FreesamError
+
+_POSITIONS = "prompt_encoder.pe_layer.positional_encoding_gaussian_matrix"
+_HEAD = r"(iou_prediction_head|output_hypernetworks_mlps\.\d+)"
+
+# Every rule is applied, in this order.
+_FROM_TRANSFORMERS = [
+    (r"^vision_encoder\.layers\.", "image_encoder.blocks."),
+    (r"^vision_encoder\.", "image_encoder."),
+    (r"patch_embed\.projection", "patch_embed.proj"),
+    (r"neck\.conv1", "neck.0"),
+    (r"neck\.layer_norm1", "neck.1"),
+    (r"neck\.conv2", "neck.2"),
+    (r"neck\.layer_norm2", "neck.3"),
+    (r"^(shared_image_embedding|prompt_encoder\.shared_embedding)\.positional_embedding", _POSITIONS),
+    (r"\.point_embed\.", ".point_embeddings."),
+    (r"mask_embed\.conv1", "mask_downscaling.0"),
+    (r"mask_embed\.layer_norm1", "mask_downscaling.1"),
+    (r"mask_embed\.conv2", "mask_downscaling.3"),
+    (r"mask_embed\.layer_norm2", "mask_downscaling.4"),
+    (r"mask_embed\.conv3", "mask_downscaling.6"),
+    (r"upscale_conv1", "output_upscaling.0"),
+    (r"upscale_layer_norm", "output_upscaling.1"),
+    (r"upscale_conv2", "output_upscaling.3"),
+    (r"\.layer_norm", ".norm"),
+    (_HEAD + r"\.layers\.0", r"\1.layers.1"),
+    (_HEAD + r"\.proj_in", r"\1.layers.0"),
+    (_HEAD + r"\.proj_out", r"\1.layers.2"),
+]
+
+
+def to_stock_names(tensors: Tensors) -> Tensors:
+    """The same tensors under segment-anything's names."""
+    if "vision_encoder.pos_embed" not in tensors:
+        return tensors
+    renamed: Tensors = {}
+    for name, tensor in tensors.items():
+        for pattern, replacement in _FROM_TRANSFORMERS:
+            name = re.sub(pattern, replacement, name)
+        # transformers may store the positional matrix twice; segment-anything has room for one.
+        if name in renamed and not torch.equal(renamed[name], tensor):
+            raise FreesamError(f"the checkpoint holds two different copies of {name}")
+        renamed[name] = tensor
+    return renamed

@@ -1,0 +1,74 @@
+"""From what a user calls a model to a file on this machine."""
+
+import os
+import re
+from pathlib import Path
+
+from freesam.errors import FreesamError, first_line
+
+Source = str | os.PathLike[str]
+
+NAMED = {
+    "vit_b": "facebook/sam-vit-base",
+    "vit_l": "facebook/sam-vit-large",
+    "vit_h": "facebook/sam-vit-huge",
+}
+_HUB_FILE = "model.safetensors"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
+
+
+def locate(source: Source) -> Path:
+    """The absolute path of the checkpoint, downloaded first if it is on the hub and not in the cache."""
+    found = identify(source)
+    return found if isinstance(found, Path) else _fetch(found)
+
+
+def identify(source: Source) -> Path | str:
+    """A local checkpoint's path, or else a hub id. Quick: reads no weights and uses no network."""
+    if not isinstance(source, str | os.PathLike):
+        raise FreesamError(f"the model must be a name or a path, not {type(source).__name__}")
+    if isinstance(source, str) and source in NAMED:
+        return NAMED[source]
+    path = Path(os.path.expanduser(source))
+    if os.path.isfile(path):
+        return path.absolute()
+    if source and os.path.isdir(path):
+        return _pick_from_folder(path).absolute()
+    if isinstance(source, str) and path.suffix not in _SUFFIXES:
+        if _HUB_ID.fullmatch(source):
+            return source
+        if len(path.parts) <= 1:
+            choices = f"{', '.join(NAMED)}, a Hugging Face id, a folder or a checkpoint file"
+            raise FreesamError(f"unknown model {source!r}: use {choices}")
+    raise FreesamError(f"{path}: no such checkpoint file or folder")
+
+
+def _pick_from_folder(folder: Path) -> Path:
+    if (folder / _HUB_FILE).is_file():
+        return folder / _HUB_FILE
+    files = sorted(path for path in folder.glob("*") if path.suffix in _SUFFIXES and path.is_file())
+    if not files:
+        raise FreesamError(f"{folder}: the folder holds no checkpoint ({', '.join(_SUFFIXES)})")
+    if len(files) > 1:
+        names = ", ".join(path.name for path in files)
+        raise FreesamError(f"{folder}: the folder holds several checkpoints; name one of {names}")
+    return files[0]
+
+
+def _fetch(hub_id: str) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
+
+    try:
+        # The cache comes first: asking the hub for a newer revision stalls on a bad network.
+        cached = hub.try_to_load_from_cache(hub_id, _HUB_FILE)
+        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(hub_id, _HUB_FILE)).absolute()
+    except RepositoryNotFoundError as error:
+        raise FreesamError(
+            f"unknown model {hub_id!r}: not a local path, nor a Hugging Face model that you have access to"
+        ) from error
+    except LocalEntryNotFoundError as error:
+        raise FreesamError(f"{hub_id} is not in the cache, and Hugging Face did not supply it") from error
+    except Exception as error:  # which HTTP client's errors come through depends on the hub's version
+        raise FreesamError(f"cannot download {_HUB_FILE} of {hub_id}: {first_line(error)}") from error
