@@ -1,0 +1,84 @@
+"""What the scripts in this folder run: a model, an input, and the named routes through the encoder."""
+
+import copy
+import platform
+from pathlib import Path
+
+import baselines
+import torch
+from segment_anything import sam_model_registry
+from segment_anything.modeling import Sam
+from torch import Tensor
+
+PRECISIONS = ("int8", "fp16", "bf16", "fp32")
+BASELINES = ("stock-fp32", "stock-fp16", "transformers", "compiled")
+ROUTES = (*BASELINES, *(f"freesam-{precision}" for precision in PRECISIONS))
+ARCHITECTURES = ("vit_b", "vit_l", "vit_h")
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def describe_machine(device: torch.device) -> str:
+    """The hardware and the torch version, to be quoted beside any figure."""
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.machine())
+    level = torch.backends.cpu.get_cpu_capability()
+    return f"{name} ({level}, {torch.get_num_threads()} threads), torch {torch.__version__}"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def relative_error(value: Tensor, reference: Tensor) -> float:
+    return float((value.double() - reference.double()).norm() / reference.double().norm())
+
+
+def random_sam(architecture: str, device: torch.device) -> Sam:
+    """A stock fp32 CPU Sam with seeded weights of a trained model's scale, drawn on `device` for speed."""
+    with torch.device("meta"):
+        sam = sam_model_registry[architecture]()
+    generator = torch.Generator(device).manual_seed(0)
+    state = {}
+    for name, empty in sam.state_dict().items():
+        is_gain = empty.ndim == 1 and name.endswith("weight")
+        values = torch.empty(empty.shape, device=device).normal_(float(is_gain), 0.02, generator=generator)
+        state[name] = values.cpu()
+    sam.load_state_dict(state, assign=True)
+    return sam
+
+
+def real_sam(source: str) -> Sam:
+    """A stock fp32 CPU Sam from anything that `freesam.load` accepts."""
+    from freesam.checkpoints.read import read_sam
+
+    return read_sam(source)
+
+
+def random_images(sam: Sam, batch: int, device: torch.device) -> Tensor:
+    size = sam.image_encoder.img_size
+    return torch.randn(batch, 3, size, size, generator=torch.Generator().manual_seed(1)).to(device)
+
+
+def build(route: str, sam: Sam, device: torch.device) -> baselines.Encoder:
+    """The route's encoder on `device`, with weights of its own."""
+    if route == "stock-fp32":
+        return baselines.stock(sam.image_encoder, device, torch.float32)
+    if route == "stock-fp16":
+        return baselines.stock(sam.image_encoder, device, torch.float16)
+    if route == "transformers":
+        dtype = torch.float32 if device.type == "cpu" else torch.float16
+        return baselines.transformers_sdpa(sam.image_encoder, device, dtype)
+    if route == "compiled":
+        return baselines.Compiled(sam.image_encoder, device, torch.float16)
+    # Imported late, so that the baselines can still be measured when freesam is broken.
+    from freesam.quantize.convert import convert_sam
+
+    precision = route.removeprefix("freesam-")
+    return convert_sam(copy.deepcopy(sam), precision=precision, device=device).image_encoder
