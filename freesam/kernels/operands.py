@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 ROTATION = 64
@@ -35,6 +36,11 @@ class Quantized(NamedTuple):
     values: Tensor  # int8 [M, padded K]
     scales: Tensor  # fp32 [ceil(padded K / group), M]
     group: int
+
+    @classmethod
+    def empty(cls, rows: int, width: int, group: int, device: torch.device) -> "Quantized":
+        values = torch.empty((rows, width), dtype=torch.int8, device=device)
+        return cls(values, values.new_empty((-(-width // group), rows), dtype=torch.float32), group)
 
 
 @dataclass(eq=False)

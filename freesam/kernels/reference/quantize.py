@@ -40,7 +40,9 @@ def round_rows(x: Tensor, group: int | None = None) -> Quantized:
     return Quantized(torch.cat(values, 1), peaks / 127, group)
 
 
-def quantize(x: Tensor, smoothing: Smoothing, norm: Norm | None = None, group: int | None = None) -> Quantized:
+def quantize(
+    x: Tensor, smoothing: Smoothing, norm: Norm | None = None, group: int | None = None
+) -> Quantized:
     """Quantize x [M, K], after `norm` if given, with one scale a row (or a group, in this twin alone)."""
     x = x.float() if norm is None else layer_norm(x.float(), norm)
     return round_rows(rotate(torch.addcmul(smoothing.offset, x, smoothing.gain)), group)

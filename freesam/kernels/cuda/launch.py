@@ -1,0 +1,60 @@
+"""Starting a kernel on the GPU that holds its tensors."""
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from freesam.kernels.cuda import tiles
+
+
+class Gpu(NamedTuple):
+    capability: int  # 86 for sm_86
+    shared_memory: int  # bytes that one block may have
+    processors: int
+
+
+def start_driver() -> None:
+    """Have Triton build the C module it launches through. Raises if this machine cannot."""
+    triton.runtime.driver.active.get_current_target()
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda":  # Triton's interpreter
+        return Gpu(0, 0, 1)
+    gpu = torch.cuda.get_device_properties(device)
+    return Gpu(gpu.major * 10 + gpu.minor, gpu.shared_memory_per_block_optin, gpu.multi_processor_count)
+
+
+def _family(device: torch.device) -> str:
+    gpu = gpu_of(device)
+    return tiles.family(gpu.capability, gpu.shared_memory)
+
+
+def row_of(device: torch.device) -> dict[str, tiles.Tile]:
+    return tiles.table()[_family(device)]
+
+
+def tile_for(kind: str, device: torch.device) -> tiles.Tile:
+    return row_of(device)[kind]
+
+
+def describe(device: torch.device) -> list[tuple[str, str]]:
+    return [
+        ("attention", "Triton flash attention, with windows and position terms inside the kernel"),
+        ("products", "Triton, on the tensor cores, with dequantization, GELU and the residual fused"),
+        ("tiles", f"the table's row {_family(device)}"),
+        ("encoder", "one CUDA graph, captured at the first call"),
+    ]
+
+
+def launch(kernel: Any, grid: tuple[int, ...], tile: tiles.Tile, *arguments: Any, **constants: Any) -> None:
+    """Triton launches on the current device, whichever holds the tensors: make the first tensor's current."""
+    if 0 in grid:
+        return
+    device = next(argument.device for argument in arguments if isinstance(argument, torch.Tensor))
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        kernel[grid](*arguments, **constants, num_warps=tile.warps, num_stages=tile.stages)

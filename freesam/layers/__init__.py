@@ -1,0 +1,1 @@
+"""Modules over the kernels. They know nothing of calibration or of any one architecture."""

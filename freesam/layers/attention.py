@@ -1,0 +1,44 @@
+"""Attention over a grid of tokens, with SAM's decomposed relative positions."""
+
+import torch
+from torch import Tensor
+
+from freesam.kernels import dispatch
+from freesam.kernels.operands import Norm, Positions
+from freesam.layers.base import Layer, frozen
+from freesam.layers.linear import Linear
+
+
+class FusedRelAttention(Layer):
+    """Takes the whole grid: the kernel cuts it into windows of the size that the tables are made for."""
+
+    def __init__(self, qkv: Linear, proj: Linear, rel_pos_h: Tensor, rel_pos_w: Tensor, scale: float) -> None:
+        super().__init__()
+        self.qkv, self.proj, self.scale = qkv, proj, scale
+        self.rel_pos_h, self.rel_pos_w = frozen(rel_pos_h), frozen(rel_pos_w)
+        self.num_heads = proj.in_features // rel_pos_h.shape[1]
+
+    def _positions(self, dtype: torch.dtype) -> Positions:
+        tables = self.rel_pos_h, self.rel_pos_w
+        return self.derived(
+            dtype, lambda: Positions(*(table.detach().to(dtype) for table in tables)), *tables
+        )
+
+    def _bias_of_queries_only(self) -> Tensor:
+        """qkv's bias less what a padding token's k and v would be: see `reference.grid_attention`."""
+        whole, bias, width = self.qkv.product_bias(), self.qkv.bias, self.proj.in_features
+        return self.derived("bias", lambda: torch.cat([whole[:width], (whole - bias)[width:]]), whole, bias)
+
+    def forward(self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        """`attention(norm(x)) + residual` for x [B, H, W, C]."""
+        qkv = self.qkv(x, norm=norm, product_bias=self._bias_of_queries_only())
+        mixed = dispatch.backend(x.device).grid_attention(
+            qkv.unflatten(3, (3, self.num_heads, -1)),
+            self._positions(qkv.dtype),
+            self.scale,
+            self.qkv.bias.detach()[2 * self.proj.in_features :],
+        )
+        return self.proj(mixed, residual=residual)
+
+    def extra_repr(self) -> str:
+        return f"heads={self.num_heads}, window={Positions(self.rel_pos_h, self.rel_pos_w).window}"

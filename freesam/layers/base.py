@@ -1,0 +1,72 @@
+"""What all of freesam's modules share: fixed dtypes, caches that follow the weights, and no gradients."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from freesam.errors import FreesamError
+from freesam.kernels.operands import Norm
+
+T = TypeVar("T")
+
+
+def stamp(tensor: Tensor) -> tuple[int, int]:
+    """Changes when the tensor is replaced or written to (torch does not count writes in inference mode)."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
+def frozen(tensor: Tensor, dtype: torch.dtype = torch.float32) -> nn.Parameter:
+    return nn.Parameter(tensor.detach().to(dtype).contiguous(), requires_grad=False)
+
+
+def norm_of(module: nn.Module) -> Norm:
+    """The kernels' view of a LayerNorm or a LayerNorm2d."""
+    return Norm(*(getattr(module, name) for name in ("weight", "bias", "eps")))
+
+
+def refuse_gradient(name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise FreesamError(
+            f"{name} needs a gradient, and freesam's kernels have no backward pass: "
+            "detach it, or call under torch.no_grad()"
+        )
+
+
+class Layer(nn.Module):
+    """A module whose tensors keep their dtypes: `.half()` and `.float()` would ruin scales and norms."""
+
+    def __init__(self) -> None:
+        # Not super(): a subclass that also derives from another library's module takes that one's
+        # finished parts, and must not run its constructor.
+        nn.Module.__init__(self)
+        self.cache: dict[Hashable, Any] = {}
+
+    def derived(self, key: Hashable, build: Callable[[], T], *sources: Tensor) -> T:
+        """`build()`, kept until one of `sources` changes. It is never saved, copied or moved."""
+        stamps = [stamp(source) for source in sources]
+        entry = self.cache.get(key)
+        if entry is None or entry[0] != stamps:
+            with torch.inference_mode(False), torch.no_grad():
+                # Holding the sources keeps another tensor from taking their address.
+                entry = self.cache[key] = (stamps, build(), [source.detach() for source in sources])
+        return entry[1]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keep_dtype(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            if result.dtype != tensor.dtype:
+                result = tensor.to(result.device)
+            if result is not tensor:
+                self.cache.clear()
+            return result
+
+        return super()._apply(keep_dtype, recurse)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.cache.clear()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "cache": {}}

@@ -1,0 +1,19 @@
+"""A pre-norm transformer block."""
+
+from torch import Tensor, nn
+
+from freesam.layers.base import Layer, norm_of
+from freesam.layers.mlp import FusedMlp
+
+
+class FusedBlock(Layer):
+    """The norms only hold their weights: they run inside the kernels of the layers that follow them."""
+
+    def __init__(self, norm1: nn.Module, attn: Layer, norm2: nn.Module, mlp: FusedMlp) -> None:
+        super().__init__()
+        self.norm1, self.attn = norm1.float().requires_grad_(False), attn
+        self.norm2, self.mlp = norm2.float().requires_grad_(False), mlp
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.attn(x, norm=norm_of(self.norm1), residual=x)
+        return self.mlp(x, norm=norm_of(self.norm2), residual=x)

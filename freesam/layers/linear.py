@@ -1,0 +1,112 @@
+"""Linear layers that take the LayerNorm before them, and the GELU and residual after, into their kernels."""
+
+import torch
+from torch import Tensor, nn
+
+from freesam.kernels import dispatch
+from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
+from freesam.layers.base import Layer, frozen, refuse_gradient
+
+
+class Linear(Layer):
+    """What the floating-point and the int8 layer have in common."""
+
+    weight: Tensor
+
+    def __init__(self, in_features: int, bias: Tensor) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, len(bias)
+        self.bias = frozen(bias)
+
+    def matrix(self) -> Weight:
+        raise NotImplementedError
+
+    def operand(self, rows: Tensor, norm: Norm | None) -> Tensor | Quantized:
+        """The product's left side, made from rows [M, in_features]."""
+        raise NotImplementedError
+
+    def product_bias(self) -> Tensor:
+        """What is added to the product of `operand` and `matrix`."""
+        return self.bias
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        norm: Norm | None = None,
+        gelu: bool = False,
+        residual: Tensor | None = None,
+        product_bias: Tensor | None = None,
+    ) -> Tensor:
+        """`gelu(linear(norm(x))) + residual` for x [..., in_features], in x's dtype."""
+        refuse_gradient("the input", x)
+        y = dispatch.backend(x.device).linear(
+            self.operand(x.reshape(-1, self.in_features), norm),
+            self.matrix(),
+            self.product_bias() if product_bias is None else product_bias,
+            dtype=x.dtype,
+            gelu=gelu,
+            residual=None if residual is None else residual.reshape(-1, self.out_features),
+        )
+        return y.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, weight={self.weight.dtype}"
+
+
+class FloatLinear(Linear):
+    """A matrix in fp16, bf16 or fp32. Sums are fp32."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(weight.shape[1], weight.new_zeros(len(weight)) if bias is None else bias)
+        self.weight = frozen(weight, dtype)
+
+    @classmethod
+    def of(cls, layer: "nn.Linear | FloatLinear", dtype: torch.dtype = torch.float32) -> "FloatLinear":
+        return cls(layer.weight, layer.bias, dtype)
+
+    def matrix(self) -> Weight:
+        return self.derived("matrix", lambda: Weight(self.weight.detach()), self.weight)
+
+    def operand(self, rows: Tensor, norm: Norm | None) -> Tensor:
+        if norm is not None:
+            rows = dispatch.backend(rows.device).layer_norm(rows, norm)
+        return rows.to(self.weight.dtype)
+
+
+class Int8Linear(Linear):
+    """Int8 weights and activations, with outlier channels smoothed and rotated away rather than clipped.
+
+    With R the rotation, `y = round((x * gain + offset) @ R) @ (weight * scales).T + shift + bias`, where
+    `shift` is the float layer's product with the mean that `offset` takes out.
+    """
+
+    scales: Tensor
+    gain: Tensor
+    offset: Tensor
+    shift: Tensor
+
+    def __init__(
+        self, weight: Tensor, scales: Tensor, smoothing: Smoothing, shift: Tensor, bias: Tensor
+    ) -> None:
+        super().__init__(len(smoothing.gain), bias)
+        for name, tensor in {
+            "weight": weight,
+            "scales": scales,
+            **smoothing._asdict(),
+            "shift": shift,
+        }.items():
+            self.register_buffer(name, tensor.contiguous())
+
+    @property
+    def smoothing(self) -> Smoothing:
+        return Smoothing(self.gain, self.offset)
+
+    def matrix(self) -> Weight:
+        return self.derived("matrix", lambda: Weight(self.weight, self.scales), self.weight, self.scales)
+
+    def operand(self, rows: Tensor, norm: Norm | None) -> Quantized:
+        return dispatch.backend(rows.device).quantize(rows, self.smoothing, norm)
+
+    def product_bias(self) -> Tensor:
+        return self.derived("bias", lambda: self.bias + self.shift, self.bias, self.shift)

@@ -1,0 +1,54 @@
+"""The two ends of SAM's image encoder: the patch embedding and the neck. Their weights stay fp32."""
+
+import torch
+from torch import Tensor, nn
+
+from freesam.kernels import dispatch
+from freesam.kernels.operands import Weight
+from freesam.layers.base import Layer, norm_of
+
+
+class FusedPatchEmbed(Layer):
+    """The strided convolution as a product, with the position embedding as its residual."""
+
+    def __init__(self, proj: nn.Conv2d) -> None:
+        super().__init__()
+        self.proj = proj.float().requires_grad_(False)
+
+    def cut(self, images: Tensor) -> Tensor:
+        """A view of images [B, 3, S, S] as patches [B, H, W, 3, p, p]."""
+        high, wide = self.proj.kernel_size
+        return images.unflatten(3, (-1, wide)).unflatten(2, (-1, high)).permute(0, 2, 4, 1, 3, 5)
+
+    def embed(self, patches: Tensor, positions: Tensor | None) -> Tensor:
+        """Patches, and positions [1, H, W, C], to tokens [B, H, W, C] in the patches' dtype."""
+        dtype, weight, grid = patches.dtype, self.proj.weight, patches.shape[:3]
+        matrix = self.derived(dtype, lambda: Weight(weight.flatten(1).to(dtype).contiguous()), weight)
+        residual = None
+        if positions is not None:
+            cast = self.derived(("positions", dtype), lambda: positions.detach().to(dtype), positions)
+            residual = cast.expand(*grid, -1).flatten(0, 2)
+        rows = patches.reshape(grid.numel(), matrix.values.shape[1])
+        y = dispatch.backend(rows.device).linear(rows, matrix, self.proj.bias, dtype=dtype, residual=residual)
+        return y.unflatten(0, grid)
+
+    def forward(self, images: Tensor, positions: Tensor | None = None) -> Tensor:
+        return self.embed(self.cut(images), positions)
+
+
+class FusedNeck(Layer, nn.Sequential):
+    """Convolution, norm, convolution, norm, with fp32 sums and statistics: ViT-H overflows fp16 here."""
+
+    def __init__(self, *parts: nn.Module) -> None:
+        super().__init__()
+        self.extend(part.float().requires_grad_(False) for part in parts)
+
+    def _taps(self, index: int, dtype: torch.dtype) -> Tensor:
+        weight = self.get_parameter(f"{index}.weight")
+        return self.derived((index, dtype), lambda: weight.permute(0, 2, 3, 1).to(dtype).contiguous(), weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[B, C, H, W], in any memory layout, to fp32 [B, channels, H, W]."""
+        kernels = dispatch.backend(x.device)
+        x = kernels.conv_norm(x.permute(0, 2, 3, 1), self._taps(0, x.dtype), norm_of(self[1]))
+        return kernels.conv_norm(x, self._taps(2, x.dtype), norm_of(self[3]), last=True)

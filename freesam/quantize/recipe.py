@@ -1,0 +1,33 @@
+"""The int8 recipe: shift, smooth, rotate, round."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from freesam.kernels.operands import Smoothing
+from freesam.kernels.reference.quantize import rotate, round_rows
+from freesam.layers.linear import FloatLinear, Int8Linear
+
+
+class Statistics(NamedTuple):
+    """Of a layer's input, by channel."""
+
+    mean: Tensor
+    deviation: Tensor
+
+
+def _floored(sizes: Tensor, share: float) -> Tensor:
+    return sizes.hypot(share * sizes.median()).clamp_min(1e-6 * float(sizes.max()) + 1e-12)
+
+
+def to_int8(layer: FloatLinear, seen: Statistics) -> Int8Linear:
+    """After the rotation, the rounding noise of a product goes as the norm of the input times the norm of
+    the weights. Dividing channel c by sqrt(deviation[c] / |weight[:, c]|) makes that least."""
+    weight = layer.weight.float()
+    # A channel that was quiet on the calibration image may not be on the next: count the median in for all.
+    deviation = _floored(seen.deviation, 1.0)
+    gain = (_floored(weight.norm(dim=0), 0.01) / deviation).sqrt()
+    gain /= (gain * deviation).square().mean().sqrt()  # smoothed values near 1 suit the fp16 rotation
+    rounded = round_rows(rotate(weight / gain))
+    smoothing = Smoothing(gain, -seen.mean * gain)
+    return Int8Linear(rounded.values, rounded.scales[0], smoothing, weight @ seen.mean, layer.bias)

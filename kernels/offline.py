@@ -1,0 +1,40 @@
+"""Compiling the kernels for a GPU that is not there."""
+
+import contextlib
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from freesam.kernels.cuda import launch
+
+# Bytes that one block may have, from the CUDA programming guide's table of compute capabilities.
+SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
+
+
+@contextlib.contextmanager
+def compiling_for(capability: int) -> Iterator[list[Any]]:
+    """Inside, a kernel called on CPU or meta tensors is compiled and put on the list, and is not run."""
+    compiled: list[Any] = []
+    run = JITFunction.run
+
+    def compile_only(kernel: Any, *arguments: Any, **options: Any) -> None:
+        compiled.append(run(kernel, *arguments, **options | {"warmup": True}))
+
+    driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: capability,  # Triton keeps its target by device
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    gpu = launch.Gpu(capability, SHARED_MEMORY[capability], processors=132)
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(launch, "gpu_of", lambda _: gpu),
+    ):
+        yield compiled

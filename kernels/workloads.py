@@ -1,0 +1,78 @@
+"""Each GPU kernel's call at the shapes of SAM's encoders, for the tuner, the budget and the compile check."""
+
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from freesam.kernels.operands import Norm, Positions, Quantized, Smoothing, Weight
+
+WIDTHS = {"vit_b": (768, 12), "vit_l": (1024, 16), "vit_h": (1280, 16)}
+TOKENS = 4096
+
+Call = Callable[[], object]
+
+
+def workloads(kernels: ModuleType, model: str, device: str, group: int = 128) -> dict[str, tuple[str, Call]]:
+    """By name, the kind of tile that a call uses and the call. `group` is that of lin2's input."""
+    c, heads = WIDTHS[model]
+    half = torch.float16
+
+    def randn(*shape: int, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> Tensor:
+        return (scale * torch.randn(shape, device=device)).to(dtype)
+
+    def int8(*shape: int) -> Tensor:
+        return randn(*shape, scale=35).clamp(-127, 127).to(torch.int8)
+
+    def rows(k: int, group: int) -> Quantized:
+        return Quantized(int8(TOKENS, k), 0.02 + 0.01 * torch.rand(k // group, TOKENS, device=device), group)
+
+    def layer(n: int, k: int, dtype: torch.dtype = torch.int8) -> tuple[Weight, Tensor]:
+        if dtype == torch.int8:
+            return Weight(int8(n, k), randn(n).abs() / 35 / k**0.5), randn(n)
+        return Weight(randn(n, k, dtype=dtype, scale=k**-0.5)), randn(n)
+
+    def norm(k: int) -> Norm:
+        return Norm(randn(k), randn(k), 1e-6)
+
+    def attend(side: int, dtype: torch.dtype) -> Call:
+        size = c // heads
+        tables = Positions(*(randn(2 * side - 1, size, dtype=dtype, scale=0.1) for _ in "hw"))
+        qkv = randn(1, 64, 64, 3, heads, size, dtype=dtype)
+        return partial(kernels.grid_attention, qkv, tables, size**-0.5, randn(c))
+
+    x, wide = randn(TOKENS, c, dtype=half), randn(TOKENS, 4 * c, dtype=half)
+    smoothing, wide_smoothing = (Smoothing(randn(k), randn(k)) for k in (c, 4 * c))
+    linear = partial(kernels.linear, dtype=half)
+    necks = randn(256, 1, 1, c, dtype=half), randn(256, 3, 3, 256, dtype=half)
+    return {
+        "norm, quantize": ("norm", partial(kernels.quantize, x, smoothing, norm(c))),
+        "qkv": ("linear_8", partial(linear, rows(c, c), *layer(3 * c, c))),
+        "window attention": ("grid_window", attend(14, half)),
+        "global attention": ("grid_global", attend(64, half)),
+        "quantize": ("norm", partial(kernels.quantize, x, smoothing)),
+        "proj": ("linear_8", partial(linear, rows(c, c), *layer(c, c), residual=x)),
+        "lin1": (
+            "linear_requantize",
+            partial(kernels.linear_quantize, rows(c, c), *layer(4 * c, c), wide_smoothing),
+        ),
+        "lin2": ("linear_grouped", partial(linear, rows(4 * c, group), *layer(c, 4 * c), residual=x)),
+        "neck 1x1": ("neck", partial(kernels.conv_norm, x.view(1, 64, 64, c), necks[0], norm(256))),
+        "neck 3x3": (
+            "neck",
+            partial(kernels.conv_norm, randn(1, 64, 64, 256, dtype=half), necks[1], norm(256), last=True),
+        ),
+        "norm fp16": ("norm", partial(kernels.layer_norm, x, norm(c))),
+        "qkv fp16": ("linear_16", partial(linear, x, *layer(3 * c, c, half))),
+        "proj fp16": ("linear_16", partial(linear, x, *layer(c, c, half), residual=x)),
+        "lin1 fp16": ("linear_16", partial(linear, x, *layer(4 * c, c, half), gelu=True)),
+        "lin2 fp16": ("linear_16", partial(linear, wide, *layer(c, 4 * c, half), residual=x)),
+        "proj fp32": (
+            "linear_32",
+            partial(linear, x.float(), *layer(c, c, torch.float32), dtype=torch.float32),
+        ),
+        "window attention fp32": ("grid_32", attend(14, torch.float32)),
+        "global attention fp32": ("grid_32", attend(64, torch.float32)),
+    }
