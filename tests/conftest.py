@@ -15,3 +15,13 @@ settings.load_profile("repeatable")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    """`decisive_sam()` as a file in Meta's layout."""
+    from tiny import decisive_sam  # not at the top: torchvision may import Triton
+
+    path = tmp_path_factory.mktemp("checkpoint") / "tiny.pth"
+    torch.save(decisive_sam().state_dict(), path)
+    return path

@@ -41,3 +41,13 @@ def tiny_sam(seed=0, **overrides):
             if "rel_pos" in name or name == "pos_embed" or ".norm" in name:
                 parameter.data += 0.1 * torch.randn_like(parameter)
     return sam.eval()
+
+
+def decisive_sam(seed=0, **overrides):
+    """`tiny_sam` with the steep logits and high scores of a trained model. Its masks are still noise."""
+    sam = tiny_sam(seed, **overrides)
+    for mlp in sam.mask_decoder.output_hypernetworks_mlps:
+        mlp.layers[-1].weight.data *= 4096
+        mlp.layers[-1].bias.data *= 4096
+    sam.mask_decoder.iou_prediction_head.layers[-1].bias.data += 1
+    return sam

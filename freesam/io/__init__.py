@@ -1,0 +1,1 @@
+"""Images in; masks and pictures out."""
