@@ -186,7 +186,7 @@ def test_the_two_positional_matrices_of_transformers_must_agree():
 def test_real_vit_b_in_stock_code_finds_the_coffee():
     predictor = SamPredictor(read_sam("vit_b"))
     predictor.set_image(read_image(SAMPLE_IMAGE))
-    box = torch.tensor([200, 95, 375, 195]).numpy()
+    box = torch.tensor([200, 92, 375, 198]).numpy()
     _, _, logits = predictor.predict(box=box, multimask_output=False)
     masks, scores, _ = predictor.predict(box=box, mask_input=logits, multimask_output=False)
     assert scores[0] > 0.9
