@@ -1,0 +1,46 @@
+"""What the commands share: options, one-line messages and exit statuses."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from freesam.errors import FreesamError, first_line
+
+FAILED = 1
+USAGE = 2
+
+ModelOption = Annotated[
+    str,
+    typer.Option(metavar="SOURCE", help="vit_b, vit_l, vit_h, a Hugging Face id, a folder or a checkpoint."),
+]
+DeviceOption = Annotated[
+    str | None, typer.Option(metavar="D", help="cpu, cuda, cuda:N or mps. By default the best one present.")
+]
+
+
+def print_error(error: Exception) -> None:
+    if isinstance(error, OSError) and error.filename:
+        _print("error", f"{error.filename}: {first_line(error)}")
+    else:
+        _print("error", error)
+
+
+@contextmanager
+def reporting(status: int) -> Iterator[None]:
+    """Print each warning as one line. Bad input prints as one line too, and exits with `status`."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *args, **kwargs: _print("warning", message)
+        try:
+            yield
+        except BrokenPipeError:  # as in `freesam ... | head`; typer ends quietly
+            raise
+        except (FreesamError, OSError) as error:
+            print_error(error)
+            raise typer.Exit(status) from error
+
+
+def _print(kind: str, message: object) -> None:
+    typer.echo(f"freesam: {kind}: {' '.join(str(message).splitlines())}", err=True)

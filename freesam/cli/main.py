@@ -1,0 +1,22 @@
+"""The `freesam` program."""
+
+import typer
+
+from freesam.cli.check import check
+from freesam.cli.info import info
+from freesam.cli.segment import segment
+
+app = typer.Typer(
+    help="Segment Anything, quantized and fast.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (segment, check, info):
+    app.command()(command)
+
+
+def main() -> None:
+    app(prog_name="freesam")
