@@ -1,0 +1,19 @@
+"""The CPU back end: oneDNN's products through torch, on slices small enough to stay in the cache."""
+
+from freesam.kernels.cpu.attention import attention, grid_attention
+from freesam.kernels.cpu.linear import linear, linear_quantize
+from freesam.kernels.cpu.norm import conv_norm
+from freesam.kernels.cpu.quantize import quantize
+from freesam.kernels.cpu.summary import describe
+from freesam.kernels.reference import layer_norm
+
+__all__ = [
+    "attention",
+    "conv_norm",
+    "describe",
+    "grid_attention",
+    "layer_norm",
+    "linear",
+    "linear_quantize",
+    "quantize",
+]

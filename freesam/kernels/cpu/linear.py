@@ -1,0 +1,70 @@
+"""Matrix products, with the epilogue applied to each slice of rows while it is in the cache."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from freesam.kernels.cpu import floats, int8
+from freesam.kernels.cpu.quantize import quantize_slices, row_slices
+from freesam.kernels.operands import Quantized, Smoothing, Weight
+
+
+def _float_affine(x: Tensor, weight: Weight, bias: Tensor | None) -> Callable[[slice], Tensor]:
+    dtype = floats.product_dtype(x, weight.values)
+    matrix = weight.values.to(dtype)
+
+    def affine(part: slice) -> Tensor:
+        y = floats.product(x[part].to(dtype), matrix).float()
+        return y if bias is None else y.add_(bias)
+
+    return affine
+
+
+def _int8_affine(x: Quantized, weight: Weight, bias: Tensor | None) -> Callable[[slice], Tensor]:
+    product = int8.product_of(weight)
+
+    def affine(part: slice) -> Tensor:
+        values, scales = x.values[part], x.scales[:, part, None]
+        if len(scales) == 1:
+            y = product(values)
+            return y.mul_(scales[0]) if bias is None else torch.addcmul(bias, y, scales[0], out=y)
+        # Only another back end makes groups. Each takes a product of its own, with the others zeroed.
+        group = torch.arange(values.shape[1], device=values.device) // x.group
+        y = torch.stack([product(values * (group == i)) * scale for i, scale in enumerate(scales)]).sum(0)
+        return y if bias is None else y.add_(bias)
+
+    return affine
+
+
+@torch.no_grad()
+def linear(
+    x: Tensor | Quantized,
+    weight: Weight,
+    bias: Tensor | None,
+    *,
+    dtype: torch.dtype,
+    gelu: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`gelu(x @ weight.T + bias) + residual` for x [M, K] and residual [M, N], as `dtype`."""
+    if isinstance(x, Tensor):
+        rows, affine = len(x), _float_affine(x, weight, bias)
+    else:
+        rows, affine = len(x.values), _int8_affine(x, weight, bias)
+    out = weight.values.new_empty(rows, len(weight.values), dtype=dtype)
+    for part in row_slices(rows):
+        y = F.gelu(affine(part)) if gelu else affine(part)
+        if residual is None:
+            out[part] = y
+        else:
+            torch.add(y, residual[part], out=out[part])
+    return out
+
+
+@torch.no_grad()
+def linear_quantize(x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing) -> Quantized:
+    """`quantize(gelu(x @ weight.T + bias))` with one scale a row. The fp32 result never exists whole."""
+    affine = _int8_affine(x, weight, bias)
+    return quantize_slices(lambda part: F.gelu(affine(part)), len(x.values), smoothing)
