@@ -81,12 +81,11 @@ def attention(
     return out, lse
 
 
-def _position_term(q: Tensor, table: Tensor) -> Tensor:
-    """The bias along the first axis of q [lines, ..., D], against each line of the query's own window."""
+def _pair_vectors(table: Tensor) -> Tensor:
+    """A relative-position table as fp32 [query line, key line, D]."""
     size = (len(table) + 1) // 2
-    line = torch.arange(len(q), device=q.device)[:, None] % size
-    vectors = table.float()[line - torch.arange(size, device=q.device) + size - 1]
-    return torch.einsum("l...d,lkd->l...k", q, vectors)
+    line = torch.arange(size, device=table.device)
+    return table.float()[line[:, None] - line + size - 1]
 
 
 def _by_head(x: Tensor) -> Tensor:
@@ -94,12 +93,14 @@ def _by_head(x: Tensor) -> Tensor:
     return x.permute(2, 0, 1, 3).flatten(1, 2)
 
 
-def _attend_in_window(
-    qkv: Tensor, by_row: Tensor, by_column: Tensor, window: tuple[int, int], scale: float
-) -> Tensor:
-    """One window's part of fp32 qkv [h, w, 3, heads, D]. Its keys are padded, and its queries need not be."""
+def _attend_in_window(qkv: Tensor, row_vectors: Tensor, column_vectors: Tensor, scale: float) -> Tensor:
+    """One window's part of qkv [h, w, 3, heads, D]. Its keys are padded, and its queries need not be."""
     height, width = qkv.shape[:2]
-    q, k, v = qkv.unbind(2)
+    window = len(row_vectors), len(column_vectors)
+    q, k, v = qkv.float().unbind(2)
+    q = q.contiguous()
+    by_row = torch.einsum("yxhd,ykd->yxhk", q, row_vectors[:height])
+    by_column = torch.einsum("yxhd,xkd->yxhk", q, column_vectors[:width])
     if (height, width) != window:
         k, v = (F.pad(x, (0, 0, 0, 0, 0, window[1] - width, 0, window[0] - height)) for x in (k, v))
     q, k, v, bias = _by_head(q), _by_head(k), _by_head(v), (_by_head(by_row), _by_head(by_column))
@@ -118,11 +119,7 @@ def grid_attention(qkv: Tensor, positions: Positions, scale: float, value_bias: 
     rows = [slice(top, top + window[0]) for top in range(0, height, window[0])]
     columns = [slice(left, left + window[1]) for left in range(0, width, window[1])]
     out = qkv.new_empty(batch, height, width, heads, depth)
-    for i in range(batch):
-        image = qkv[i].float()
-        by_row = _position_term(image[:, :, 0], positions.height)
-        by_column = _position_term(image[:, :, 0].transpose(0, 1), positions.width).transpose(0, 1)
-        for at in itertools.product(rows, columns):
-            attended = _attend_in_window(image[at], by_row[at], by_column[at], window, scale)
-            torch.add(attended, value_bias.reshape(heads, depth), out=out[i][at])
+    vectors = _pair_vectors(positions.height), _pair_vectors(positions.width)
+    for at in itertools.product(range(batch), rows, columns):
+        torch.add(_attend_in_window(qkv[at], *vectors, scale), value_bias.reshape(heads, depth), out=out[at])
     return out.flatten(3)
