@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from segment_anything.modeling import ImageEncoderViT
+from segment_anything.modeling.common import LayerNorm2d
 from segment_anything.modeling.image_encoder import Block
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -162,7 +163,7 @@ class FoldedEncoder(nn.Module):
         return self._norm(1, x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
     def _norm(self, index: int, x: Tensor) -> Tensor:
-        norm = self.norms[index]
+        norm: LayerNorm2d = self.norms[index]
         return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps * self._NECK_SCALE**2)
 
 
