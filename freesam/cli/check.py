@@ -15,9 +15,7 @@ from freesam.io.files import find_images
 def check(
     images: Annotated[
         list[Path] | None,
-        typer.Argument(
-            metavar="[IMAGE|FOLDER]...", help="What to test on. By default a built-in photograph."
-        ),
+        typer.Argument(metavar="IMAGE|FOLDER", help="What to test on. By default a built-in photograph."),
     ] = None,
     model: ModelOption = "vit_b",
     device: DeviceOption = None,

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def segment(
-    images: Annotated[list[Path], typer.Argument(metavar="IMAGE|FOLDER...", help="What to segment.")],
+    images: Annotated[list[Path], typer.Argument(metavar="IMAGE|FOLDER", help="What to segment.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="OUT", help="Each image's masks go to OUT/<stem>/.")
     ],
