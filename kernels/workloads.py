@@ -39,9 +39,9 @@ def workloads(kernels: ModuleType, model: str, device: str, group: int = 128) ->
 
     def attend(side: int, dtype: torch.dtype) -> Call:
         size = c // heads
-        tables = Positions(*(randn(2 * side - 1, size, dtype=dtype, scale=0.1) for _ in "hw"))
+        high, wide = randn(2, 2 * side - 1, size, dtype=dtype, scale=0.1)
         qkv = randn(1, 64, 64, 3, heads, size, dtype=dtype)
-        return partial(kernels.grid_attention, qkv, tables, size**-0.5, randn(c))
+        return partial(kernels.grid_attention, qkv, Positions(high, wide), size**-0.5, randn(c))
 
     x, wide = randn(TOKENS, c, dtype=half), randn(TOKENS, 4 * c, dtype=half)
     smoothing, wide_smoothing = (Smoothing(randn(k), randn(k)) for k in (c, 4 * c))

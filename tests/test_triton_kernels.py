@@ -1,5 +1,7 @@
 """Each Triton kernel against its plain torch twin."""
 
+import importlib
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -20,7 +22,14 @@ from kernel_cases import (
 from freesam.kernels import reference
 from freesam.kernels.operands import Positions, Quantized, Weight
 
-cuda = pytest.importorskip("freesam.kernels.cuda")
+pytest.importorskip("triton")
+
+
+@pytest.fixture(scope="module", params=["cuda", on_gpu("cuda.hopper")])
+def cuda(request):
+    if request.param == "cuda.hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an H100 or H200")
+    return importlib.import_module(f"freesam.kernels.{request.param}")
 
 
 @pytest.fixture(autouse=True)
@@ -30,14 +39,14 @@ def seed():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [24, 200, 1280])
-def test_layer_norm(width, dtype):
+def test_layer_norm(cuda, width, dtype):
     x, norm = randn(7, width, dtype=dtype) + 3, random_norm(width)
     assert_near(cuda.layer_norm(x, norm), reference.layer_norm(x, norm), ROUNDING[dtype])
 
 
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize("width", [40, 200, 768, 1280, 5120])
-def test_quantize(width, normed):
+def test_quantize(cuda, width, normed):
     x, smoothing = randn(9, width, dtype=torch.float16), random_smoothing(width)
     x[:, 3] *= 60
     norm = random_norm(width) if normed else None
@@ -50,8 +59,10 @@ def test_quantize(width, normed):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 5, 3), (130, 200, 100), on_gpu(4096, 1280, 768)])
-def test_float_linear(m, n, k, dtype):
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 5, 3), (130, 200, 100), on_gpu(300, 328, 200), on_gpu(4096, 1280, 768)]
+)
+def test_float_linear(cuda, m, n, k, dtype):
     x, weight = randn(m, k, dtype=dtype), Weight((randn(n, k) / k**0.5).to(dtype))
     options = {"dtype": dtype, "gelu": True, "residual": randn(m, n, dtype=dtype)}
     bias = randn(n)
@@ -62,15 +73,17 @@ def test_float_linear(m, n, k, dtype):
 
 @settings(max_examples=8)
 @given(m=st.integers(1, 140), n=st.integers(1, 140), blocks=st.integers(1, 5))
-def test_int8_products_are_exact(m, n, blocks):
+def test_int8_products_are_exact(cuda, m, n, blocks):
     a, b = (torch.randint(-128, 128, (rows, 64 * blocks), device=DEVICE, dtype=torch.int8) for rows in (m, n))
     x = Quantized(a, torch.ones(1, m, device=DEVICE), 64 * blocks)
     got = cuda.linear(x, Weight(b, torch.ones(n, device=DEVICE)), None, dtype=torch.float32)
     assert torch.equal(got.double(), a.double() @ b.double().T)
 
 
-@pytest.mark.parametrize(("m", "width", "hidden"), [(3, 40, 100), (70, 128, 320), on_gpu(4096, 1280, 5120)])
-def test_int8_mlp(m, width, hidden):
+@pytest.mark.parametrize(
+    ("m", "width", "hidden"), [(3, 40, 100), (70, 128, 320), on_gpu(197, 384, 1536), on_gpu(4096, 1280, 5120)]
+)
+def test_int8_mlp(cuda, m, width, hidden):
     x = reference.quantize(randn(m, width), random_smoothing(width))
     first = int8_weight(hidden, width), randn(hidden), random_smoothing(hidden)
     got = cuda.linear_quantize(x, *first)
@@ -82,7 +95,7 @@ def test_int8_mlp(m, width, hidden):
     assert_near(cuda.linear(got, *second, **options), reference.linear(got, *second, **options), 1e-3)
 
 
-def test_gelu_holds_far_from_zero():
+def test_gelu_holds_far_from_zero(cuda):
     x = (
         torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-6e4, -300, 300, 6e4])])
         .to(DEVICE)
@@ -106,7 +119,7 @@ def test_gelu_holds_far_from_zero():
         on_gpu((64, 64), (64, 64), 80),
     ],
 )
-def test_grid_attention(grid, window, size, dtype):
+def test_grid_attention(cuda, grid, window, size, dtype):
     qkv = randn(2, *grid, 3, 2, size, dtype=dtype)
     positions = Positions(*((0.2 * randn(2 * side - 1, size)).to(dtype) for side in window))
     arguments = qkv, positions, size**-0.5, 0.1 * randn(2 * size)
@@ -115,7 +128,7 @@ def test_grid_attention(grid, window, size, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("size", "last"), [(1, False), (3, True)])
-def test_conv_norm(size, last, dtype):
+def test_conv_norm(cuda, size, last, dtype):
     # Large enough for the squares to overflow fp16, as ViT-H's do.
     x, weight, norm = (
         300 * randn(2, 5, 9, 72, dtype=dtype),

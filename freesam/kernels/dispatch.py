@@ -15,6 +15,9 @@ import torch
 from freesam.errors import FallbackWarning, first_line
 from freesam.kernels import reference
 
+# Gluon is experimental and changes between releases. These compile the Hopper kernels.
+_GLUON_VERSIONS = ("3.6.", "3.7.", "3.8.")
+
 _forced: ContextVar[ModuleType | None] = ContextVar("freesam_backend", default=None)
 
 
@@ -50,6 +53,12 @@ def _choose(device: torch.device) -> ModuleType:
             f"running slower plain torch kernels on {device}: {reason}", FallbackWarning, stacklevel=2
         )
         return reference
+    if torch.cuda.get_device_capability(device) == (9, 0):
+        version = importlib.import_module("triton").__version__
+        if version.startswith(_GLUON_VERSIONS):
+            return importlib.import_module("freesam.kernels.cuda.hopper")
+        message = f"running the slower portable kernels: the Hopper ones are not built for Triton {version}"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
     return importlib.import_module("freesam.kernels.cuda")
 
 

@@ -19,10 +19,8 @@ class FusedRelAttention(Layer):
         self.num_heads = proj.in_features // rel_pos_h.shape[1]
 
     def _positions(self, dtype: torch.dtype) -> Positions:
-        tables = self.rel_pos_h, self.rel_pos_w
-        return self.derived(
-            dtype, lambda: Positions(*(table.detach().to(dtype) for table in tables)), *tables
-        )
+        high, wide = self.rel_pos_h, self.rel_pos_w
+        return self.derived(dtype, lambda: Positions(high.data.to(dtype), wide.data.to(dtype)), high, wide)
 
     def _bias_of_queries_only(self) -> Tensor:
         """qkv's bias less what a padding token's k and v would be: see `reference.grid_attention`."""

@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 def stamp(tensor: Tensor) -> tuple[int, int]:
     """Changes when the tensor is replaced or written to (torch does not count writes in inference mode)."""
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor.data_ptr(), tensor._version
+    except RuntimeError:  # made in inference mode, which `is_inference` forgets after a move
+        return tensor.data_ptr(), 0
 
 
 def frozen(tensor: Tensor, dtype: torch.dtype = torch.float32) -> nn.Parameter:

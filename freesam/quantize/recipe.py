@@ -27,7 +27,9 @@ def to_int8(layer: FloatLinear, seen: Statistics) -> Int8Linear:
     # A channel that was quiet on the calibration image may not be on the next: count the median in for all.
     deviation = _floored(seen.deviation, 1.0)
     gain = (_floored(weight.norm(dim=0), 0.01) / deviation).sqrt()
-    gain /= (gain * deviation).square().mean().sqrt()  # smoothed values near 1 suit the fp16 rotation
+    # The kernels rotate in fp16. Keep smoothed values well inside its range, even if a layer that was
+    # nearly silent on the calibration image wakes up.
+    gain /= max(16 * float((gain * deviation).square().mean().sqrt()), float(gain.max()) / 32)
     rounded = round_rows(rotate(weight / gain))
     smoothing = Smoothing(gain, -seen.mean * gain)
     return Int8Linear(rounded.values, rounded.scales[0], smoothing, weight @ seen.mean, layer.bias)

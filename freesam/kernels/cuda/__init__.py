@@ -1,9 +1,9 @@
 """Triton kernels for NVIDIA GPUs from sm_80 on. Each function's contract is its twin's in `reference`."""
 
-from freesam.kernels.cuda.grid_attention import grid_attention
 from freesam.kernels.cuda.launch import describe
-from freesam.kernels.cuda.linear import linear, linear_quantize
 from freesam.kernels.cuda.neck import conv_norm
 from freesam.kernels.cuda.norm import layer_norm, quantize
+from freesam.kernels.cuda.product import linear, linear_quantize
+from freesam.kernels.cuda.windows import grid_attention
 
 __all__ = ["conv_norm", "describe", "grid_attention", "layer_norm", "linear", "linear_quantize", "quantize"]

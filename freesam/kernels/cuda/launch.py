@@ -25,7 +25,7 @@ def start_driver() -> None:
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":  # Triton's interpreter
         return Gpu(0, 0, 1)
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Gpu(gpu.major * 10 + gpu.minor, gpu.shared_memory_per_block_optin, gpu.multi_processor_count)
 
 
@@ -51,10 +51,14 @@ def describe(device: torch.device) -> list[tuple[str, str]]:
     ]
 
 
+def on_device_of(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device, whichever one holds the tensors."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
 def launch(kernel: Any, grid: tuple[int, ...], tile: tiles.Tile, *arguments: Any, **constants: Any) -> None:
-    """Triton launches on the current device, whichever holds the tensors: make the first tensor's current."""
     if 0 in grid:
         return
     device = next(argument.device for argument in arguments if isinstance(argument, torch.Tensor))
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+    with on_device_of(device):
         kernel[grid](*arguments, **constants, num_warps=tile.warps, num_stages=tile.stages)

@@ -9,9 +9,6 @@ import triton.language as tl
 
 from freesam.kernels.cuda.numerics import LOG2E
 
-Pair = tuple[tl.tensor, tl.tensor]
-State = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
-
 
 def split_head(size: int) -> tuple[int, int]:
     """The two powers of two, each 16 or more, that cover `size` with least waste; the second may be 0."""
@@ -37,7 +34,7 @@ def _load_part(
 @triton.jit
 def load_heads(
     rows: tl.tensor, inside: tl.tensor, D: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr
-) -> Pair:
+) -> tl.tuple:
     """The D channels at each pointer of `rows`, or zeros where `inside`, which may be None, is false."""
     head = _load_part(rows, inside, 0, HEAD, D)
     tail = head
@@ -47,7 +44,7 @@ def load_heads(
 
 
 @triton.jit
-def products(q: Pair, k: Pair, TAIL: tl.constexpr) -> tl.tensor:
+def products(q: tl.tuple, k: tl.tuple, TAIL: tl.constexpr) -> tl.tensor:
     """q @ k.T. In fp32 it is one chain of multiply-adds along D, which rounds as cuBLAS does."""
     total = tl.dot(q[0], tl.trans(k[0]), input_precision="ieee")
     if TAIL > 0:
@@ -56,7 +53,7 @@ def products(q: Pair, k: Pair, TAIL: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def start(BM: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr) -> State:
+def start(BM: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr) -> tl.tuple:
     """Running maximum, running sum and the two parts of the output. The maximum is finite, so that a
     first tile whose keys are all masked does not give inf - inf."""
     return (
@@ -69,8 +66,8 @@ def start(BM: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr) -> State:
 
 @triton.jit
 def absorb(
-    state: State, scores: tl.tensor, by_query: tl.tensor, scale: float, v: Pair, TAIL: tl.constexpr
-) -> State:
+    state: tl.tuple, scores: tl.tensor, by_query: tl.tensor, scale: float, v: tl.tuple, TAIL: tl.constexpr
+) -> tl.tuple:
     """Take in a tile of logits `scores * scale + by_query`, in natural units. The scale must be positive."""
     peak, total, head, tail = state
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale + by_query)
@@ -100,7 +97,7 @@ def _store_part(
 
 @triton.jit
 def finish(
-    state: State, rows: tl.tensor, inside: tl.tensor, bias: tl.tensor, D: tl.constexpr, TAIL: tl.constexpr
+    state: tl.tuple, rows: tl.tensor, inside: tl.tensor, bias: tl.tensor, D: tl.constexpr, TAIL: tl.constexpr
 ) -> None:
     """Store the output, plus `bias` [D] unless that is None, at the pointers `rows`."""
     _, total, head, tail = state

@@ -1,4 +1,4 @@
-"""Which tile each portable kernel runs with. `kernels/tune.py` measures the table; nothing is tuned in use."""
+"""The portable kernels' tiles. `kernels/tune.py` measures the table; nothing is tuned in use."""
 
 import functools
 import json

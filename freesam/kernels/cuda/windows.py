@@ -6,13 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from freesam.kernels.cuda.launch import launch, tile_for
-from freesam.kernels.cuda.softmax import Pair, absorb, finish, load_heads, products, split_head, start
+from freesam.kernels.cuda.softmax import absorb, finish, load_heads, products, split_head, start
 from freesam.kernels.operands import Positions
 
 
 @triton.jit
 def _position_term(
-    q: Pair,
+    q: tl.tuple,
     table: tl.tensor,
     query_at: tl.tensor,
     key_at: tl.tensor,

@@ -1,0 +1,119 @@
+"""What the Hopper kernels share: layouts, rings of buffers and dependent launches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from freesam.kernels.cuda.launch import on_device_of
+
+# A bulk copy's base and row pitch must be multiples of this many bytes.
+ALIGNMENT = 16
+
+
+@gluon.constexpr_function
+def sums(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
+    """A warp group's accumulator, for operands of `bits`. A thread has columns 8j + 2t and 8j + 2t + 1 of
+    rows g and g + 8 of its warp's 16, where g and t are its lane's quotient and remainder by 4."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
+
+
+@gluon.constexpr_function
+def left_operand(columns: int, bits: int = 16) -> gl.DotOperandLayout:
+    """The left side, in registers, of a product that gives `columns` columns."""
+    return gl.DotOperandLayout(0, sums(columns, bits), 32 // bits)
+
+
+@gluon.constexpr_function
+def swizzled(columns: int, bits: int = 16) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits, rank=2)
+
+
+@gluon.constexpr_function
+def by_rows(columns: int) -> gl.BlockedLayout:
+    """For moving 16-bit rows to and from memory, 16 bytes a thread."""
+    across = min(8, columns // 8)
+    return gl.BlockedLayout([1, 8], [32 // across, across], [4, 1], [1, 0])
+
+
+@gluon.jit
+def rows_of(COUNT: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, COUNT, gl.SliceLayout(1, layout))[:, None]
+
+
+@gluon.jit
+def columns_of(COUNT: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, COUNT, gl.SliceLayout(0, layout))[None, :]
+
+
+@gluon.jit
+def halves(x: gl.tensor) -> gl.tuple:
+    """The left and right half of an accumulator. No value changes its register."""
+    HALF: gl.constexpr = x.shape[1] // 2
+    left, right = gl.split(gl.permute(gl.reshape(x, (x.shape[0], 2, HALF)), (0, 2, 1)))
+    return gl.convert_layout(left, sums(HALF), True), gl.convert_layout(right, sums(HALF), True)
+
+
+@gluon.jit
+def finished(started: gl.tuple, PENDING: gl.constexpr = 0) -> gl.tuple:
+    """The sums of the products `started`, once all but the PENDING latest products are done."""
+    done = warpgroup_mma_wait(PENDING, started)
+    if len(started) == 1:
+        done = (done,)
+    return done
+
+
+@gluon.jit
+def buffers(box: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(box.dtype, [COUNT, box.block_shape[0], box.block_shape[1]], box.layout)
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(made.index(i), count=ARRIVALS)
+    return made
+
+
+@gluon.jit
+def follow_previous_kernel() -> None:
+    """Let the next kernel start to launch, and wait until the one before has written its results.
+
+    Every thread of every kernel here calls this before it touches global memory.
+    """
+    gl.inline_asm_elementwise(
+        "griddepcontrol.launch_dependents; griddepcontrol.wait; mov.b32 $0, 0;",
+        "=r,~{memory}",
+        [],
+        dtype=gl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+def aligned(*matrices: Tensor) -> bool:
+    return all(
+        x.stride(-1) == 1
+        and x.data_ptr() % ALIGNMENT == 0
+        and x.stride(-2) * x.element_size() % ALIGNMENT == 0
+        for x in matrices
+    )
+
+
+def boxes(matrix: Tensor | None, rows: int, columns: int) -> TensorDescriptor | None:
+    """Describes a matrix to the copy engine, which moves `rows` x `columns` of it at a time."""
+    if matrix is None or rows == 0 or columns == 0:
+        return None
+    return TensorDescriptor.from_tensor(matrix, [rows, columns], swizzled(columns, 8 * matrix.element_size()))
+
+
+def launch(
+    kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any
+) -> None:
+    with on_device_of(device):
+        kernel[grid](*arguments, **constants, num_warps=4, launch_pdl=True)

@@ -1,0 +1,87 @@
+"""Attention heads of 64 or 80 channels, held as a tuple of parts: 64 channels and, for 80, 16 more."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma
+
+from freesam.kernels.cuda.hopper.common import by_rows, columns_of, left_operand, rows_of, sums, swizzled
+
+SIZES = (64, 80)
+
+
+@gluon.constexpr_function
+def parts_of(size: int) -> int:
+    return 1 if size == 64 else 2
+
+
+@gluon.constexpr_function
+def width_of(part: int) -> int:
+    return 16 if part else 64
+
+
+@gluon.jit
+def allocate(dtype: gl.constexpr, ROWS: gl.constexpr, D: gl.constexpr) -> gl.tuple:
+    parts = ()
+    for part in gl.static_range(parts_of(D)):
+        parts += (gl.allocate_shared_memory(dtype, [ROWS, width_of(part)], swizzled(width_of(part))),)
+    return parts
+
+
+@gluon.jit
+def copy_rows(into: gl.tuple, source: gl.tensor, PITCH: gl.constexpr) -> None:
+    """Start to copy consecutive rows from memory."""
+    for part in gl.static_range(len(into)):
+        rows = rows_of(into[part].shape[0], by_rows(into[part].shape[1]))
+        columns = 64 * part + columns_of(into[part].shape[1], by_rows(into[part].shape[1]))
+        async_copy.async_copy_global_to_shared(into[part], source + rows * PITCH + columns)
+
+
+@gluon.jit
+def to_registers(q: gl.tuple) -> gl.tuple:
+    parts = ()
+    for part in gl.static_range(len(q)):
+        parts += (q[part].load(left_operand(64)),)
+    return parts
+
+
+@gluon.jit
+def start_scores(q: gl.tuple, k: gl.tuple) -> gl.tensor:
+    """Begin q @ k.T, for q in registers and k in shared memory."""
+    KEYS: gl.constexpr = k[0].shape[0]
+    total = gl.zeros((64, KEYS), gl.float32, sums(KEYS))
+    for part in gl.static_range(len(q)):
+        left = gl.convert_layout(q[part], left_operand(KEYS), True)
+        total = warpgroup_mma(left, k[part].permute((1, 0)), total, use_acc=part > 0, is_async=True)
+    return total
+
+
+@gluon.jit
+def zeros(D: gl.constexpr) -> gl.tuple:
+    parts = ()
+    for part in gl.static_range(parts_of(D)):
+        parts += (gl.zeros((64, width_of(part)), gl.float32, sums(width_of(part))),)
+    return parts
+
+
+@gluon.jit
+def start_mixing(totals: gl.tuple, weights: gl.tensor, v: gl.tuple, ADDING: gl.constexpr = True) -> gl.tuple:
+    """Begin totals += weights @ v."""
+    started = ()
+    for part in gl.static_range(len(v)):
+        left = gl.convert_layout(weights, left_operand(width_of(part)), True)
+        started += (warpgroup_mma(left, v[part], totals[part], use_acc=ADDING, is_async=True),)
+    return started
+
+
+@gluon.jit
+def per_row(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """A number for each row, ready to be broadcast over an accumulator of any width."""
+    return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout), True)[:, None]
+
+
+@gluon.jit
+def output(total: gl.tensor, inverse: gl.tensor, bias: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """A part of the result, laid out for storing."""
+    WIDTH: gl.constexpr = total.shape[1]
+    y = total * per_row(inverse, total) + gl.load(bias + columns_of(WIDTH, sums(WIDTH)))
+    return gl.convert_layout(y.to(dtype), by_rows(WIDTH))

@@ -1,0 +1,134 @@
+"""LayerNorm, smoothing, rotation and rounding of 16 tokens a warp group, all in registers."""
+
+import torch
+import triton
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from freesam.kernels.cuda import norm as portable
+from freesam.kernels.cuda.hopper import rotation
+from freesam.kernels.cuda.hopper.common import (
+    aligned,
+    columns_of,
+    follow_previous_kernel,
+    launch,
+    rows_of,
+    sums,
+)
+from freesam.kernels.cuda.hopper.rotation import STORED, load_matrix, rotate, to_stored
+from freesam.kernels.operands import Norm, Quantized, Smoothing
+
+# A piece is 16 tokens x 256 channels, which the tensor cores see as 64 x 64. A warp has four whole tokens,
+# so no sum leaves it.
+_LOADED = gl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [0, 4], [0, 32], [2, 0]],
+        lane_bases=[[0, 8], [0, 16], [0, 64], [0, 128], [1, 0]],
+        warp_bases=[[4, 0], [8, 0]],
+        block_bases=[],
+        shape=[16, 256],
+    )
+)
+_WIDEST = 1280  # more would not fit a thread's registers
+
+
+@gluon.jit
+def _merged_affine(norm: gl.tuple, smoothing: gl.tuple, PIECES: gl.constexpr) -> gl.tuple:
+    """The norm's and the smoothing's affine maps as one, worked out once a block, in shared memory."""
+    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    slopes = gl.allocate_shared_memory(gl.float16, [PIECES, 256], plain)
+    shifts = gl.allocate_shared_memory(gl.float16, [PIECES, 256], plain)
+    merged = ()
+    for piece in gl.static_range(PIECES):
+        channel = piece * 256 + gl.arange(0, 256, gl.BlockedLayout([2], [32], [4], [0]))
+        slope, shift = gl.load(smoothing[0] + channel), gl.load(smoothing[1] + channel)
+        if norm[0] is not None:
+            shift += slope * gl.load(norm[1] + channel)
+            slope *= gl.load(norm[0] + channel)
+        merged += ((slope, shift),)
+    for piece in gl.static_range(PIECES):
+        slopes.index(piece).store(merged[piece][0].to(gl.float16))
+        shifts.index(piece).store(merged[piece][1].to(gl.float16))
+    return slopes, shifts
+
+
+@gluon.jit
+def _normalised(pieces: gl.tuple, eps: float, PIECES: gl.constexpr) -> gl.tuple:
+    total = 0.0
+    squares = 0.0
+    for piece in gl.static_range(PIECES):
+        wide = pieces[piece].to(gl.float32)
+        total = wide if piece == 0 else total + wide
+        squares = wide * wide if piece == 0 else squares + wide * wide
+    mean = gl.sum(total, 1) * (1 / (256 * PIECES))
+    inverse = gl.rsqrt(gl.maximum(gl.sum(squares, 1) * (1 / (256 * PIECES)) - mean * mean, 0.0) + eps)
+    shift = -mean * inverse
+    result = ()
+    for piece in gl.static_range(PIECES):
+        result += ((pieces[piece].to(gl.float32) * inverse[:, None] + shift[:, None]).to(gl.float16),)
+    return result
+
+
+@gluon.jit
+def hopper_quantize_kernel(
+    x: gl.tensor,
+    out: gl.tensor,
+    scales: gl.tensor,
+    norm_weight: gl.tensor,
+    norm_bias: gl.tensor,
+    gain: gl.tensor,
+    offset: gl.tensor,
+    matrix: gl.tensor,
+    M: int,
+    eps: float,
+    PIECES: gl.constexpr,
+) -> None:
+    K: gl.constexpr = 256 * PIECES
+    first = gl.program_id(0) * 16
+    x += first.to(gl.int64) * K
+    out += first.to(gl.int64) * K
+    follow_previous_kernel()
+    token = gl.minimum(rows_of(16, _LOADED), M - 1 - first)
+    pieces = ()
+    for piece in gl.static_range(PIECES):
+        pieces += (gl.load(x + token * K + piece * 256 + columns_of(256, _LOADED)),)
+    slopes, shifts = _merged_affine((norm_weight, norm_bias), (gain, offset), PIECES)
+    shared = load_matrix(matrix)
+    if norm_weight is not None:
+        pieces = _normalised(pieces, eps, PIECES)
+
+    rotated = ()
+    for piece in gl.static_range(PIECES):
+        slope = slopes.index(piece).load(gl.SliceLayout(0, _LOADED))[None, :]
+        y = pieces[piece] * slope + shifts.index(piece).load(gl.SliceLayout(0, _LOADED))[None, :]
+        y = gl.reshape(gl.permute(gl.reshape(y, (64, 2, 4, 4, 2)), (0, 1, 3, 2, 4)), (64, 64))
+        rotated += (rotate(y, shared),)
+    largest = gl.abs(rotated[0])
+    for piece in gl.static_range(1, PIECES):
+        largest = gl.maximum(largest, gl.abs(rotated[piece]))
+    peak = gl.max(gl.reshape(largest, (16, 256)), 1)
+    index = first + gl.arange(0, 16, peak.type.layout)
+    gl.store(scales + index, peak * (1 / 127), index < M)
+    inverse = (127.0 / gl.maximum(peak, 1e-30))[:, None] + gl.reshape(gl.zeros_like(largest), (16, 256))
+    inverse = gl.convert_layout(gl.reshape(inverse, (64, 64)), sums(64), True)
+    row = rows_of(64, STORED)
+    out += row // 4 * K + row % 4 * 64 + columns_of(64, STORED)
+    for piece in gl.static_range(PIECES):
+        gl.store(out + piece * 256, to_stored(rotated[piece], inverse), first + row // 4 < M)
+
+
+def quantize(x: Tensor, smoothing: Smoothing, norm: Norm | None = None) -> Quantized:
+    (rows, width), x = x.shape, x.contiguous()
+    if x.dtype != torch.float16 or width % 256 or width > _WIDEST or rows == 0 or not aligned(x):
+        return portable.quantize(x, smoothing, norm)
+    out = Quantized.empty(rows, width, width, x.device)
+    weight, bias, eps = norm or (None, None, 0.0)
+    launch(
+        hopper_quantize_kernel,
+        (triton.cdiv(rows, 16),),
+        x.device,
+        *(x, out.values, out.scales, weight, bias, *smoothing, rotation.matrix(x.device, True), rows, eps),
+        PIECES=width // 256,
+    )
+    return out

@@ -1,0 +1,243 @@
+"""The persistent matrix product: one warp feeds a ring of buffers, and warp groups of 64 rows drain it.
+
+A tile's columns are two powers of two side by side, `head` and `tail`. With 160 = 128 + 32 of them, 4096 x
+1280 outputs make 256 tiles, two nearly full waves of 132 processors, where 128 or 256 would waste a fifth.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+)
+
+from freesam.kernels.cuda.hopper.common import (
+    barriers,
+    buffers,
+    finished,
+    follow_previous_kernel,
+    left_operand,
+    sums,
+)
+from freesam.kernels.cuda.hopper.epilogue import PLAIN, dequantized, fetch_vector, requantize, twice_gelu
+from freesam.kernels.cuda.hopper.rotation import load_matrix
+
+
+@gluon.jit
+def _feed(a: gl.tensor, b: gl.tuple, ring: gl.tuple, M: gl.tensor, plan: gl.tuple) -> None:
+    a_ring, b_ring, ready, free = ring
+    follow_previous_kernel()
+    step = 0
+    for tile in range(gl.program_id(0), gl.cdiv(M, plan.rows) * plan.across, gl.num_programs(0)):
+        row = tile // plan.across * plan.rows
+        column = tile % plan.across * plan.columns
+        for depth in range(0, plan.K, plan.depth):
+            stage = step % plan.stages
+            mbarrier.wait(free.index(stage), step // plan.stages & 1 ^ 1)
+            arrived = ready.index(stage)
+            mbarrier.expect(arrived, plan.stage_bytes)
+            for part in gl.static_range(plan.parts):
+                corner = [column + part * plan.head, depth]
+                tma.async_copy_global_to_shared(b[part], corner, arrived, b_ring[part].index(stage))
+            for group in gl.static_range(plan.groups):
+                into = a_ring.index(stage * plan.groups + group)
+                tma.async_copy_global_to_shared(a, [row + 64 * group, depth], arrived, into)
+            step += 1
+
+
+@gluon.jit
+def _multiply(
+    totals: gl.tuple, ring: gl.tuple, step: gl.tensor, adding: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple
+) -> gl.tuple:
+    """Wait for a step's operands and start their product."""
+    a_ring, b_ring, ready, _ = ring
+    stage = step % plan.stages
+    mbarrier.wait(ready.index(stage), step // plan.stages & 1)
+    a = a_ring.index(stage * plan.groups + GROUP)
+    if plan.through_registers:
+        a = a.load(left_operand(plan.head, plan.bits))
+    started = ()
+    for part in gl.static_range(plan.parts):
+        b = b_ring[part].index(stage).permute((1, 0))
+        if plan.through_registers:
+            a = gl.convert_layout(a, left_operand(b.shape[1], plan.bits), True)
+        started += (warpgroup_mma(a, b, totals[part], use_acc=adding, is_async=True),)
+    return started
+
+
+@gluon.jit
+def _zeros(dtype: gl.constexpr, plan: gl.tuple) -> gl.tuple:
+    zeros = (gl.zeros((64, plan.head), dtype, sums(plan.head, plan.bits)),)
+    if plan.parts == 2:
+        zeros += (gl.zeros((64, plan.tail), dtype, sums(plan.tail, plan.bits)),)
+    return zeros
+
+
+@gluon.jit
+def _sum_all(ring: gl.tuple, first: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple) -> gl.tuple:
+    free = ring[3]
+    totals = _zeros(gl.int32 if plan.bits == 8 else gl.float32, plan)
+    for step in range(first, first + plan.steps):
+        started = _multiply(totals, ring, step, True, GROUP, plan)
+        if plan.through_registers:
+            totals = finished(started, 0)
+            mbarrier.arrive(free.index(step % plan.stages))
+        else:
+            totals = finished(started, plan.parts)
+            mbarrier.arrive(free.index((step + plan.stages - 1) % plan.stages), pred=step > first)
+    if not plan.through_registers:
+        totals = finished(totals, 0)
+        mbarrier.arrive(free.index((first + plan.steps - 1) % plan.stages))
+    return totals
+
+
+@gluon.jit
+def _sum_scaled_runs(
+    ring: gl.tuple, first: gl.tensor, scales: gl.tensor, M: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple
+) -> gl.tuple:
+    """Each run of steps has its own scales. While one warp group adds a run up, the other multiplies."""
+    free = ring[3]
+    totals = _zeros(gl.float32, plan)
+    for step in range(first, first + plan.steps, plan.run):
+        scale = gl.load(scales)
+        scales += M
+        exact = _zeros(gl.int32, plan)
+        for i in gl.static_range(plan.run):
+            exact = _multiply(exact, ring, step + i, i > 0, GROUP, plan)
+            if i > 0:
+                exact = finished(exact, plan.parts)
+                mbarrier.arrive(free.index((step + i - 1) % plan.stages))
+        exact = finished(exact, 0)
+        mbarrier.arrive(free.index((step + plan.run - 1) % plan.stages))
+        added = ()
+        for part in gl.static_range(plan.parts):
+            by = gl.convert_layout(scale, gl.SliceLayout(1, exact[part].type.layout), True)[:, None]
+            added += (totals[part] + exact[part].to(gl.float32) * by,)
+        totals = added
+    return totals
+
+
+@gluon.jit
+def _drain(
+    ring: gl.tuple,
+    out: gl.tuple,
+    residual: gl.tuple,
+    a_scales: gl.tensor,
+    vectors: gl.tuple,
+    requantized: gl.tuple,
+    M: gl.tensor,
+    GROUP: gl.constexpr,
+    plan: gl.tuple,
+) -> None:
+    follow_previous_kernel()
+    if plan.requantizes:
+        matrix = load_matrix(requantized[2])
+    else:
+        staged = ()
+        for part in gl.static_range(plan.parts):
+            staged += (gl.allocate_shared_memory(out[part].dtype, out[part].block_shape, out[part].layout),)
+        fetched = barriers(1, 1).index(0)
+        fence_async_shared()
+    done = 0
+    for tile in range(gl.program_id(0), gl.cdiv(M, plan.rows) * plan.across, gl.num_programs(0)):
+        row = tile // plan.across * plan.rows + 64 * GROUP
+        column = tile % plan.across * plan.columns
+        if residual[0] is not None:
+            tma.store_wait(0)
+            mbarrier.expect(fetched, 64 * plan.columns * 2)
+            for part in gl.static_range(plan.parts):
+                corner = [row, column + part * plan.head]
+                tma.async_copy_global_to_shared(residual[part], corner, fetched, staged[part])
+        held = ()
+        for i in gl.static_range(len(vectors)):
+            held += (fetch_vector(vectors[i], column, plan.N, plan.span),)
+        row_scales = None
+        if a_scales is not None:
+            row_scales = a_scales + gl.minimum(
+                row + gl.arange(0, 64, gl.SliceLayout(1, sums(plan.head, 8))), M - 1
+            )
+        row_scale = None
+        if plan.run < plan.steps:
+            totals = _sum_scaled_runs(ring, done * plan.steps, row_scales, M, GROUP, plan)
+        else:
+            if a_scales is not None:
+                row_scale = gl.load(row_scales)
+            totals = _sum_all(ring, done * plan.steps, GROUP, plan)
+
+        if plan.requantizes:
+            held = (held[0], held[1], (0.5 * held[2]).to(gl.float16), held[3].to(gl.float16))
+        shared = ()
+        for i in gl.static_range(len(held)):
+            shared += (gl.allocate_shared_memory(held[i].dtype, [plan.span], PLAIN, held[i]),)
+        if plan.requantizes:
+            values = requantized[0] + row.to(gl.int64) * plan.N + column
+            scales = requantized[1] + tile % plan.across * M + row
+            requantize(totals, row_scale, shared, matrix, values, scales, M - row, plan.N)
+        else:
+            if residual[0] is not None:
+                mbarrier.wait(fetched, done & 1)
+            else:
+                tma.store_wait(0)
+            for part in gl.static_range(plan.parts):
+                y = dequantized(totals[part], row_scale, shared, part * plan.head)
+                if plan.gelu:
+                    y = 0.5 * twice_gelu(y)
+                if residual[0] is not None:
+                    y += staged[part].load(y.type.layout).to(gl.float32)
+                staged[part].store(y.to(out[part].dtype))
+            fence_async_shared()
+            for part in gl.static_range(plan.parts):
+                tma.async_copy_shared_to_global(out[part], [row, column + part * plan.head], staged[part])
+        done += 1
+    if not plan.requantizes:
+        tma.store_wait(0)
+        for part in gl.static_range(plan.parts):
+            staged[part]._keep_alive()
+
+
+@gluon.jit
+def hopper_linear_kernel(
+    a: gl.tensor,
+    b_head: gl.tensor,
+    b_tail: gl.tensor,
+    out_head: gl.tensor,
+    out_tail: gl.tensor,
+    residual_head: gl.tensor,
+    residual_tail: gl.tensor,
+    a_scales: gl.tensor,
+    vectors: gl.tuple,
+    requantized: gl.tuple,
+    M: int,
+    plan: gl.tuple,
+) -> None:
+    b_ring = (buffers(b_head, plan.stages),)
+    if plan.parts == 2:
+        b_ring += (buffers(b_tail, plan.stages),)
+    a_ring = buffers(a, plan.stages * plan.groups)
+    ring = (a_ring, b_ring, barriers(plan.stages, 1), barriers(plan.stages, plan.groups))
+    fence_async_shared()
+    out = (out_head, out_tail)
+    residual = (residual_head, residual_tail)
+    if plan.groups == 2:
+        gl.warp_specialize(
+            [
+                (_drain, (ring, out, residual, a_scales, vectors, requantized, M, gl.constexpr(0), plan)),
+                (_drain, (ring, out, residual, a_scales, vectors, requantized, M, gl.constexpr(1), plan)),
+                (_feed, (a, (b_head, b_tail), ring, M, plan)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_drain, (ring, out, residual, a_scales, vectors, requantized, M, gl.constexpr(0), plan)),
+                (_drain, (ring, out, residual, a_scales, vectors, requantized, M, gl.constexpr(1), plan)),
+                (_drain, (ring, out, residual, a_scales, vectors, requantized, M, gl.constexpr(2), plan)),
+                (_feed, (a, (b_head, b_tail), ring, M, plan)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )

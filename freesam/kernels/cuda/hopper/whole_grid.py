@@ -1,0 +1,208 @@
+"""Attention over a whole 64 x 64 grid: two warp groups, each with one row of queries, share a ring of keys.
+
+While one group is on the tensor cores the other is in its softmax. A step is two rows of keys, so the
+column terms are the same for every step, and the row terms are two numbers a query.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
+
+from freesam.kernels.cuda.hopper import heads
+from freesam.kernels.cuda.hopper.common import (
+    barriers,
+    boxes,
+    buffers,
+    by_rows,
+    columns_of,
+    finished,
+    follow_previous_kernel,
+    halves,
+    launch,
+    rows_of,
+    sums,
+)
+from freesam.kernels.cuda.numerics import LOG2E
+from freesam.kernels.operands import Positions
+
+GRID = (64, 64)
+_STAGES = gl.constexpr(3)
+_STEPS = gl.constexpr(32)
+_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def _feed(source: gl.tuple, ring: gl.tuple, C: gl.constexpr, D: gl.constexpr) -> None:
+    """Stage s holds the keys of step s and the values of step s - 1: they are multiplied together."""
+    keys, values, ready, free = ring
+    follow_previous_kernel()
+    for step in range(_STEPS + 1):
+        stage = step % _STAGES
+        mbarrier.wait(free.index(stage), step // _STAGES & 1 ^ 1)
+        arrived = ready.index(stage)
+        mbarrier.expect(arrived, 2 * 128 * D * 2)
+        key_row = gl.program_id(2) * 4096 + 128 * gl.minimum(step, _STEPS - 1)
+        value_row = gl.program_id(2) * 4096 + 128 * gl.maximum(step - 1, 0)
+        for part in gl.static_range(len(keys)):
+            channel = C + gl.program_id(1) * D + 64 * part
+            tma.async_copy_global_to_shared(
+                source[part], [key_row, channel], arrived, keys[part].index(stage)
+            )
+            tma.async_copy_global_to_shared(
+                source[part], [value_row, channel + C], arrived, values[part].index(stage)
+            )
+
+
+@gluon.jit
+def _at(parts: gl.tuple, stage: gl.tensor) -> gl.tuple:
+    chosen = ()
+    for part in gl.static_range(len(parts)):
+        chosen += (parts[part].index(stage),)
+    return chosen
+
+
+@gluon.jit
+def _position_terms(
+    qkv: gl.tensor, tables: gl.tensor, row: gl.tensor, C: gl.constexpr, D: gl.constexpr
+) -> gl.tuple:
+    """The queries, their column terms in registers, and their row terms in shared memory, by key row."""
+    queries = heads.allocate(qkv.dtype.element_ty, 64, D)
+    heights = heads.allocate(qkv.dtype.element_ty, 64, D)
+    widths = heads.allocate(qkv.dtype.element_ty, 128, D)
+    heads.copy_rows(queries, qkv, 3 * C)
+    heads.copy_rows(heights, tables + (63 - row) * D, D)
+    heads.copy_rows(widths, tables + 128 * D, D)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    fence_async_shared()
+    q = heads.to_registers(queries)
+    by_row, by_distance = finished((heads.start_scores(q, heights), heads.start_scores(q, widths)))
+    for part in gl.static_range(len(q)):
+        heights[part]._keep_alive()
+        widths[part]._keep_alive()
+
+    near, far = halves(by_distance)
+    query = rows_of(64, sums(64))
+    index = columns_of(64, sums(64))
+    folded = gl.where(index >= 63 - query, near, far) * LOG2E
+    # Flat, so that Triton gathers through shared memory and not with 16 shuffles a value.
+    wanted = gl.reshape(query * 64 + ((index + 63 - query) & 63), (4096,))
+    by_column = gl.reshape(gl.gather(gl.reshape(folded, (4096,)), wanted, 0), (64, 64))
+    flat = gl.allocate_shared_memory(
+        gl.float32, [4096], _PLAIN, gl.reshape(gl.permute(by_row * LOG2E, (1, 0)), (4096,))
+    )
+    return q, gl.convert_layout(by_column, sums(64), True), flat._reinterpret(gl.float32, [64, 64], _PLAIN)
+
+
+@gluon.jit
+def _attend(
+    ring: gl.tuple,
+    pointers: gl.tuple,
+    scale: gl.tensor,
+    GROUP: gl.constexpr,
+    C: gl.constexpr,
+    D: gl.constexpr,
+) -> None:
+    keys, values, ready, free = ring
+    qkv, tables, value_bias, out = pointers
+    dtype: gl.constexpr = qkv.dtype.element_ty
+    rows: gl.constexpr = gl.SliceLayout(1, sums(64))
+    row = 2 * gl.program_id(0) + GROUP
+    token = gl.program_id(2).to(gl.int64) * 4096 + 64 * row
+    channel = gl.program_id(1) * D
+    follow_previous_kernel()
+    q, by_column, by_row = _position_terms(qkv + token * (3 * C) + channel, tables, row, C, D)
+
+    mbarrier.wait(ready.index(0), 0)
+    scores = finished((heads.start_scores(q, _at(keys, 0)),))[0]
+    mbarrier.arrive(free.index(0))
+    peak = gl.full((64,), -1e30, gl.float32, rows)
+    # Each thread sums its own columns; the threads of a row meet once, at the end.
+    total = gl.zeros((64, 4), gl.float32, _ONE_EACH)
+    mixed = heads.zeros(D)
+    for step in range(1, _STEPS + 1):
+        upper_term = by_row.index(2 * step - 2).load(rows)
+        lower_term = by_row.index(2 * step - 1).load(rows)
+        upper, lower = halves(scores)
+        upper = upper * (scale * LOG2E) + by_column
+        lower = lower * (scale * LOG2E) + by_column
+        new_peak = gl.maximum(peak, gl.maximum(gl.max(upper, 1) + upper_term, gl.max(lower, 1) + lower_term))
+        upper = gl.exp2(upper + (upper_term - new_peak)[:, None])
+        lower = gl.exp2(lower + (lower_term - new_peak)[:, None])
+        fade = gl.exp2(peak - new_peak)
+        peak = new_peak
+        own = gl.sum(gl.sum(gl.reshape(upper + lower, (64, 8, 4, 2)), 3), 1)
+        total = total * heads.per_row(fade, total) + gl.convert_layout(own, _ONE_EACH, True)
+        faded = ()
+        for part in gl.static_range(len(mixed)):
+            faded += (mixed[part] * heads.per_row(fade, mixed[part]),)
+        weights = gl.reshape(gl.permute(gl.join(upper.to(dtype), lower.to(dtype)), (0, 2, 1)), (64, 128))
+
+        stage = step % _STAGES
+        mbarrier.wait(ready.index(stage), step // _STAGES & 1)
+        started = heads.start_mixing(faded, weights, _at(values, stage))
+        done = finished(started + (heads.start_scores(q, _at(keys, stage)),))
+        mixed, scores = done[:-1], done[-1]
+        mbarrier.arrive(free.index(stage))
+
+    inverse = 1 / gl.sum(total, 1)
+    for part in gl.static_range(len(mixed)):
+        y = heads.output(mixed[part], inverse, value_bias + channel + 64 * part, dtype)
+        place = rows_of(64, by_rows(y.shape[1])) * C + 64 * part + columns_of(y.shape[1], by_rows(y.shape[1]))
+        gl.store(out + token * C + channel + place, y)
+
+
+_ONE_EACH = gl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[8, 0]],
+        lane_bases=[[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[64, 4],
+    )
+)
+
+
+@gluon.jit
+def hopper_global_attention_kernel(
+    head: gl.tensor, tail: gl.tensor, pointers: gl.tuple, scale: float, C: gl.constexpr, D: gl.constexpr
+) -> None:
+    source = (head, tail)
+    keys = ()
+    values = ()
+    for part in gl.static_range(heads.parts_of(D)):
+        keys += (buffers(source[part], _STAGES),)
+        values += (buffers(source[part], _STAGES),)
+    ring = (keys, values, barriers(_STAGES, 1), barriers(_STAGES, 2))
+    fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_attend, (ring, pointers, scale, gl.constexpr(0), C, D)),
+            (_attend, (ring, pointers, scale, gl.constexpr(1), C, D)),
+            (_feed, (source, ring, C, D)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
+
+
+def global_attention(qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor) -> Tensor:
+    batch, height, width, _, count, size = qkv.shape
+    if "hopper" not in positions.packed:
+        tables = [F.pad(table.flip(0), (0, 0, 0, 1)) for table in (positions.height, positions.width)]
+        positions.packed["hopper"] = torch.cat(tables)
+    out = qkv.new_empty((batch, height, width, count * size))
+    matrix = qkv.flatten(3).flatten(0, 2)
+    launch(
+        hopper_global_attention_kernel,
+        (height // 2, count, batch),
+        qkv.device,
+        *(boxes(matrix, 128, 64), boxes(matrix, 128, size - 64)),
+        *((qkv, positions.packed["hopper"], value_bias, out), scale),
+        C=count * size,
+        D=size,
+    )
+    return out
