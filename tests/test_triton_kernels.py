@@ -92,7 +92,9 @@ def test_int8_mlp(cuda, m, width, hidden):
     assert_near(dequantized(got), dequantized(want), 4e-3, 1e-2)
     second = int8_weight(width, hidden), randn(width)
     options = {"dtype": torch.float16, "residual": randn(m, width, dtype=torch.float16)}
-    assert_near(cuda.linear(got, *second, **options), reference.linear(got, *second, **options), 1e-3)
+    want = reference.linear(got, *second, **options)
+    assert_near(cuda.linear(got, *second, **options), want, 1e-3)
+    assert_near(cuda.linear(got, *second, dtype=torch.float16) + options["residual"], want, 1e-3)
 
 
 def test_gelu_holds_far_from_zero(cuda):

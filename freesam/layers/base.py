@@ -10,18 +10,26 @@ from freesam.errors import FreesamError
 from freesam.kernels.operands import Norm
 
 T = TypeVar("T")
+M = TypeVar("M", bound=nn.Module)
 
 
 def stamp(tensor: Tensor) -> tuple[int, int]:
     """Changes when the tensor is replaced or written to (torch does not count writes in inference mode)."""
-    try:
-        return tensor.data_ptr(), tensor._version
-    except RuntimeError:  # made in inference mode, which `is_inference` forgets after a move
-        return tensor.data_ptr(), 0
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
 def frozen(tensor: Tensor, dtype: torch.dtype = torch.float32) -> nn.Parameter:
-    return nn.Parameter(tensor.detach().to(dtype).contiguous(), requires_grad=False)
+    """A parameter that is an ordinary tensor, even if the original was made in inference mode."""
+    with torch.inference_mode(False):
+        values = tensor.detach().to(dtype, copy=tensor.is_inference())
+        return nn.Parameter(values.contiguous(), requires_grad=False)
+
+
+def freeze(module: M) -> M:
+    """Give a convolution or a norm `frozen` fp32 parameters, in place."""
+    for name, parameter in list(module.named_parameters(recurse=False)):
+        setattr(module, name, frozen(parameter))
+    return module
 
 
 def norm_of(module: nn.Module) -> Norm:
@@ -65,7 +73,8 @@ class Layer(nn.Module):
                 self.cache.clear()
             return result
 
-        return super()._apply(keep_dtype, recurse)
+        with torch.inference_mode(False):
+            return super()._apply(keep_dtype, recurse)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.cache.clear()

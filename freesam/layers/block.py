@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from freesam.layers.base import Layer, norm_of
+from freesam.layers.base import Layer, freeze, norm_of
 from freesam.layers.mlp import FusedMlp
 
 
@@ -11,8 +11,8 @@ class FusedBlock(Layer):
 
     def __init__(self, norm1: nn.Module, attn: Layer, norm2: nn.Module, mlp: FusedMlp) -> None:
         super().__init__()
-        self.norm1, self.attn = norm1.float().requires_grad_(False), attn
-        self.norm2, self.mlp = norm2.float().requires_grad_(False), mlp
+        self.norm1, self.attn = freeze(norm1), attn
+        self.norm2, self.mlp = freeze(norm2), mlp
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.attn(x, norm=norm_of(self.norm1), residual=x)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from freesam.kernels import dispatch
 from freesam.kernels.operands import Weight
-from freesam.layers.base import Layer, norm_of
+from freesam.layers.base import Layer, freeze, norm_of
 
 
 class FusedPatchEmbed(Layer):
@@ -13,7 +13,7 @@ class FusedPatchEmbed(Layer):
 
     def __init__(self, proj: nn.Conv2d) -> None:
         super().__init__()
-        self.proj = proj.float().requires_grad_(False)
+        self.proj = freeze(proj)
 
     def cut(self, images: Tensor) -> Tensor:
         """A view of images [B, 3, S, S] as patches [B, H, W, 3, p, p]."""
@@ -41,7 +41,7 @@ class FusedNeck(Layer, nn.Sequential):
 
     def __init__(self, *parts: nn.Module) -> None:
         super().__init__()
-        self.extend(part.float().requires_grad_(False) for part in parts)
+        self.extend(freeze(part) for part in parts)
 
     def _taps(self, index: int, dtype: torch.dtype) -> Tensor:
         weight = self.get_parameter(f"{index}.weight")

@@ -14,6 +14,9 @@ from freesam.kernels.cuda.launch import on_device_of
 # A bulk copy's base and row pitch must be multiples of this many bytes.
 ALIGNMENT = 16
 
+# A barrier among the warps of one partition, under its old name or its new one.
+synchronize = getattr(gl, "thread_barrier", None) or gl.barrier
+
 
 @gluon.constexpr_function
 def sums(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:

@@ -20,6 +20,7 @@ from freesam.kernels.cuda.hopper.common import (
     follow_previous_kernel,
     left_operand,
     sums,
+    synchronize,
 )
 from freesam.kernels.cuda.hopper.epilogue import PLAIN, dequantized, fetch_vector, requantize, twice_gelu
 from freesam.kernels.cuda.hopper.rotation import load_matrix
@@ -79,14 +80,16 @@ def _zeros(dtype: gl.constexpr, plan: gl.tuple) -> gl.tuple:
 def _sum_all(ring: gl.tuple, first: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple) -> gl.tuple:
     free = ring[3]
     totals = _zeros(gl.int32 if plan.bits == 8 else gl.float32, plan)
-    for step in range(first, first + plan.steps):
+    # Counting from `first` instead has Triton 3.6 drop the tile counter as unused, and the kernel hangs.
+    for count in range(plan.steps):
+        step = first + count
         started = _multiply(totals, ring, step, True, GROUP, plan)
         if plan.through_registers:
             totals = finished(started, 0)
             mbarrier.arrive(free.index(step % plan.stages))
         else:
             totals = finished(started, plan.parts)
-            mbarrier.arrive(free.index((step + plan.stages - 1) % plan.stages), pred=step > first)
+            mbarrier.arrive(free.index((step + plan.stages - 1) % plan.stages), pred=count > 0)
     if not plan.through_registers:
         totals = finished(totals, 0)
         mbarrier.arrive(free.index((first + plan.steps - 1) % plan.stages))
@@ -100,7 +103,8 @@ def _sum_scaled_runs(
     """Each run of steps has its own scales. While one warp group adds a run up, the other multiplies."""
     free = ring[3]
     totals = _zeros(gl.float32, plan)
-    for step in range(first, first + plan.steps, plan.run):
+    for count in range(0, plan.steps, plan.run):
+        step = first + count
         scale = gl.load(scales)
         scales += M
         exact = _zeros(gl.int32, plan)
@@ -188,6 +192,7 @@ def _drain(
                     y += staged[part].load(y.type.layout).to(gl.float32)
                 staged[part].store(y.to(out[part].dtype))
             fence_async_shared()
+            synchronize()
             for part in gl.static_range(plan.parts):
                 tma.async_copy_shared_to_global(out[part], [row, column + part * plan.head], staged[part])
         done += 1
