@@ -77,6 +77,8 @@ def buffers(box: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Keep these in use to the end, or invalidate them. Triton hands a dead barrier's memory to other
+    buffers, and the GPU writes the barrier back over them when it switches to another process."""
     made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
         mbarrier.init(made.index(i), count=ARRIVALS)

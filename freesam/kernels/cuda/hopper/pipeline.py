@@ -142,6 +142,7 @@ def _drain(
         staged = ()
         for part in gl.static_range(plan.parts):
             staged += (gl.allocate_shared_memory(out[part].dtype, out[part].block_shape, out[part].layout),)
+    if residual[0] is not None:
         fetched = barriers(1, 1).index(0)
         fence_async_shared()
     done = 0
@@ -196,6 +197,8 @@ def _drain(
             for part in gl.static_range(plan.parts):
                 tma.async_copy_shared_to_global(out[part], [row, column + part * plan.head], staged[part])
         done += 1
+    if residual[0] is not None:
+        mbarrier.invalidate(fetched)
     if not plan.requantizes:
         tma.store_wait(0)
         for part in gl.static_range(plan.parts):
