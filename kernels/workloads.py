@@ -43,6 +43,14 @@ def workloads(kernels: ModuleType, model: str, device: str, group: int = 128) ->
         qkv = randn(1, 64, 64, 3, heads, size, dtype=dtype)
         return partial(kernels.grid_attention, qkv, Positions(high, wide), size**-0.5, randn(c))
 
+    def flash(
+        batch: int, n: int, size: int, side: int = 0, dtype: torch.dtype = half, causal: bool = False
+    ) -> Call:
+        q, k, v = randn(3, batch, heads, n, size, dtype=dtype)
+        terms = randn(2, batch, heads, n, side, dtype=dtype)
+        bias = (terms[0], terms[1]) if side else None
+        return partial(kernels.attention, q, k, v, size**-0.5, bias=bias, causal=causal)
+
     x, wide = randn(TOKENS, c, dtype=half), randn(TOKENS, 4 * c, dtype=half)
     smoothing, wide_smoothing = (Smoothing(randn(k), randn(k)) for k in (c, 4 * c))
     linear = partial(kernels.linear, dtype=half)
@@ -73,6 +81,15 @@ def workloads(kernels: ModuleType, model: str, device: str, group: int = 128) ->
             "linear_32",
             partial(linear, x.float(), *layer(c, c, torch.float32), dtype=torch.float32),
         ),
+        "flash 64": ("flash_64", flash(2, 2048, 64)),
+        "flash 64, causal": ("flash_64", flash(2, 2048, 64, causal=True)),
+        "flash 128": ("flash_128", flash(2, 2048, 128)),
+        "flash 128, causal": ("flash_128", flash(2, 2048, 128, causal=True)),
+        "flash 256": ("flash_256", flash(2, 2048, 256)),
+        "flash, window bias": ("flash_window", flash(25, 196, c // heads, 14)),
+        "flash, global bias": ("flash_grid", flash(1, TOKENS, c // heads, 64)),
+        "flash fp32": ("flash_fp32", flash(25, 196, c // heads, 14, torch.float32)),
+        "flash fp32 256": ("flash_fp32_256", flash(2, 512, 256, dtype=torch.float32)),
         "window attention fp32": ("grid_32", attend(14, torch.float32)),
         "global attention fp32": ("grid_32", attend(64, torch.float32)),
     }

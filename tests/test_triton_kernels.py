@@ -129,6 +129,30 @@ def test_grid_attention(cuda, grid, window, size, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("n", "t", "size", "grid", "causal"),
+    [
+        (1, 1, 8, None, False),
+        (70, 77, 80, None, False),
+        (150, 140, 48, None, True),
+        (42, 42, 80, (3, 14), False),
+        (40, 40, 20, (2, 20), False),
+        (128, 128, 64, (2, 64), False),
+        (20, 20, 144, (4, 5), False),
+    ],
+)
+def test_attention(n, t, size, grid, causal, dtype):
+    kernels = importlib.import_module("freesam.kernels.cuda")
+    q, k, v = (randn(2, length, 2, size, dtype=dtype).transpose(1, 2) for length in (n, t, t))
+    bias = grid and tuple(randn(2, 2, n, side, dtype=dtype) for side in grid)
+    if bias:
+        bias[0][..., 0] = -torch.inf
+    got, want = (each.attention(q, k, v, 0.2, bias=bias, causal=causal) for each in (kernels, reference))
+    assert_near(got[0], want[0], ROUNDING[dtype])
+    assert_near(got[1], want[1], 1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("size", "last"), [(1, False), (3, True)])
 def test_conv_norm(cuda, size, last, dtype):
     # Large enough for the squares to overflow fp16, as ViT-H's do.

@@ -71,7 +71,7 @@ def linear_kernel(
     column_inside = columns < N
     depth = tl.arange(0, BK)
     a += (rows % M).to(tl.int64)[:, None] * K + depth[None, :]
-    b += (columns % N).to(tl.int64)[None, :] * B_ROW_STRIDE + depth[:, None] * B_COLUMN_STRIDE
+    b += (columns % N).to(tl.int64)[None, :] * B_ROW_STRIDE + depth.to(tl.int64)[:, None] * B_COLUMN_STRIDE
 
     SUM: tl.constexpr = tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32
     total = tl.zeros((BM, BN), tl.float32 if GROUP < K else SUM)
@@ -130,16 +130,18 @@ def _run(
         kind = "linear_grouped"
     else:
         kind = f"linear_{8 * a.element_size()}"
-    tile = tile_for(kind, a.device)
+    tile, b = tile_for(kind, a.device), weight.values
+    if b.dtype == torch.float32 and m >= 256:
+        b = b.T.contiguous().T  # multiply-adds want the outputs side by side, or shared memory's banks clash
     launch(
         linear_kernel,
         (triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n),),
         tile,
-        *(a, weight.values, values, a_scales, weight.scales, bias),
+        *(a, b, values, a_scales, weight.scales, bias),
         None if residual is None else residual.contiguous(),
         *(smoothing or (None, None)),
         None if out_scales is None else hadamard(a.device, torch.float16),
-        *(out_scales, m, *weight.values.stride()),
+        *(out_scales, m, *b.stride()),
         N=n,
         K=k,
         WIDTH=values.shape[1],
@@ -163,6 +165,12 @@ def linear(
     rows = len(x.values if isinstance(x, Quantized) else x)
     out = weight.values.new_empty((rows, len(weight.values)), dtype=dtype)
     _run(x, weight, bias, out, gelu, residual)
+    return out
+
+
+def int8_product(a: Tensor, b: Tensor) -> Tensor:
+    out = a.new_empty((len(a), len(b)), dtype=torch.int32)
+    _run(a, Weight(b.contiguous()), None, out, False)
     return out
 
 

@@ -45,10 +45,10 @@ def load_heads(
 
 @triton.jit
 def products(q: tl.tuple, k: tl.tuple, TAIL: tl.constexpr) -> tl.tensor:
-    """q @ k.T. In fp32 it is one chain of multiply-adds along D, which rounds as cuBLAS does."""
-    total = tl.dot(q[0], tl.trans(k[0]), input_precision="ieee")
+    """q @ k.T. For fp32, three TF32 products on the tensor cores keep about 21 bits."""
+    total = tl.dot(q[0], tl.trans(k[0]), input_precision="tf32x3")
     if TAIL > 0:
-        total = tl.dot(q[1], tl.trans(k[1]), total, input_precision="ieee")
+        total = tl.dot(q[1], tl.trans(k[1]), total, input_precision="tf32x3")
     return total
 
 
@@ -79,9 +79,9 @@ def absorb(
     fade = tl.exp2((peak - new_peak) * LOG2E)
     total = total * fade + tl.sum(weights, 1)
     weights = weights.to(v[0].dtype)
-    head = tl.dot(weights, v[0], head * fade[:, None], input_precision="ieee")
+    head = tl.dot(weights, v[0], head * fade[:, None], input_precision="tf32x3")
     if TAIL > 0:
-        tail = tl.dot(weights, v[1], tail * fade[:, None], input_precision="ieee")
+        tail = tl.dot(weights, v[1], tail * fade[:, None], input_precision="tf32x3")
     return new_peak, total, head, tail
 
 

@@ -2,12 +2,22 @@
 
 import torch
 
-from freesam.kernels.cuda import conv_norm, launch, layer_norm
-from freesam.kernels.cuda.hopper.attention import grid_attention
+from freesam.kernels.cuda import attention, conv_norm, int8_product, launch, layer_norm
+from freesam.kernels.cuda.hopper.grids import grid_attention
 from freesam.kernels.cuda.hopper.norm import quantize
 from freesam.kernels.cuda.hopper.product import linear, linear_quantize
 
-__all__ = ["conv_norm", "describe", "grid_attention", "layer_norm", "linear", "linear_quantize", "quantize"]
+__all__ = [
+    "attention",
+    "conv_norm",
+    "describe",
+    "grid_attention",
+    "int8_product",
+    "layer_norm",
+    "linear",
+    "linear_quantize",
+    "quantize",
+]
 
 
 def describe(device: torch.device) -> list[tuple[str, str]]:
