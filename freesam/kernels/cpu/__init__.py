@@ -1,6 +1,7 @@
 """The CPU back end: oneDNN's products through torch, on slices small enough to stay in the cache."""
 
 from freesam.kernels.cpu.attention import attention, grid_attention
+from freesam.kernels.cpu.int8 import int8_product
 from freesam.kernels.cpu.linear import linear, linear_quantize
 from freesam.kernels.cpu.norm import conv_norm
 from freesam.kernels.cpu.quantize import quantize
@@ -12,6 +13,7 @@ __all__ = [
     "conv_norm",
     "describe",
     "grid_attention",
+    "int8_product",
     "layer_norm",
     "linear",
     "linear_quantize",

@@ -28,6 +28,8 @@ def _attend_by_flash(
     q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Bias | None, causal: bool = False
 ) -> tuple[Tensor, Tensor]:
     """torch's flash kernel on fp32 [heads, tokens, D]; gives the output and the log-sum-exp."""
+    if scale <= 0:  # The kernel scales its causal mask of -inf too.
+        q, scale = q * scale, 1.0
     q, k, v = (x.contiguous()[None] for x in (q, k, v))
     if bias is None:
         out, lse = _flash(q, k, v, is_causal=causal, scale=scale)

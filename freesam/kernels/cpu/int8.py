@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freesam.errors import FallbackWarning, first_line
+from freesam.kernels import reference
 from freesam.kernels.cpu import floats
 from freesam.kernels.cpu.quantize import ROWS_AT_ONCE
 from freesam.kernels.operands import Weight
@@ -116,3 +117,14 @@ def product_of(weight: Weight) -> Product:
             _warn_once(description)
         weight.packed["cpu"] = make(weight.values, weight.scales)
     return weight.packed["cpu"]
+
+
+def int8_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.T` in int32 for int8 a [M, K] and b [N, K]. Packing b for a single use would not pay."""
+    # torch's integer product is oneDNN's with AVX-512 VNNI, and a scalar loop without.
+    fast = torch.backends.mkldnn.enabled and torch.cpu._is_vnni_supported() and method().make is DirectProduct
+    if not fast or not a.numel() or not b.numel():
+        return reference.int8_product(a, b)
+    # It reads the leading dimension from the strides, even those of an axis of size 1.
+    a, b = (x.contiguous().view(-1).view(x.shape) for x in (a, b))
+    return torch._int_mm(a, b.T) if a.shape[1] > 1 else a.int() * b.T

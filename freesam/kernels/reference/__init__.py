@@ -1,8 +1,17 @@
 """Plain torch twins of every kernel: the specification, the fallback and the tests' oracle."""
 
 from freesam.kernels.reference.attention import attention, grid_attention
-from freesam.kernels.reference.linear import linear, linear_quantize
+from freesam.kernels.reference.linear import int8_product, linear, linear_quantize
 from freesam.kernels.reference.norm import conv_norm, layer_norm
 from freesam.kernels.reference.quantize import quantize
 
-__all__ = ["attention", "conv_norm", "grid_attention", "layer_norm", "linear", "linear_quantize", "quantize"]
+__all__ = [
+    "attention",
+    "conv_norm",
+    "grid_attention",
+    "int8_product",
+    "layer_norm",
+    "linear",
+    "linear_quantize",
+    "quantize",
+]

@@ -7,6 +7,17 @@ from torch import Tensor
 from freesam.kernels.operands import Quantized, Smoothing, Weight
 from freesam.kernels.reference.quantize import quantize
 
+EXACT_DEPTH = 512
+"""So many int8 products sum to at most 2**23, which fp32 holds exactly. TF32 and bf16 hold any int8."""
+
+
+def int8_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.T` in int32, exactly, for int8 a [M, K] and b [N, K]. GPUs have no integer product in torch."""
+    out = a.new_zeros(len(a), len(b), dtype=torch.int32)
+    for left, right in zip(a.split(EXACT_DEPTH, 1), b.split(EXACT_DEPTH, 1), strict=True):
+        out += F.linear(left.float(), right.float()).int()
+    return out
+
 
 def _product(x: Tensor | Quantized, weight: Weight) -> Tensor:
     if isinstance(x, Tensor):
