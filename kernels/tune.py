@@ -70,6 +70,13 @@ def _precompile(capability: int, kind: str, tile: Tile, model: str) -> None:
             call()
 
 
+def precompile(capability: int, kinds: list[str]) -> None:
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        for kind in kinds:
+            for tile, model in itertools.product(CANDIDATES[kind], MODELS):
+                pool.submit(_precompile, capability, kind, tile, model)
+
+
 def _best(kind: str) -> Tile:
     calls = [call for model in MODELS for call in _calls(kind, model, "cuda").values()]
     scores = {}
@@ -92,10 +99,7 @@ def main() -> None:
     args = parser.parse_args()
     device = torch.device("cuda", torch.cuda.current_device())
     capability = launch.gpu_of(device).capability
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for kind in args.kinds:
-            for tile, model in itertools.product(CANDIDATES[kind], MODELS):
-                pool.submit(_precompile, capability, kind, tile, model)
+    precompile(capability, args.kinds)
     row = launch.row_of(device) | {kind: _best(kind) for kind in args.kinds}
     text = json.dumps(tiles.table() | {f"sm_{capability}": row}, indent=2)
     args.output.write_text(re.sub(r"\[[^]]*]", lambda found: json.dumps(json.loads(found[0])), text) + "\n")

@@ -15,8 +15,8 @@ TOKENS = 4096
 Call = Callable[[], object]
 
 
-def workloads(kernels: ModuleType, model: str, device: str, group: int = 128) -> dict[str, tuple[str, Call]]:
-    """By name, the kind of tile that a call uses and the call. `group` is that of lin2's input."""
+def workloads(kernels: ModuleType, model: str, device: str) -> dict[str, tuple[str, Call]]:
+    """By name, the kind of tile that a call's portable kernel uses, and the call."""
     c, heads = WIDTHS[model]
     half = torch.float16
 
@@ -66,7 +66,11 @@ def workloads(kernels: ModuleType, model: str, device: str, group: int = 128) ->
             "linear_requantize",
             partial(kernels.linear_quantize, rows(c, c), *layer(4 * c, c), wide_smoothing),
         ),
-        "lin2": ("linear_grouped", partial(linear, rows(4 * c, group), *layer(c, 4 * c), residual=x)),
+        "lin2": ("linear_grouped", partial(linear, rows(4 * c, kernels.GROUP), *layer(c, 4 * c), residual=x)),
+        "patch embedding": (
+            "linear_16",
+            partial(linear, randn(TOKENS, 768, dtype=half), *layer(c, 768, half), residual=x),
+        ),
         "neck 1x1": ("neck", partial(kernels.conv_norm, x.view(1, 64, 64, c), necks[0], norm(256))),
         "neck 3x3": (
             "neck",

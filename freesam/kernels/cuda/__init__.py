@@ -4,10 +4,11 @@ from freesam.kernels.cuda.flash import attention
 from freesam.kernels.cuda.launch import describe
 from freesam.kernels.cuda.neck import conv_norm
 from freesam.kernels.cuda.norm import layer_norm, quantize
-from freesam.kernels.cuda.product import int8_product, linear, linear_quantize
+from freesam.kernels.cuda.product import GROUP, int8_product, linear, linear_quantize
 from freesam.kernels.cuda.windows import grid_attention
 
 __all__ = [
+    "GROUP",
     "attention",
     "conv_norm",
     "describe",

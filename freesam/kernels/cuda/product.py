@@ -10,6 +10,9 @@ from freesam.kernels.cuda.numerics import gelu, load_hadamard, to_int8
 from freesam.kernels.operands import Quantized, Smoothing, Weight, padded_width
 from freesam.kernels.reference.quantize import hadamard
 
+GROUP = 128
+"""Channels of the MLP's hidden activations that share a scale: a tile knows the peak of its own only."""
+
 
 @triton.jit
 def _requantize(
@@ -175,7 +178,6 @@ def int8_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def linear_quantize(x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing) -> Quantized:
-    # A tile knows the peak of its own 128 columns only, so those are the group.
-    out = Quantized.empty(len(x.values), padded_width(len(weight.values)), 128, x.values.device)
+    out = Quantized.empty(len(x.values), padded_width(len(weight.values)), GROUP, x.values.device)
     _run(x, weight, bias, out, True, smoothing=smoothing)
     return out

@@ -5,9 +5,10 @@ import torch
 from freesam.kernels.cuda import attention, conv_norm, int8_product, launch, layer_norm
 from freesam.kernels.cuda.hopper.grids import grid_attention
 from freesam.kernels.cuda.hopper.norm import quantize
-from freesam.kernels.cuda.hopper.product import linear, linear_quantize
+from freesam.kernels.cuda.hopper.product import GROUP, linear, linear_quantize
 
 __all__ = [
+    "GROUP",
     "attention",
     "conv_norm",
     "describe",

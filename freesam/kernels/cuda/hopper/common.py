@@ -14,21 +14,24 @@ from freesam.kernels.cuda.launch import on_device_of
 # A bulk copy's base and row pitch must be multiples of this many bytes.
 ALIGNMENT = 16
 
+# For vectors in shared memory.
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
 # A barrier among the warps of one partition, under its old name or its new one.
 synchronize = getattr(gl, "thread_barrier", None) or gl.barrier
 
 
 @gluon.constexpr_function
-def sums(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
+def sums(columns: int, bits: int = 16, warps: int = 4) -> gl.NVMMADistributedLayout:
     """A warp group's accumulator, for operands of `bits`. A thread has columns 8j + 2t and 8j + 2t + 1 of
     rows g and g + 8 of its warp's 16, where g and t are its lane's quotient and remainder by 4."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
-def left_operand(columns: int, bits: int = 16) -> gl.DotOperandLayout:
-    """The left side, in registers, of a product that gives `columns` columns."""
-    return gl.DotOperandLayout(0, sums(columns, bits), 32 // bits)
+def left_operand(columns: int, warps: int = 4) -> gl.DotOperandLayout:
+    """The 16-bit left side, in registers, of a product that gives `columns` columns."""
+    return gl.DotOperandLayout(0, sums(columns, 16, warps), 2)
 
 
 @gluon.constexpr_function
@@ -37,10 +40,10 @@ def swizzled(columns: int, bits: int = 16) -> gl.NVMMASharedLayout:
 
 
 @gluon.constexpr_function
-def by_rows(columns: int) -> gl.BlockedLayout:
+def by_rows(columns: int, warps: int = 4) -> gl.BlockedLayout:
     """For moving 16-bit rows to and from memory, 16 bytes a thread."""
     across = min(8, columns // 8)
-    return gl.BlockedLayout([1, 8], [32 // across, across], [4, 1], [1, 0])
+    return gl.BlockedLayout([1, 8], [32 // across, across], [warps, 1], [1, 0])
 
 
 @gluon.jit
@@ -58,7 +61,8 @@ def halves(x: gl.tensor) -> gl.tuple:
     """The left and right half of an accumulator. No value changes its register."""
     HALF: gl.constexpr = x.shape[1] // 2
     left, right = gl.split(gl.permute(gl.reshape(x, (x.shape[0], 2, HALF)), (0, 2, 1)))
-    return gl.convert_layout(left, sums(HALF), True), gl.convert_layout(right, sums(HALF), True)
+    layout: gl.constexpr = sums(HALF, 16, gl.num_warps())
+    return gl.convert_layout(left, layout, True), gl.convert_layout(right, layout, True)
 
 
 @gluon.jit
@@ -83,6 +87,23 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
     for i in gl.static_range(COUNT):
         mbarrier.init(made.index(i), count=ARRIVALS)
     return made
+
+
+@gluon.jit
+def turns() -> gl.shared_memory_descriptor:
+    """For two warp groups to take turns on the tensor cores. Left alone they fall into step: both multiply
+    at half speed, and then both leave the tensor cores idle."""
+    return barriers(2, 1)
+
+
+@gluon.jit
+def await_turn(order: gl.shared_memory_descriptor, GROUP: gl.constexpr, count: gl.tensor) -> None:
+    mbarrier.wait(order.index(GROUP), (count + GROUP + 1) & 1)
+
+
+@gluon.jit
+def end_turn(order: gl.shared_memory_descriptor, GROUP: gl.constexpr) -> None:
+    mbarrier.arrive(order.index(1 - GROUP))
 
 
 @gluon.jit
@@ -121,4 +142,4 @@ def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any
 ) -> None:
     with on_device_of(device):
-        kernel[grid](*arguments, **constants, num_warps=4, launch_pdl=True)
+        kernel[grid](*arguments, **{"num_warps": 4} | constants, launch_pdl=True)

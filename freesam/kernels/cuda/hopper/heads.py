@@ -83,5 +83,5 @@ def per_row(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
 def output(total: gl.tensor, inverse: gl.tensor, bias: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """A part of the result, laid out for storing."""
     WIDTH: gl.constexpr = total.shape[1]
-    y = total * per_row(inverse, total) + gl.load(bias + columns_of(WIDTH, sums(WIDTH)))
+    y = total * per_row(inverse, total) + bias[None, :]
     return gl.convert_layout(y.to(dtype), by_rows(WIDTH))

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from freesam.kernels.cuda import norm as portable
 from freesam.kernels.cuda.hopper import rotation
 from freesam.kernels.cuda.hopper.common import (
+    PLAIN,
     aligned,
     columns_of,
     follow_previous_kernel,
@@ -16,7 +17,14 @@ from freesam.kernels.cuda.hopper.common import (
     rows_of,
     sums,
 )
-from freesam.kernels.cuda.hopper.rotation import STORED, load_matrix, rotate, to_stored
+from freesam.kernels.cuda.hopper.rotation import (
+    load_matrix,
+    magnitudes,
+    rotate,
+    steps_per_unit,
+    stored,
+    to_stored,
+)
 from freesam.kernels.operands import Norm, Quantized, Smoothing
 
 # A piece is 16 tokens x 256 channels, which the tensor cores see as 64 x 64. A warp has four whole tokens,
@@ -36,9 +44,8 @@ _WIDEST = 1280  # more would not fit a thread's registers
 @gluon.jit
 def _merged_affine(norm: gl.tuple, smoothing: gl.tuple, PIECES: gl.constexpr) -> gl.tuple:
     """The norm's and the smoothing's affine maps as one, worked out once a block, in shared memory."""
-    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    slopes = gl.allocate_shared_memory(gl.float16, [PIECES, 256], plain)
-    shifts = gl.allocate_shared_memory(gl.float16, [PIECES, 256], plain)
+    slopes = gl.allocate_shared_memory(gl.float16, [PIECES, 256], PLAIN)
+    shifts = gl.allocate_shared_memory(gl.float16, [PIECES, 256], PLAIN)
     merged = ()
     for piece in gl.static_range(PIECES):
         channel = piece * 256 + gl.arange(0, 256, gl.BlockedLayout([2], [32], [4], [0]))
@@ -104,18 +111,17 @@ def hopper_quantize_kernel(
         y = pieces[piece] * slope + shifts.index(piece).load(gl.SliceLayout(0, _LOADED))[None, :]
         y = gl.reshape(gl.permute(gl.reshape(y, (64, 2, 4, 4, 2)), (0, 1, 3, 2, 4)), (64, 64))
         rotated += (rotate(y, shared),)
-    largest = gl.abs(rotated[0])
-    for piece in gl.static_range(1, PIECES):
-        largest = gl.maximum(largest, gl.abs(rotated[piece]))
-    peak = gl.max(gl.reshape(largest, (16, 256)), 1)
-    index = first + gl.arange(0, 16, peak.type.layout)
-    gl.store(scales + index, peak * (1 / 127), index < M)
-    inverse = (127.0 / gl.maximum(peak, 1e-30))[:, None] + gl.reshape(gl.zeros_like(largest), (16, 256))
-    inverse = gl.convert_layout(gl.reshape(inverse, (64, 64)), sums(64), True)
-    row = rows_of(64, STORED)
-    out += row // 4 * K + row % 4 * 64 + columns_of(64, STORED)
+    factor = steps_per_unit(gl.max(gl.reshape(magnitudes(rotated), (16, 32)), 1))
+    index = first + gl.arange(0, 16, factor.type.layout)
+    gl.store(scales + index, 1 / factor.to(gl.float32), index < M)
+    factor = gl.broadcast(factor[:, None], gl.reshape(gl.zeros((64, 8), gl.float16, sums(8)), (16, 32)))[0]
+    factor = gl.convert_layout(gl.max(gl.reshape(factor, (64, 8)), 1), gl.SliceLayout(1, sums(64)), True)
+    row = rows_of(64, stored(4))
+    out += row // 4 * K + row % 4 * 64 + columns_of(64, stored(4))
     for piece in gl.static_range(PIECES):
-        gl.store(out + piece * 256, to_stored(rotated[piece], inverse), first + row // 4 < M)
+        gl.store(
+            out + piece * 256, to_stored(rotated[piece], factor.to(gl.float16)[:, None]), first + row // 4 < M
+        )
 
 
 def quantize(x: Tensor, smoothing: Smoothing, norm: Norm | None = None) -> Quantized:

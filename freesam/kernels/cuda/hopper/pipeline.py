@@ -1,4 +1,4 @@
-"""The persistent matrix product: one warp feeds a ring of buffers, and warp groups of 64 rows drain it.
+"""The persistent matrix product: one warp feeds a ring of buffers, and eight warps drain it.
 
 A tile's columns are two powers of two side by side, `head` and `tail`. With 160 = 128 + 32 of them, 4096 x
 1280 outputs make 256 tiles, two nearly full waves of 132 processors, where 128 or 256 would waste a fifth.
@@ -14,21 +14,24 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from freesam.kernels.cuda.hopper.common import (
+    PLAIN,
+    await_turn,
     barriers,
     buffers,
+    end_turn,
     finished,
     follow_previous_kernel,
-    left_operand,
     sums,
     synchronize,
+    turns,
 )
-from freesam.kernels.cuda.hopper.epilogue import PLAIN, dequantized, fetch_vector, requantize, twice_gelu
+from freesam.kernels.cuda.hopper.epilogue import dequantized, fetch_vector, gelu, requantize
 from freesam.kernels.cuda.hopper.rotation import load_matrix
 
 
 @gluon.jit
 def _feed(a: gl.tensor, b: gl.tuple, ring: gl.tuple, M: gl.tensor, plan: gl.tuple) -> None:
-    a_ring, b_ring, ready, free = ring
+    a_ring, b_ring, ready, free, _ = ring
     follow_previous_kernel()
     step = 0
     for tile in range(gl.program_id(0), gl.cdiv(M, plan.rows) * plan.across, gl.num_programs(0)):
@@ -44,7 +47,7 @@ def _feed(a: gl.tensor, b: gl.tuple, ring: gl.tuple, M: gl.tensor, plan: gl.tupl
                 tma.async_copy_global_to_shared(b[part], corner, arrived, b_ring[part].index(stage))
             for group in gl.static_range(plan.groups):
                 into = a_ring.index(stage * plan.groups + group)
-                tma.async_copy_global_to_shared(a, [row + 64 * group, depth], arrived, into)
+                tma.async_copy_global_to_shared(a, [row + plan.height * group, depth], arrived, into)
             step += 1
 
 
@@ -53,26 +56,22 @@ def _multiply(
     totals: gl.tuple, ring: gl.tuple, step: gl.tensor, adding: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple
 ) -> gl.tuple:
     """Wait for a step's operands and start their product."""
-    a_ring, b_ring, ready, _ = ring
+    a_ring, b_ring, ready, _, _ = ring
     stage = step % plan.stages
     mbarrier.wait(ready.index(stage), step // plan.stages & 1)
     a = a_ring.index(stage * plan.groups + GROUP)
-    if plan.through_registers:
-        a = a.load(left_operand(plan.head, plan.bits))
     started = ()
     for part in gl.static_range(plan.parts):
         b = b_ring[part].index(stage).permute((1, 0))
-        if plan.through_registers:
-            a = gl.convert_layout(a, left_operand(b.shape[1], plan.bits), True)
         started += (warpgroup_mma(a, b, totals[part], use_acc=adding, is_async=True),)
     return started
 
 
 @gluon.jit
 def _zeros(dtype: gl.constexpr, plan: gl.tuple) -> gl.tuple:
-    zeros = (gl.zeros((64, plan.head), dtype, sums(plan.head, plan.bits)),)
+    zeros = (gl.zeros((plan.height, plan.head), dtype, sums(plan.head, plan.bits, gl.num_warps())),)
     if plan.parts == 2:
-        zeros += (gl.zeros((64, plan.tail), dtype, sums(plan.tail, plan.bits)),)
+        zeros += (gl.zeros((plan.height, plan.tail), dtype, sums(plan.tail, plan.bits, gl.num_warps())),)
     return zeros
 
 
@@ -83,16 +82,10 @@ def _sum_all(ring: gl.tuple, first: gl.tensor, GROUP: gl.constexpr, plan: gl.tup
     # Counting from `first` instead has Triton 3.6 drop the tile counter as unused, and the kernel hangs.
     for count in range(plan.steps):
         step = first + count
-        started = _multiply(totals, ring, step, True, GROUP, plan)
-        if plan.through_registers:
-            totals = finished(started, 0)
-            mbarrier.arrive(free.index(step % plan.stages))
-        else:
-            totals = finished(started, plan.parts)
-            mbarrier.arrive(free.index((step + plan.stages - 1) % plan.stages), pred=count > 0)
-    if not plan.through_registers:
-        totals = finished(totals, 0)
-        mbarrier.arrive(free.index((first + plan.steps - 1) % plan.stages))
+        totals = finished(_multiply(totals, ring, step, True, GROUP, plan), plan.parts)
+        mbarrier.arrive(free.index((step + plan.stages - 1) % plan.stages), pred=count > 0)
+    totals = finished(totals)
+    mbarrier.arrive(free.index((first + plan.steps - 1) % plan.stages))
     return totals
 
 
@@ -108,8 +101,12 @@ def _sum_scaled_runs(
         scale = gl.load(scales)
         scales += M
         exact = _zeros(gl.int32, plan)
+        if plan.in_turns:
+            await_turn(ring[4], GROUP, step // plan.run)
         for i in gl.static_range(plan.run):
             exact = _multiply(exact, ring, step + i, i > 0, GROUP, plan)
+            if plan.in_turns and i == plan.run - 1:
+                end_turn(ring[4], GROUP)
             if i > 0:
                 exact = finished(exact, plan.parts)
                 mbarrier.arrive(free.index((step + i - 1) % plan.stages))
@@ -147,11 +144,11 @@ def _drain(
         fence_async_shared()
     done = 0
     for tile in range(gl.program_id(0), gl.cdiv(M, plan.rows) * plan.across, gl.num_programs(0)):
-        row = tile // plan.across * plan.rows + 64 * GROUP
+        row = tile // plan.across * plan.rows + plan.height * GROUP
         column = tile % plan.across * plan.columns
         if residual[0] is not None:
             tma.store_wait(0)
-            mbarrier.expect(fetched, 64 * plan.columns * 2)
+            mbarrier.expect(fetched, plan.height * plan.columns * 2)
             for part in gl.static_range(plan.parts):
                 corner = [row, column + part * plan.head]
                 tma.async_copy_global_to_shared(residual[part], corner, fetched, staged[part])
@@ -160,9 +157,8 @@ def _drain(
             held += (fetch_vector(vectors[i], column, plan.N, plan.span),)
         row_scales = None
         if a_scales is not None:
-            row_scales = a_scales + gl.minimum(
-                row + gl.arange(0, 64, gl.SliceLayout(1, sums(plan.head, 8))), M - 1
-            )
+            index = gl.arange(0, plan.height, gl.SliceLayout(1, sums(plan.head, 8, gl.num_warps())))
+            row_scales = a_scales + gl.minimum(row + index, M - 1)
         row_scale = None
         if plan.run < plan.steps:
             totals = _sum_scaled_runs(ring, done * plan.steps, row_scales, M, GROUP, plan)
@@ -188,7 +184,7 @@ def _drain(
             for part in gl.static_range(plan.parts):
                 y = dequantized(totals[part], row_scale, shared, part * plan.head)
                 if plan.gelu:
-                    y = 0.5 * twice_gelu(y)
+                    y = gelu(y)
                 if residual[0] is not None:
                     y += staged[part].load(y.type.layout).to(gl.float32)
                 staged[part].store(y.to(out[part].dtype))
@@ -224,11 +220,21 @@ def hopper_linear_kernel(
     if plan.parts == 2:
         b_ring += (buffers(b_tail, plan.stages),)
     a_ring = buffers(a, plan.stages * plan.groups)
-    ring = (a_ring, b_ring, barriers(plan.stages, 1), barriers(plan.stages, plan.groups))
+    ring = (a_ring, b_ring, barriers(plan.stages, 1), barriers(plan.stages, plan.groups), turns())
     fence_async_shared()
     out = (out_head, out_tail)
     residual = (residual_head, residual_tail)
-    if plan.groups == 2:
+    # An assignment would turn the constants among these arguments into run-time values.
+    if plan.groups == 1:
+        gl.warp_specialize(
+            [
+                (_drain, (ring, out, residual, a_scales, vectors, requantized, M, gl.constexpr(0), plan)),
+                (_feed, (a, (b_head, b_tail), ring, M, plan)),
+            ],
+            [1],
+            [40],
+        )
+    else:
         gl.warp_specialize(
             [
                 (_drain, (ring, out, residual, a_scales, vectors, requantized, M, gl.constexpr(0), plan)),
@@ -237,15 +243,4 @@ def hopper_linear_kernel(
             ],
             [4, 1],
             [232, 40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_drain, (ring, out, residual, a_scales, vectors, requantized, M, gl.constexpr(0), plan)),
-                (_drain, (ring, out, residual, a_scales, vectors, requantized, M, gl.constexpr(1), plan)),
-                (_drain, (ring, out, residual, a_scales, vectors, requantized, M, gl.constexpr(2), plan)),
-                (_feed, (a, (b_head, b_tail), ring, M, plan)),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
         )

@@ -19,14 +19,15 @@ GROUP = 256
 
 
 class Shape(NamedTuple):
-    groups: int  # warp groups, of 64 rows each
+    groups: int  # the eight warps work as one group or as two
     head: int
     tail: int
     depth_bytes: int = 128
-    through_registers: bool = False
+    rows: int = 128
+    in_turns: bool = False
 
 
-REQUANTIZING = Shape(2, 128, 128)
+REQUANTIZING = Shape(1, 128, 128)
 
 
 class Plan(NamedTuple):
@@ -40,7 +41,8 @@ class Plan(NamedTuple):
     groups: int
     head: int
     tail: int
-    through_registers: bool
+    in_turns: bool
+    height: int  # rows of one group
     parts: int
     rows: int
     columns: int
@@ -60,7 +62,7 @@ def choose(m: int, n: int, grouped: bool, processors: int) -> Shape:
     )
 
     def cost(shape: Shape) -> int:
-        rows, columns = 64 * shape.groups, shape.head + shape.tail
+        rows, columns = shape.rows, shape.head + shape.tail
         return triton.cdiv(triton.cdiv(m, rows) * triton.cdiv(n, columns), processors) * (rows + columns)
 
     return min(shapes, key=cost)
@@ -81,7 +83,7 @@ def _run(
         requantized: tuple[Tensor, ...] = (out.values, out.scales, rotation.matrix(a.device, False))
     else:
         shape, plain, requantized = choose(m, n, group < k, gpu.processors), out, ()
-    rows, columns, depth = 64 * shape.groups, shape.head + shape.tail, shape.depth_bytes // a.element_size()
+    rows, columns, depth = shape.rows, shape.head + shape.tail, shape.depth_bytes // a.element_size()
     stage_bytes = (rows + columns) * shape.depth_bytes
     spare = gpu.shared_memory - (24 * 1024 if plain is None else 2 * rows * columns + 7 * 1024)
     plan = Plan(
@@ -93,7 +95,8 @@ def _run(
         groups=shape.groups,
         head=shape.head,
         tail=shape.tail,
-        through_registers=shape.through_registers,
+        in_turns=shape.in_turns,
+        height=shape.rows // shape.groups,
         parts=2 if shape.tail else 1,
         rows=rows,
         columns=columns,
@@ -110,11 +113,12 @@ def _run(
         hopper_linear_kernel,
         (min(gpu.processors, triton.cdiv(m, rows) * plan.across),),
         a.device,
-        boxes(a, 64, depth),
+        boxes(a, plan.height, depth),
         *(boxes(weight.values, width, depth) for width in widths),
-        *(boxes(matrix, 64, width) for matrix in (plain, residual) for width in widths),
+        *(boxes(matrix, plan.height, width) for matrix in (plain, residual) for width in widths),
         *(a_scales, vectors, requantized, m),
         plan=Plan(*map(gl.constexpr, plan)),
+        num_warps=8 // shape.groups,
     )
 
 

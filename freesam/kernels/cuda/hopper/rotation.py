@@ -12,24 +12,25 @@ from freesam.kernels.cuda.hopper.common import (
     by_rows,
     columns_of,
     finished,
+    halves,
     left_operand,
     rows_of,
     sums,
     swizzled,
 )
-from freesam.kernels.cuda.numerics import ROUNDER
 from freesam.kernels.reference.quantize import hadamard
 
-# Rows as they are stored: a thread has 16 neighbouring bytes of rows g and g + 8.
-STORED = gl.constexpr(
-    gl.DistributedLinearLayout(
+
+@gluon.constexpr_function
+def stored(warps: int) -> gl.DistributedLinearLayout:
+    """Int8 rows as they are stored: a thread has 16 neighbouring bytes of rows g and g + 8."""
+    return gl.DistributedLinearLayout(
         reg_bases=[[0, 1], [0, 2], [0, 4], [0, 8], [8, 0]],
         lane_bases=[[0, 16], [0, 32], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[16, 0], [32, 0]],
+        warp_bases=[[row, 0] for row in (16, 32, 64) if row < 16 * warps],
         block_bases=[],
-        shape=[64, 64],
+        shape=[16 * warps, 64],
     )
-)
 
 
 @functools.cache
@@ -48,7 +49,8 @@ def matrix(device: torch.device, from_memory: bool) -> Tensor:
 
 @gluon.jit
 def load_matrix(pointer: gl.tensor) -> gl.shared_memory_descriptor:
-    values = gl.load(pointer + rows_of(64, by_rows(64)) * 64 + columns_of(64, by_rows(64)))
+    layout: gl.constexpr = by_rows(64, gl.num_warps())
+    values = gl.load(pointer + rows_of(64, layout) * 64 + columns_of(64, layout))
     shared = gl.allocate_shared_memory(gl.float16, [64, 64], swizzled(64), values)
     fence_async_shared()
     return shared
@@ -56,22 +58,45 @@ def load_matrix(pointer: gl.tensor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def rotate(x: gl.tensor, shared: gl.shared_memory_descriptor) -> gl.tensor:
-    """The fp32 product of fp16 x [64, 64] and the matrix."""
-    x = gl.convert_layout(x, left_operand(64), True)
-    zeros = gl.zeros((64, 64), gl.float32, sums(64))
+    """The product of x [16 a warp, 64] and the matrix. It stays fp16, so that what follows takes two values
+    an instruction; that is a sixteenth of a step off at worst."""
+    x = gl.convert_layout(x, left_operand(64, gl.num_warps()), True)
+    zeros = gl.zeros(x.shape, gl.float16, sums(64, 16, gl.num_warps()))
     return finished((warpgroup_mma(x, shared, zeros, use_acc=False, is_async=True),))[0]
 
 
 @gluon.jit
-def to_stored(rotated: gl.tensor, inverse: gl.tensor) -> gl.tensor:
-    """Round `rotated * inverse` to int8, with the channels back in their order."""
-    values = (rotated * inverse + ROUNDER).to(gl.int32, bitcast=True)
-    values = gl.reshape(gl.permute(gl.reshape(values, (64, 8, 4, 2)), (0, 2, 1, 3)), (64, 64))
+def _larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """The larger magnitude, with any sign."""
     return gl.inline_asm_elementwise(
-        "{ .reg .b32 a, b; prmt.b32 a, $1, $2, 0x40; prmt.b32 b, $3, $4, 0x40; prmt.b32 $0, a, b, 0x5410; }",
-        "=r,r,r,r,r",
-        [gl.convert_layout(values, STORED, True)],
-        dtype=gl.int8,
-        is_pure=True,
-        pack=4,
+        "max.xorsign.abs.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.float16, True, 2
     )
+
+
+@gluon.jit
+def magnitudes(rotated: gl.tuple) -> gl.tensor:
+    """fp32 [rows, 8] whose maximum in each row is the largest magnitude of that row in all of `rotated`."""
+    largest = rotated[0]
+    for i in gl.static_range(1, len(rotated)):
+        largest = _larger(largest, rotated[i])
+    for _ in gl.static_range(3):
+        left, right = halves(largest)
+        largest = _larger(left, right)
+    return gl.abs(largest.to(gl.float32))
+
+
+@gluon.jit
+def steps_per_unit(peak: gl.tensor) -> gl.tensor:
+    """What takes `peak` to 127, in fp16. The scale to store is its exact inverse."""
+    return (127.0 / gl.maximum(peak, 0.002)).to(gl.float16)
+
+
+@gluon.jit
+def to_stored(rotated: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    """Round `rotated * factor` to int8, with the channels back in their order."""
+    ROWS: gl.constexpr = rotated.shape[0]
+    # Between 1024 and 2048 fp16 holds just the integers, and the low byte of 1536 + n is n.
+    values = gl.fma(rotated, factor, gl.full_like(rotated, 1536.0))
+    values = gl.reshape(gl.permute(gl.reshape(values, (ROWS, 8, 4, 2)), (0, 2, 1, 3)), (ROWS, 64))
+    values = gl.convert_layout(values, stored(gl.num_warps()), True)
+    return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, 0x6420;", "=r,r,r", [values], gl.int8, True, 4)

@@ -13,31 +13,35 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from freesam.kernels.cuda.hopper import heads
 from freesam.kernels.cuda.hopper.common import (
+    PLAIN,
+    await_turn,
     barriers,
     boxes,
     buffers,
     by_rows,
     columns_of,
+    end_turn,
     finished,
     follow_previous_kernel,
     halves,
     launch,
     rows_of,
     sums,
+    turns,
 )
 from freesam.kernels.cuda.numerics import LOG2E
 from freesam.kernels.operands import Positions
 
 GRID = (64, 64)
+EARLY = False
 _STAGES = gl.constexpr(3)
 _STEPS = gl.constexpr(32)
-_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
 def _feed(source: gl.tuple, ring: gl.tuple, C: gl.constexpr, D: gl.constexpr) -> None:
     """Stage s holds the keys of step s and the values of step s - 1: they are multiplied together."""
-    keys, values, ready, free = ring
+    keys, values, ready, free, _ = ring
     follow_previous_kernel()
     for step in range(_STEPS + 1):
         stage = step % _STAGES
@@ -92,9 +96,19 @@ def _position_terms(
     wanted = gl.reshape(query * 64 + ((index + 63 - query) & 63), (4096,))
     by_column = gl.reshape(gl.gather(gl.reshape(folded, (4096,)), wanted, 0), (64, 64))
     flat = gl.allocate_shared_memory(
-        gl.float32, [4096], _PLAIN, gl.reshape(gl.permute(by_row * LOG2E, (1, 0)), (4096,))
+        gl.float32, [4096], PLAIN, gl.reshape(gl.permute(by_row * LOG2E, (1, 0)), (4096,))
     )
-    return q, gl.convert_layout(by_column, sums(64), True), flat._reinterpret(gl.float32, [64, 64], _PLAIN)
+    return q, gl.convert_layout(by_column, sums(64), True), flat._reinterpret(gl.float32, [64, 64], PLAIN)
+
+
+@gluon.jit
+def _narrowed_now(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """A cast that LLVM must leave in place: it would put the softmax off until the turn has begun."""
+    if dtype == gl.float16:
+        y = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", [x], gl.float16, False, 2)
+    else:
+        y = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], gl.bfloat16, False, 2)
+    return y
 
 
 @gluon.jit
@@ -103,10 +117,11 @@ def _attend(
     pointers: gl.tuple,
     scale: gl.tensor,
     GROUP: gl.constexpr,
+    EARLY: gl.constexpr,
     C: gl.constexpr,
     D: gl.constexpr,
 ) -> None:
-    keys, values, ready, free = ring
+    keys, values, ready, free, order = ring
     qkv, tables, value_bias, out = pointers
     dtype: gl.constexpr = qkv.dtype.element_ty
     rows: gl.constexpr = gl.SliceLayout(1, sums(64))
@@ -139,18 +154,35 @@ def _attend(
         faded = ()
         for part in gl.static_range(len(mixed)):
             faded += (mixed[part] * heads.per_row(fade, mixed[part]),)
-        weights = gl.reshape(gl.permute(gl.join(upper.to(dtype), lower.to(dtype)), (0, 2, 1)), (64, 128))
+        both = gl.join(_narrowed_now(upper, dtype), _narrowed_now(lower, dtype))
+        weights = gl.reshape(gl.permute(both, (0, 2, 1)), (64, 128))
 
         stage = step % _STAGES
         mbarrier.wait(ready.index(stage), step // _STAGES & 1)
+        await_turn(order, GROUP, step - 1)
         started = heads.start_mixing(faded, weights, _at(values, stage))
-        done = finished(started + (heads.start_scores(q, _at(keys, stage)),))
+        if EARLY:
+            end_turn(order, GROUP)
+        started += (heads.start_scores(q, _at(keys, stage)),)
+        if not EARLY:
+            end_turn(order, GROUP)
+        done = finished(started)
         mixed, scores = done[:-1], done[-1]
         mbarrier.arrive(free.index(stage))
 
     inverse = 1 / gl.sum(total, 1)
     for part in gl.static_range(len(mixed)):
-        y = heads.output(mixed[part], inverse, value_bias + channel + 64 * part, dtype)
+        y = heads.output(
+            mixed[part],
+            inverse,
+            gl.load(
+                value_bias
+                + channel
+                + 64 * part
+                + gl.arange(0, mixed[part].shape[1], gl.SliceLayout(0, mixed[part].type.layout))
+            ),
+            dtype,
+        )
         place = rows_of(64, by_rows(y.shape[1])) * C + 64 * part + columns_of(y.shape[1], by_rows(y.shape[1]))
         gl.store(out + token * C + channel + place, y)
 
@@ -168,7 +200,13 @@ _ONE_EACH = gl.constexpr(
 
 @gluon.jit
 def hopper_global_attention_kernel(
-    head: gl.tensor, tail: gl.tensor, pointers: gl.tuple, scale: float, C: gl.constexpr, D: gl.constexpr
+    head: gl.tensor,
+    tail: gl.tensor,
+    pointers: gl.tuple,
+    scale: float,
+    EARLY: gl.constexpr,
+    C: gl.constexpr,
+    D: gl.constexpr,
 ) -> None:
     source = (head, tail)
     keys = ()
@@ -176,12 +214,12 @@ def hopper_global_attention_kernel(
     for part in gl.static_range(heads.parts_of(D)):
         keys += (buffers(source[part], _STAGES),)
         values += (buffers(source[part], _STAGES),)
-    ring = (keys, values, barriers(_STAGES, 1), barriers(_STAGES, 2))
+    ring = (keys, values, barriers(_STAGES, 1), barriers(_STAGES, 2), turns())
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_attend, (ring, pointers, scale, gl.constexpr(0), C, D)),
-            (_attend, (ring, pointers, scale, gl.constexpr(1), C, D)),
+            (_attend, (ring, pointers, scale, gl.constexpr(0), EARLY, C, D)),
+            (_attend, (ring, pointers, scale, gl.constexpr(1), EARLY, C, D)),
             (_feed, (source, ring, C, D)),
         ],
         [4, 1],
@@ -202,6 +240,7 @@ def global_attention(qkv: Tensor, positions: Positions, scale: float, value_bias
         qkv.device,
         *(boxes(matrix, 128, 64), boxes(matrix, 128, size - 64)),
         *((qkv, positions.packed["hopper"], value_bias, out), scale),
+        EARLY=EARLY,
         C=count * size,
         D=size,
     )

@@ -13,8 +13,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
+from freesam.kernels.cuda.flash import one_hot_places
 from freesam.kernels.cuda.hopper import heads
 from freesam.kernels.cuda.hopper.common import (
+    PLAIN,
     by_rows,
     columns_of,
     finished,
@@ -139,6 +141,10 @@ def hopper_window_attention_kernel(
         values += (heads.allocate(dtype, _keys_in(piece), D),)
         _copy_keys(values[piece], qkv + 2 * C, extent, _keys_before(piece), W, 3 * C)
     async_copy.commit_group()
+    channel = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    biases = gl.allocate_shared_memory(
+        gl.float32, [128], PLAIN, gl.load(value_bias + head * D + channel, channel < D)
+    )
     async_copy.wait_group(1)
 
     for first in range(0, extent[0] * width, 64):
@@ -175,22 +181,23 @@ def hopper_window_attention_kernel(
         mixed = finished(mixed)
 
         for part in gl.static_range(heads.parts_of(D)):
-            y = heads.output(mixed[part], 1 / total, value_bias + head * D + 64 * part, dtype)
+            bias = biases.slice(64 * part, mixed[part].shape[1]).load(
+                gl.SliceLayout(0, mixed[part].type.layout)
+            )
+            y = heads.output(mixed[part], 1 / total, bias, dtype)
             query = first + rows_of(64, by_rows(y.shape[1]))
             row, column = _place(query, extent)
-            channel = 64 * part + columns_of(y.shape[1], by_rows(y.shape[1]))
-            gl.store(out + (row * W + column) * C + channel, y, query < extent[0] * width)
+            columns = 64 * part + columns_of(y.shape[1], by_rows(y.shape[1]))
+            gl.store(out + (row * W + column) * C + columns, y, query < extent[0] * width)
 
 
 @functools.cache
-def _constants(height: int, width: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The keys' one-hot rows and columns, and the windows' corners, the slow whole windows first."""
+def _corners(height: int, width: int, device: torch.device) -> Tensor:
+    """Where the windows begin, the slow whole windows first."""
     corners = [(top, left) for top in range(0, height, 14) for left in range(0, width, 14)]
     corners.sort(key=lambda at: -min(14, height - at[0]) * min(14, width - at[1]))
     with torch.inference_mode(False):
-        key, place = torch.arange(208, device=device)[:, None], torch.arange(16, device=device)
-        one_hot = torch.cat([key // 14 == place, key % 14 == place], 1).to(dtype)
-        return one_hot, torch.tensor(corners, dtype=torch.int32, device=device)
+        return torch.tensor(corners, dtype=torch.int32, device=device)
 
 
 def window_attention(qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor) -> Tensor:
@@ -198,7 +205,7 @@ def window_attention(qkv: Tensor, positions: Positions, scale: float, value_bias
     if "hopper" not in positions.packed:
         tables = [F.pad(table.flip(0), (0, 0, 0, 5)) for table in (positions.height, positions.width)]
         positions.packed["hopper"] = torch.cat(tables)
-    one_hot, corners = _constants(height, width, qkv.dtype, qkv.device)
+    one_hot, corners = one_hot_places(14, qkv.dtype, qkv.device), _corners(height, width, qkv.device)
     out = qkv.new_empty((batch, height, width, count * size))
     launch(
         hopper_window_attention_kernel,
