@@ -8,10 +8,21 @@ if TYPE_CHECKING:
     from freesam.errors import FreesamError
     from freesam.io.images import read_image
     from freesam.loader import load
+    from freesam.models.graph_pass.rewrite import fuse_attention
+    from freesam.optimization import optimize
     from freesam.predictor import SamPredictor
 
 __version__ = "0.1.0"
-__all__ = ["CheckReport", "FreesamError", "SamPredictor", "check", "load", "read_image"]
+__all__ = [
+    "CheckReport",
+    "FreesamError",
+    "SamPredictor",
+    "check",
+    "fuse_attention",
+    "load",
+    "optimize",
+    "read_image",
+]
 
 # Names are imported on first use (PEP 562): torch takes seconds, and `freesam --help` should not.
 _HOMES = {
@@ -19,7 +30,9 @@ _HOMES = {
     "FreesamError": "freesam.errors",
     "SamPredictor": "freesam.predictor",
     "check": "freesam.accuracy",
+    "fuse_attention": "freesam.models.graph_pass.rewrite",
     "load": "freesam.loader",
+    "optimize": "freesam.optimization",
     "read_image": "freesam.io.images",
 }
 

@@ -18,8 +18,8 @@ class FusedRelAttention(Layer):
         self.rel_pos_h, self.rel_pos_w = frozen(rel_pos_h), frozen(rel_pos_w)
         self.num_heads = proj.in_features // rel_pos_h.shape[1]
 
-    def _positions(self, dtype: torch.dtype) -> Positions:
-        high, wide = self.rel_pos_h, self.rel_pos_w
+    def _positions(self, qkv: Tensor) -> Positions:
+        high, wide, dtype = self.rel_pos_h, self.rel_pos_w, qkv.dtype
         return self.derived(dtype, lambda: Positions(high.data.to(dtype), wide.data.to(dtype)), high, wide)
 
     def _bias_of_queries_only(self) -> Tensor:
@@ -27,12 +27,17 @@ class FusedRelAttention(Layer):
         whole, bias, width = self.qkv.product_bias(), self.qkv.bias, self.proj.in_features
         return self.derived("bias", lambda: torch.cat([whole[:width], (whole - bias)[width:]]), whole, bias)
 
+    def _project(self, x: Tensor, norm: Norm | None) -> Tensor:
+        """x [B, H, W, C] to the kernel's [B, H, W, 3, heads, D]."""
+        qkv = self.qkv(x, norm=norm, product_bias=self._bias_of_queries_only())
+        return qkv.unflatten(3, (3, self.num_heads, -1))
+
     def forward(self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         """`attention(norm(x)) + residual` for x [B, H, W, C]."""
-        qkv = self.qkv(x, norm=norm, product_bias=self._bias_of_queries_only())
+        qkv = self._project(x, norm)
         mixed = dispatch.backend(x.device).grid_attention(
-            qkv.unflatten(3, (3, self.num_heads, -1)),
-            self._positions(qkv.dtype),
+            qkv,
+            self._positions(qkv),
             self.scale,
             self.qkv.bias.detach()[2 * self.proj.in_features :],
         )

@@ -1,19 +1,20 @@
 """A pre-norm transformer block."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from freesam.layers.base import Layer, freeze, norm_of
-from freesam.layers.mlp import FusedMlp
 
 
 class FusedBlock(Layer):
     """The norms only hold their weights: they run inside the kernels of the layers that follow them."""
 
-    def __init__(self, norm1: nn.Module, attn: Layer, norm2: nn.Module, mlp: FusedMlp) -> None:
+    def __init__(self, norm1: nn.Module, attn: Layer, norm2: nn.Module, mlp: Layer) -> None:
         super().__init__()
         self.norm1, self.attn = freeze(norm1), attn
         self.norm2, self.mlp = freeze(norm2), mlp
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.attn(x, norm=norm_of(self.norm1), residual=x)
+    def forward(self, x: Tensor, **masking: Any) -> Tensor:
+        x = self.attn(x, norm=norm_of(self.norm1), residual=x, **masking)
         return self.mlp(x, norm=norm_of(self.norm2), residual=x)

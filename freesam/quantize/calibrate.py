@@ -11,6 +11,12 @@ from freesam.layers.linear import FloatLinear
 from freesam.quantize.recipe import Statistics, to_int8
 
 
+def run_once(block: nn.Module, x: Tensor) -> Tensor:
+    """A float block's output. On a GPU the twins are done before kernels for one pass could be compiled."""
+    with dispatch.using(dispatch.backend(x.device) if x.is_cpu else reference):
+        return block(x)
+
+
 def quantize_block(block: nn.Module, x: Tensor) -> Tensor:
     """Swap the block's FloatLinear layers for int8 ones calibrated on x. Gives the float block's output."""
     layers = {name: layer for name, layer in block.named_modules() if isinstance(layer, FloatLinear)}
@@ -25,9 +31,7 @@ def quantize_block(block: nn.Module, x: Tensor) -> Tensor:
 
     hooks = [layer.register_forward_pre_hook(observe, with_kwargs=True) for layer in layers.values()]
     try:
-        # On a GPU the twins are done before kernels for this one pass could be compiled.
-        with dispatch.using(dispatch.backend(x.device) if x.is_cpu else reference):
-            y = block(x)
+        y = run_once(block, x)
     finally:
         for hook in hooks:
             hook.remove()

@@ -1,0 +1,46 @@
+"""The less fused paths, for the parts of a block that no kernel takes in."""
+
+import copy
+
+from torch import Tensor, nn
+
+from freesam.kernels.operands import Norm
+from freesam.layers.base import Layer, freeze
+from freesam.layers.linear import Linear
+
+
+class InFp32(Layer):
+    """A copy of another library's small module, such as a norm, run in fp32 whatever passes through it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = copy.deepcopy(module).float()
+        for part in self.module.modules():
+            freeze(part)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.module(x.float()).to(x.dtype)
+
+
+class Gated(nn.Module):
+    """The activation of the first half of the channels, times the second half: SwiGLU and its kin."""
+
+    def __init__(self, activation: nn.Module) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, -1)
+        return self.activation(gate) * value
+
+
+class UnfusedMlp(Layer):
+    """Two of our linear layers, with anything but a bare GELU between them."""
+
+    def __init__(self, lin1: Linear, between: nn.Module, lin2: Linear) -> None:
+        super().__init__()
+        self.lin1, self.between, self.lin2 = lin1, between, lin2
+
+    def forward(self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        """`lin2(between(lin1(norm(x)))) + residual` for x [..., C]."""
+        return self.lin2(self.between(self.lin1(x, norm=norm)), residual=residual)

@@ -1,0 +1,1 @@
+"""Vision transformers that the user built with segment-anything, timm or transformers."""

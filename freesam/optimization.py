@@ -1,0 +1,142 @@
+"""`freesam.optimize`: the same kernels inside a model that the user built."""
+
+import functools
+import logging
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from freesam.errors import FreesamError
+from freesam.layers.base import Layer
+from freesam.loader import require_precision
+from freesam.models.vit import whole_sam
+from freesam.models.vit.backbones import Backbone, find_backbones
+from freesam.models.vit.blocks import OptimizedBlock, refuse_attentions
+from freesam.models.vit.read import is_customised
+from freesam.models.vit.stack import OptimizedStack
+from freesam.quantize.convert import convert_encoder
+from freesam.quantize.vit_blocks import convert_blocks
+from freesam.quantize.vit_inputs import drawn_images, first_tokens
+
+M = TypeVar("M", bound=nn.Module)
+
+_log = logging.getLogger("freesam")
+_KNOWN = "it knows segment-anything's encoder, timm's ViT and samvit, and transformers' ViT, DINOv2 and SAM"
+
+
+@dataclass
+class OptimizeReport:
+    """What `optimize` did, by the names of `model.named_modules()`."""
+
+    precision: str
+    swapped: list[str] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)  # blocks that stayed as they were, and why
+
+    def _reasons(self) -> str:
+        counts = Counter(self.left.values())
+        return "; ".join(f"{count} block(s), each because {reason}" for reason, count in counts.items())
+
+    def __str__(self) -> str:
+        left = f"{self._reasons()}; and " if self.left else ""
+        return f"swapped {len(self.swapped)} modules for {self.precision} ones; left {left}the rest as it was"
+
+
+def _join(*names: str) -> str:
+    return ".".join(name for name in names if name)
+
+
+def _swap_blocks(backbone: Backbone, blocks: dict[str, OptimizedBlock]) -> None:
+    module, stack = backbone.module, backbone.blocks
+    # Nothing before or between the swapped blocks can get a gradient now, so nothing may ask for one.
+    stack.requires_grad_(False)
+    for _, parameter in takewhile(
+        lambda named: not named[0].startswith(f"{backbone.stack}."), module.named_parameters()
+    ):
+        parameter.requires_grad_(False)
+    for name, block in blocks.items():
+        stack.register_module(name, block)
+    if type(stack) is nn.Sequential and len(blocks) == len(stack) and not is_customised(stack):
+        module.set_submodule(backbone.stack, OptimizedStack(OrderedDict(stack._modules)).eval())
+    if backbone.library == "transformers":
+        module.register_forward_pre_hook(refuse_attentions, with_kwargs=True)
+
+
+def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) -> Callable[[], None] | None:
+    """Build the backbone's new modules and enter them in the report. Gives the step that puts them in."""
+    module, precision = backbone.module, report.precision
+    names = {name: _join(backbone.name, backbone.stack, name) for name in backbone.blocks._modules}
+    if all(isinstance(block, Layer) for block in backbone.blocks):
+        report.left.update(dict.fromkeys(names.values(), "it is optimized already"))
+        return None
+    if any(parameter.is_meta for parameter in module.parameters()):
+        raise FreesamError("the model has weights on the meta device: load them before freesam.optimize")
+    if images is None:
+        images = drawn_images(backbone)
+    tokens = first_tokens(backbone, images)
+    if whole_sam.is_as_released(module):
+        device = tokens.device
+        fused = convert_encoder(
+            whole_sam.expendable(module), images.to(device), precision=precision, device=device
+        )
+        report.swapped += [_join(backbone.name, "patch_embed"), *names.values(), _join(backbone.name, "neck")]
+        return functools.partial(whole_sam.become, module, fused.eval())
+    blocks = {}
+    for name, outcome in zip(names, convert_blocks(list(backbone.blocks), tokens, precision), strict=True):
+        if isinstance(outcome, str):
+            report.left[names[name]] = outcome
+        else:
+            blocks[name] = outcome
+            report.swapped.append(names[name])
+    return functools.partial(_swap_blocks, backbone, blocks) if blocks else None
+
+
+def _check_calibration(images: object) -> None:
+    if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and len(images)):
+        raise FreesamError("calibration must be a floating-point tensor of normalised images, B x C x H x W")
+    if not images.isfinite().all():
+        raise FreesamError("the calibration images hold NaN or infinity")
+
+
+def optimize(model: M, precision: str = "int8", *, calibration: Tensor | None = None) -> M:
+    """Swap the blocks of each vision transformer inside `model` for freesam's, in place, and return it.
+
+    precision: `int8`, `fp16`, `bf16` or `fp32`. The model still takes and gives the dtypes that it did.
+    calibration: normalised images [B, C, H, W] for int8 to calibrate on, in place of the built-in picture.
+
+    The model comes back in eval mode, with `model.freesam_report` saying what was swapped and what was left.
+    If there is nothing to swap, or anything else goes wrong, it is left as it was.
+    """
+    require_precision(precision)
+    if not isinstance(model, nn.Module):
+        raise FreesamError(f"freesam.optimize takes a torch.nn.Module, not a {type(model).__name__}")
+    if calibration is not None:
+        _check_calibration(calibration)
+    report = OptimizeReport(precision)
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False),
+        ):
+            steps = [_prepare(backbone, calibration, report) for backbone in find_backbones(model)]
+        if not report.swapped:
+            why = f"it left {report._reasons()}" if report.left else _KNOWN
+            raise FreesamError(f"freesam.optimize found nothing to swap in {type(model).__name__}: {why}")
+    except BaseException:
+        for module, training in modes.items():
+            module.training = training
+        raise
+    for step in filter(None, steps):
+        step()
+    whole_sam.protect_decoders(model)
+    vars(model)["freesam_report"] = report
+    _log.log(logging.WARNING if report.left else logging.INFO, "freesam.optimize %s", report)
+    return model
