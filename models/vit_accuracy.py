@@ -1,0 +1,132 @@
+"""How well other vision transformers keep fp32's answers after `freesam.optimize`.
+
+    python models/vit_accuracy.py --imagenet DIR
+
+Columns:
+    same class  images on which the classifier picks the class that it picks in fp32
+    cosine      between the output and fp32's (logits, or DINOv2's pooled output): the mean and the lowest
+
+The exit status is 1 if a classifier agrees on under 98% of the images or DINOv2's mean cosine is under 0.995.
+"""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+import routes
+import timm
+import torch
+import transformers
+from torch import Tensor, nn
+from torchvision import transforms
+
+import freesam
+
+CASES = ("transformers", "timm", "dinov2")
+SAME_CLASS, COSINE = 0.98, 0.995
+
+# From the names of transformers 4 and 5 to timm's, in order.
+TIMM_NAMES = {
+    r"vit\.embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"vit\.embeddings\.position_embeddings": "pos_embed",
+    r"vit\.embeddings\.": "",
+    r"vit\.(encoder\.layer|layers)": "blocks",
+    r"vit\.layernorm": "norm",
+    r"classifier": "head",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"attention\.(output\.dense|o_proj)": "attn.proj",
+    r"attention\.(?:attention\.)?([qkv])(uery|ey|alue|_proj)": r"attn.\1",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+}
+
+
+def into_timm(model: transformers.ViTForImageClassification) -> nn.Module:
+    config, state = model.config, {}
+    for name, tensor in model.state_dict().items():
+        for pattern, replacement in TIMM_NAMES.items():
+            name = re.sub(pattern, replacement, name)
+        state[name] = tensor
+    for name in [name for name in state if ".attn.q." in name]:
+        parts = [state.pop(name.replace(".q.", f".{part}.")) for part in "qkv"]
+        state[name.replace(".q.", ".qkv.")] = torch.cat(parts)
+    twin = timm.models.VisionTransformer(
+        img_size=config.image_size,
+        patch_size=config.patch_size,
+        num_classes=config.num_labels,
+        embed_dim=config.hidden_size,
+        depth=config.num_hidden_layers,
+        num_heads=config.num_attention_heads,
+        mlp_ratio=config.intermediate_size / config.hidden_size,
+        norm_layer=lambda width, **options: nn.LayerNorm(width, config.layer_norm_eps, **options),
+    )
+    twin.load_state_dict(state)
+    return twin
+
+
+def load_model(case: str, args: argparse.Namespace) -> nn.Module:
+    if case == "dinov2":
+        return transformers.Dinov2Model.from_pretrained(args.dinov2)
+    model = transformers.ViTForImageClassification.from_pretrained(args.vit)
+    return into_timm(model) if case == "timm" else model
+
+
+def load_images(case: str, files: list[Path]) -> Tensor:
+    """Prepared as the two checkpoints' image processors prepare them."""
+    if case == "dinov2":
+        sizing = [transforms.Resize(256, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224)]
+        normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    else:
+        sizing, normalise = [transforms.Resize((224, 224))], transforms.Normalize(0.5, 0.5)
+    prepare = transforms.Compose([transforms.ToPILImage(), *sizing, transforms.ToTensor(), normalise])
+    return torch.stack([prepare(freesam.read_image(file)) for file in files])
+
+
+@torch.no_grad()
+def outputs(case: str, model: nn.Module, images: Tensor) -> Tensor:
+    results = [model(batch) for batch in images.split(10)]
+    if case != "timm":
+        results = [result.pooler_output if case == "dinov2" else result.logits for result in results]
+    return torch.cat(results)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--imagenet", type=Path, required=True, metavar="DIR", help="a folder of images")
+    parser.add_argument("--device", type=torch.device, default=routes.default_device())
+    parser.add_argument("--precision", choices=routes.PRECISIONS, default="int8")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--vit", default="google/vit-base-patch16-224", help="a hub id or a folder")
+    parser.add_argument("--dinov2", default="facebook/dinov2-small", help="a hub id or a folder")
+    args = parser.parse_args()
+    suffixes = (".jpeg", ".jpg", ".png")
+    args.files = sorted(file for file in args.imagenet.rglob("*") if file.suffix.lower() in suffixes)
+    if not args.files:
+        parser.error(f"there are no images in {args.imagenet}")
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
+    print(f"{args.precision}, {len(args.files)} images, {routes.describe_machine(args.device)}\n")
+    print("| case         | same class | mean cosine | lowest cosine |\n|---|---|---|---|")
+    passed = True
+    for case in args.cases:
+        model = load_model(case, args).to(args.device, torch.float32).eval()
+        images = load_images(case, args.files).to(args.device)
+        wanted = outputs(case, model, images)
+        got = outputs(case, freesam.optimize(model, args.precision), images)
+        cosines = torch.cosine_similarity(got.double(), wanted.double())
+        same = int((got.argmax(1) == wanted.argmax(1)).sum())
+        passed &= float(cosines.mean()) >= COSINE if case == "dinov2" else same >= SAME_CLASS * len(images)
+        agreement = "-" if case == "dinov2" else f"{same}/{len(images)}"
+        print(
+            f"| {case:<12} | {agreement:>10} | {cosines.mean():11.5f} | {cosines.min():13.5f} |", flush=True
+        )
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
