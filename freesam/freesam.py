@@ -32,7 +32,7 @@ def flash_attn_rel(
     `score[i, j] = scale * q[i] . k[j] + rel_pos_h[i, j // Sw] + rel_pos_w[i, j % Sw]`
 
     Q, K, V: [B, heads, T, D] in fp32, fp16 or bf16. The result has Q's shape and dtype.
-    rel_pos_h, rel_pos_w: [B, heads, T, Sh] and [B, heads, T, Sw], in Q's dtype or fp32.
+    rel_pos_h, rel_pos_w: [B, heads, T, Sh] and [B, heads, T, Sw], in Q's dtype.
     softmax_scale: 0 means 1 / sqrt(D).
     """
     checks.tensors(Q=Q, K=K, V=V, rel_pos_h=rel_pos_h, rel_pos_w=rel_pos_w)

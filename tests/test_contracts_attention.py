@@ -48,9 +48,9 @@ def test_rel(grid, size, dtype, device):
 
 
 @on_each_device
-def test_rel_takes_any_strides_and_fp32_biases(device):
+def test_rel_takes_any_strides(device):
     q, k, v, by_row, by_column = rel_inputs(2, 3, (6, 9), 64, FP16, device)
-    k, by_row = k[:1].expand_as(q), by_row.float()
+    k = k[:1].expand_as(q)
     out = freesam.flash_attn_rel(spread(q), k, v.mT.contiguous().mT, spread(by_row), spread(by_column))
     assert_attention(out, math_attention(q, k, v, 1 / 8, (by_row, by_column))[0], FP16)
 

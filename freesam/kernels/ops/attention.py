@@ -32,7 +32,7 @@ def _check_rel(q: Tensor, k: Tensor, v: Tensor, by_row: Tensor, by_column: Tenso
     _check(q, k, v)
     for name, x in ("rel_pos_h", by_row), ("rel_pos_w", by_column):
         checks.axes(name, x, "[B, heads, tokens, side]", 4)
-        checks.dtype(name, x, (q.dtype,) if q.dtype == torch.float32 else (q.dtype, torch.float32))
+        checks.same("dtype", name, x.dtype, "Q", q.dtype)
         checks.same("device", name, x.device, "Q", q.device)
         checks.same("batch, heads and length", name, tuple(x.shape[:3]), "Q", tuple(q.shape[:3]))
     height, width = by_row.shape[3], by_column.shape[3]
@@ -74,8 +74,6 @@ def _flash_attn_rel(
     q: Tensor, k: Tensor, v: Tensor, by_row: Tensor, by_column: Tensor, scale: float
 ) -> Tensor:
     _check_rel(q, k, v, by_row, by_column)
-    if by_row.dtype != by_column.dtype:
-        by_row, by_column = by_row.float(), by_column.float()
     return _attend(q, k, v, scale, (by_row, by_column), False)[0]
 
 
