@@ -6,13 +6,24 @@ python kernels/fit.py [80 86 89 90 120]
 import argparse
 import importlib
 import sys
+from typing import Any
 
 from offline import SHARED_MEMORY, compiling_for
 from workloads import workloads
 
 
+def fits(kernel: Any, capability: int, label: str) -> bool:
+    needed, limit, code = kernel.metadata.shared, SHARED_MEMORY[capability], kernel.asm["ttgir"]
+    faults = ["TOO LARGE"] if needed > limit else []
+    # This one corrupts results only while another process uses the GPU: see `retire`.
+    if code.count("init_barrier") != code.count("inval_barrier"):
+        faults.append("LEAVES A BARRIER")
+    print(f"sm_{capability} {label} ({kernel.name}): {needed} of {limit} bytes", *faults)
+    return not faults
+
+
 def misfits(capability: int) -> int:
-    """Print what each kernel needs on this GPU, and count those that need too much."""
+    """Print what each kernel needs on this GPU, and count those that do not fit."""
     count = 0
     for name in ("cuda", "cuda.hopper") if capability == 90 else ("cuda",):
         kernels = importlib.import_module(f"freesam.kernels.{name}")
@@ -21,12 +32,8 @@ def misfits(capability: int) -> int:
             with compiling_for(capability) as compiled:
                 for label, (_, call) in workloads(kernels, model, "meta").items():
                     call()
-                    needed, limit = compiled[-1].metadata.shared, SHARED_MEMORY[capability]
-                    count += needed > limit
-                    verdict = "fits" if needed <= limit else "TOO LARGE"
-                    print(
-                        f"sm_{capability} {model} {label} ({compiled[-1].name}): {needed} of {limit} {verdict}"
-                    )
+                    count += sum(not fits(kernel, capability, f"{model} {label}") for kernel in compiled)
+                    compiled.clear()
     return count
 
 

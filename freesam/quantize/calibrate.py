@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from freesam.errors import FreesamError
@@ -26,8 +25,8 @@ def quantize_block(block: nn.Module, x: Tensor) -> Tensor:
         rows = args[0].flatten(0, -2).float()
         if kwargs.get("norm") is not None:
             rows = reference.layer_norm(rows, kwargs["norm"])
-        deviation, mean = torch.std_mean(rows, dim=0, correction=0)
-        seen[layer] = Statistics(mean, deviation)
+        mean = rows.mean(0)
+        seen[layer] = Statistics(mean, (rows - mean).square_().mean(0).sqrt())
 
     hooks = [layer.register_forward_pre_hook(observe, with_kwargs=True) for layer in layers.values()]
     try:

@@ -3,13 +3,13 @@
 import functools
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from freesam.kernels.cuda.launch import launch, tile_for
 from freesam.kernels.cuda.softmax import absorb, finish, load_heads, products, split_head, start
+from freesam.kernels.cuda.transpose import transposed
 
 # How the bias reaches the scores.
 NONE = tl.constexpr(0)
@@ -169,8 +169,8 @@ def flash_attention_kernel(
 def one_hot_places(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """[256, 32]: each key's row, then its column, on a grid up to 16 wide, as one-hot vectors."""
     with torch.inference_mode(False):
-        key, place = torch.arange(256, device=device)[:, None], torch.arange(16, device=device)
-        return torch.cat([key // width == place, key % width == place], 1).to(dtype)
+        key, place = torch.arange(256, device="cpu")[:, None], torch.arange(16, device="cpu")
+        return torch.cat([key // width == place, key % width == place], 1).to(device, dtype)
 
 
 def _kind(dtype: torch.dtype, size: int, grid: tuple[int, int] | None) -> tuple[str, tl.constexpr]:
@@ -211,7 +211,7 @@ def attention(
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
     q, v = _rows_in_reach(q), _rows_in_reach(v)
     # Multiply-adds read shared memory without bank conflicts only if the keys lie side by side.
-    k = F.pad(k.mT, (0, -t % 16)).contiguous() if q.dtype == torch.float32 else _rows_in_reach(k)
+    k = transposed(k) if q.dtype == torch.float32 else _rows_in_reach(k)
     grid = None if bias is None else (bias[0].shape[3], bias[1].shape[3])
     kind, mode = _kind(q.dtype, size, grid)
     tile, (sh, sw), (head, tail) = tile_for(kind, q.device), grid or (0, 0), split_head(size)

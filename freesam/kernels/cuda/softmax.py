@@ -79,9 +79,9 @@ def absorb(
     fade = tl.exp2((peak - new_peak) * LOG2E)
     total = total * fade + tl.sum(weights, 1)
     weights = weights.to(v[0].dtype)
-    head = tl.dot(weights, v[0], head * fade[:, None], input_precision="tf32x3")
+    head = tl.dot(weights, v[0], head * fade[:, None], input_precision="ieee")
     if TAIL > 0:
-        tail = tl.dot(weights, v[1], tail * fade[:, None], input_precision="tf32x3")
+        tail = tl.dot(weights, v[1], tail * fade[:, None], input_precision="ieee")
     return new_peak, total, head, tail
 
 

@@ -81,12 +81,20 @@ def buffers(box: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Keep these in use to the end, or invalidate them. Triton hands a dead barrier's memory to other
-    buffers, and the GPU writes the barrier back over them when it switches to another process."""
+    """Each must be given to `retire` after its last use, also if it has none."""
     made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
         mbarrier.init(made.index(i), count=ARRIVALS)
     return made
+
+
+@gluon.jit
+def retire(groups: gl.tuple) -> None:
+    """End the barriers' lives. Otherwise Triton hands a dead barrier's memory to other buffers, and the GPU
+    writes the barrier back over them when it switches to another process."""
+    for group in gl.static_range(len(groups)):
+        for i in gl.static_range(gl.constexpr(groups[group].shape[0])):
+            mbarrier.invalidate(groups[group].index(i))
 
 
 @gluon.jit

@@ -43,9 +43,7 @@ _WIDEST = 1280  # more would not fit a thread's registers
 
 @gluon.jit
 def _merged_affine(norm: gl.tuple, smoothing: gl.tuple, PIECES: gl.constexpr) -> gl.tuple:
-    """The norm's and the smoothing's affine maps as one, worked out once a block, in shared memory."""
-    slopes = gl.allocate_shared_memory(gl.float16, [PIECES, 256], PLAIN)
-    shifts = gl.allocate_shared_memory(gl.float16, [PIECES, 256], PLAIN)
+    """The norm's and the smoothing's affine maps as one slope and shift a piece, spread over the threads."""
     merged = ()
     for piece in gl.static_range(PIECES):
         channel = piece * 256 + gl.arange(0, 256, gl.BlockedLayout([2], [32], [4], [0]))
@@ -53,11 +51,8 @@ def _merged_affine(norm: gl.tuple, smoothing: gl.tuple, PIECES: gl.constexpr) ->
         if norm[0] is not None:
             shift += slope * gl.load(norm[1] + channel)
             slope *= gl.load(norm[0] + channel)
-        merged += ((slope, shift),)
-    for piece in gl.static_range(PIECES):
-        slopes.index(piece).store(merged[piece][0].to(gl.float16))
-        shifts.index(piece).store(merged[piece][1].to(gl.float16))
-    return slopes, shifts
+        merged += (slope.to(gl.float16), shift.to(gl.float16))
+    return merged
 
 
 @gluon.jit
@@ -99,16 +94,21 @@ def hopper_quantize_kernel(
     token = gl.minimum(rows_of(16, _LOADED), M - 1 - first)
     pieces = ()
     for piece in gl.static_range(PIECES):
-        pieces += (gl.load(x + token * K + piece * 256 + columns_of(256, _LOADED)),)
-    slopes, shifts = _merged_affine((norm_weight, norm_bias), (gain, offset), PIECES)
+        # Volatile, or ptxas saves registers by starting half of these loads only when the rest are in.
+        pieces += (gl.load(x + token * K + piece * 256 + columns_of(256, _LOADED), volatile=True),)
+    merged = _merged_affine((norm_weight, norm_bias), (gain, offset), PIECES)
+    # Every load is under way before the first store to shared memory waits for one.
     shared = load_matrix(matrix)
+    affine = ()
+    for i in gl.static_range(2 * PIECES):
+        affine += (gl.allocate_shared_memory(gl.float16, [256], PLAIN, merged[i]),)
     if norm_weight is not None:
         pieces = _normalised(pieces, eps, PIECES)
 
     rotated = ()
     for piece in gl.static_range(PIECES):
-        slope = slopes.index(piece).load(gl.SliceLayout(0, _LOADED))[None, :]
-        y = pieces[piece] * slope + shifts.index(piece).load(gl.SliceLayout(0, _LOADED))[None, :]
+        slope = affine[2 * piece].load(gl.SliceLayout(0, _LOADED))[None, :]
+        y = pieces[piece] * slope + affine[2 * piece + 1].load(gl.SliceLayout(0, _LOADED))[None, :]
         y = gl.reshape(gl.permute(gl.reshape(y, (64, 2, 4, 4, 2)), (0, 1, 3, 2, 4)), (64, 64))
         rotated += (rotate(y, shared),)
     factor = steps_per_unit(gl.max(gl.reshape(magnitudes(rotated), (16, 32)), 1))

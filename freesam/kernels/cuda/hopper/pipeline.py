@@ -21,6 +21,7 @@ from freesam.kernels.cuda.hopper.common import (
     end_turn,
     finished,
     follow_previous_kernel,
+    retire,
     sums,
     synchronize,
     turns,
@@ -101,11 +102,10 @@ def _sum_scaled_runs(
         scale = gl.load(scales)
         scales += M
         exact = _zeros(gl.int32, plan)
-        if plan.in_turns:
-            await_turn(ring[4], GROUP, step // plan.run)
+        await_turn(ring[4], GROUP, step // plan.run)
         for i in gl.static_range(plan.run):
             exact = _multiply(exact, ring, step + i, i > 0, GROUP, plan)
-            if plan.in_turns and i == plan.run - 1:
+            if i == plan.run - 1:
                 end_turn(ring[4], GROUP)
             if i > 0:
                 exact = finished(exact, plan.parts)
@@ -140,7 +140,8 @@ def _drain(
         for part in gl.static_range(plan.parts):
             staged += (gl.allocate_shared_memory(out[part].dtype, out[part].block_shape, out[part].layout),)
     if residual[0] is not None:
-        fetched = barriers(1, 1).index(0)
+        fetching = barriers(1, 1)
+        fetched = fetching.index(0)
         fence_async_shared()
     done = 0
     for tile in range(gl.program_id(0), gl.cdiv(M, plan.rows) * plan.across, gl.num_programs(0)):
@@ -194,7 +195,7 @@ def _drain(
                 tma.async_copy_shared_to_global(out[part], [row, column + part * plan.head], staged[part])
         done += 1
     if residual[0] is not None:
-        mbarrier.invalidate(fetched)
+        retire((fetching,))
     if not plan.requantizes:
         tma.store_wait(0)
         for part in gl.static_range(plan.parts):
@@ -244,3 +245,4 @@ def hopper_linear_kernel(
             [4, 1],
             [232, 40],
         )
+    retire(ring[2:])

@@ -17,17 +17,9 @@ from freesam.kernels.operands import Quantized, Smoothing, Weight
 GROUP = 256
 """Channels of the MLP's hidden activations that share a scale: the columns of one tile."""
 
-
-class Shape(NamedTuple):
-    groups: int  # the eight warps work as one group or as two
-    head: int
-    tail: int
-    depth_bytes: int = 128
-    rows: int = 128
-    in_turns: bool = False
-
-
-REQUANTIZING = Shape(1, 128, 128)
+_ROWS = 128
+_HEAD = 128  # Triton has no int8 product of 256 columns
+_STEP_BYTES = 128
 
 
 class Plan(NamedTuple):
@@ -38,10 +30,9 @@ class Plan(NamedTuple):
     bits: int
     gelu: bool
     requantizes: bool
-    groups: int
+    groups: int  # the eight warps work as one group or as two
     head: int
     tail: int
-    in_turns: bool
     height: int  # rows of one group
     parts: int
     rows: int
@@ -55,17 +46,16 @@ class Plan(NamedTuple):
     stage_bytes: int
 
 
-def choose(m: int, n: int, grouped: bool, processors: int) -> Shape:
-    """The shape whose waves of tiles load least: these products are bound by L2, not by the tensor cores."""
-    shapes = [Shape(2, 128, 32), Shape(2, 128, 0)] + (
-        [] if grouped else [Shape(2, 128, 128), Shape(2, 128, 64)]
-    )
+def _choose_tail(m: int, n: int, grouped: bool, processors: int) -> int:
+    """The tile whose waves load least: these products are bound by L2, not by the tensor cores."""
 
-    def cost(shape: Shape) -> int:
-        rows, columns = shape.rows, shape.head + shape.tail
-        return triton.cdiv(triton.cdiv(m, rows) * triton.cdiv(n, columns), processors) * (rows + columns)
+    def cost(tail: int) -> float:
+        waves = triton.cdiv(triton.cdiv(m, _ROWS) * triton.cdiv(n, _HEAD + tail), processors)
+        # The widest tile leaves room for three buffers only, too few to hide L2's latency.
+        return waves * (_ROWS + _HEAD + tail) * (1.1 if tail == 128 else 1)
 
-    return min(shapes, key=cost)
+    # Scales by group need a second set of sums, for which the widest tile has no registers.
+    return min((0, 32, 64) if grouped else (0, 32, 64, 128), key=cost)
 
 
 def _run(
@@ -79,12 +69,14 @@ def _run(
     a, a_scales, group = x if isinstance(x, Quantized) else (x, None, x.shape[1])
     (m, k), n, gpu = a.shape, len(weight.values), device.gpu_of(a.device)
     if isinstance(out, Quantized):
-        shape, plain = REQUANTIZING, None
+        # As two groups this epilogue would be there twice, and too long for the instruction cache.
+        groups, tail, plain = 1, GROUP - _HEAD, None
         requantized: tuple[Tensor, ...] = (out.values, out.scales, rotation.matrix(a.device, False))
     else:
-        shape, plain, requantized = choose(m, n, group < k, gpu.processors), out, ()
-    rows, columns, depth = shape.rows, shape.head + shape.tail, shape.depth_bytes // a.element_size()
-    stage_bytes = (rows + columns) * shape.depth_bytes
+        groups, tail, plain, requantized = 2, _choose_tail(m, n, group < k, gpu.processors), out, ()
+    rows, columns, depth = _ROWS, _HEAD + tail, _STEP_BYTES // a.element_size()
+    stage_bytes = (rows + columns) * _STEP_BYTES
+    # Beside the ring there are the output tile, or the rotation, and the vectors over the columns.
     spare = gpu.shared_memory - (24 * 1024 if plain is None else 2 * rows * columns + 7 * 1024)
     plan = Plan(
         N=n,
@@ -92,12 +84,11 @@ def _run(
         bits=8 * a.element_size(),
         gelu=gelu,
         requantizes=plain is None,
-        groups=shape.groups,
-        head=shape.head,
-        tail=shape.tail,
-        in_turns=shape.in_turns,
-        height=shape.rows // shape.groups,
-        parts=2 if shape.tail else 1,
+        groups=groups,
+        head=_HEAD,
+        tail=tail,
+        height=rows // groups,
+        parts=2 if tail else 1,
         rows=rows,
         columns=columns,
         span=triton.next_power_of_2(columns),
@@ -108,7 +99,7 @@ def _run(
         stages=spare // stage_bytes,
         stage_bytes=stage_bytes,
     )
-    widths = shape.head, shape.tail
+    widths = _HEAD, tail
     launch(
         hopper_linear_kernel,
         (min(gpu.processors, triton.cdiv(m, rows) * plan.across),),
@@ -118,7 +109,7 @@ def _run(
         *(boxes(matrix, plan.height, width) for matrix in (plain, residual) for width in widths),
         *(a_scales, vectors, requantized, m),
         plan=Plan(*map(gl.constexpr, plan)),
-        num_warps=8 // shape.groups,
+        num_warps=8 // groups,
     )
 
 

@@ -41,10 +41,10 @@ def matrix(device: torch.device, from_memory: bool) -> Tensor:
     rows come in the order in which a thread that loads 16 bytes at a time holds its channels.
     """
     with torch.inference_mode(False):
-        shuffled = hadamard(device, torch.float16).view(64, 4, 8, 2).transpose(1, 2)
+        shuffled = hadamard(torch.device("cpu"), torch.float16).view(64, 4, 8, 2).transpose(1, 2)
         if from_memory:
             shuffled = shuffled.reshape(2, 4, 4, 2, 64).transpose(1, 2)
-        return shuffled.reshape(64, 64)
+        return shuffled.reshape(64, 64).to(device)
 
 
 @gluon.jit

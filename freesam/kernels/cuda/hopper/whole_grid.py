@@ -25,6 +25,7 @@ from freesam.kernels.cuda.hopper.common import (
     follow_previous_kernel,
     halves,
     launch,
+    retire,
     rows_of,
     sums,
     turns,
@@ -33,7 +34,6 @@ from freesam.kernels.cuda.numerics import LOG2E
 from freesam.kernels.operands import Positions
 
 GRID = (64, 64)
-EARLY = False
 _STAGES = gl.constexpr(3)
 _STEPS = gl.constexpr(32)
 
@@ -117,7 +117,6 @@ def _attend(
     pointers: gl.tuple,
     scale: gl.tensor,
     GROUP: gl.constexpr,
-    EARLY: gl.constexpr,
     C: gl.constexpr,
     D: gl.constexpr,
 ) -> None:
@@ -161,28 +160,16 @@ def _attend(
         mbarrier.wait(ready.index(stage), step // _STAGES & 1)
         await_turn(order, GROUP, step - 1)
         started = heads.start_mixing(faded, weights, _at(values, stage))
-        if EARLY:
-            end_turn(order, GROUP)
         started += (heads.start_scores(q, _at(keys, stage)),)
-        if not EARLY:
-            end_turn(order, GROUP)
+        end_turn(order, GROUP)
         done = finished(started)
         mixed, scores = done[:-1], done[-1]
         mbarrier.arrive(free.index(stage))
 
     inverse = 1 / gl.sum(total, 1)
     for part in gl.static_range(len(mixed)):
-        y = heads.output(
-            mixed[part],
-            inverse,
-            gl.load(
-                value_bias
-                + channel
-                + 64 * part
-                + gl.arange(0, mixed[part].shape[1], gl.SliceLayout(0, mixed[part].type.layout))
-            ),
-            dtype,
-        )
+        columns = 64 * part + gl.arange(0, mixed[part].shape[1], gl.SliceLayout(0, mixed[part].type.layout))
+        y = heads.output(mixed[part], inverse, gl.load(value_bias + channel + columns), dtype)
         place = rows_of(64, by_rows(y.shape[1])) * C + 64 * part + columns_of(y.shape[1], by_rows(y.shape[1]))
         gl.store(out + token * C + channel + place, y)
 
@@ -204,7 +191,6 @@ def hopper_global_attention_kernel(
     tail: gl.tensor,
     pointers: gl.tuple,
     scale: float,
-    EARLY: gl.constexpr,
     C: gl.constexpr,
     D: gl.constexpr,
 ) -> None:
@@ -218,13 +204,14 @@ def hopper_global_attention_kernel(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_attend, (ring, pointers, scale, gl.constexpr(0), EARLY, C, D)),
-            (_attend, (ring, pointers, scale, gl.constexpr(1), EARLY, C, D)),
+            (_attend, (ring, pointers, scale, gl.constexpr(0), C, D)),
+            (_attend, (ring, pointers, scale, gl.constexpr(1), C, D)),
             (_feed, (source, ring, C, D)),
         ],
         [4, 1],
         [232, 40],
     )
+    retire(ring[2:])
 
 
 def global_attention(qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor) -> Tensor:
@@ -240,7 +227,6 @@ def global_attention(qkv: Tensor, positions: Positions, scale: float, value_bias
         qkv.device,
         *(boxes(matrix, 128, 64), boxes(matrix, 128, size - 64)),
         *((qkv, positions.packed["hopper"], value_bias, out), scale),
-        EARLY=EARLY,
         C=count * size,
         D=size,
     )
