@@ -6,7 +6,6 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from freesam.errors import FreesamError
 from freesam.kernels.operands import Norm
 
 T = TypeVar("T")
@@ -35,14 +34,6 @@ def freeze(module: M) -> M:
 def norm_of(module: nn.Module) -> Norm:
     """The kernels' view of a LayerNorm or a LayerNorm2d."""
     return Norm(*(getattr(module, name) for name in ("weight", "bias", "eps")))
-
-
-def refuse_gradient(name: str, tensor: Tensor) -> None:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise FreesamError(
-            f"{name} needs a gradient, and freesam's kernels have no backward pass: "
-            "detach it, or call under torch.no_grad()"
-        )
 
 
 class Layer(nn.Module):

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from freesam.kernels import dispatch
+from freesam.kernels.checks import refuse_gradient
 from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
-from freesam.layers.base import Layer, frozen, refuse_gradient
+from freesam.layers.base import Layer, frozen
 
 
 class Linear(Layer):

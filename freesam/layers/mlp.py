@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from freesam.kernels import dispatch
+from freesam.kernels.checks import refuse_gradient
 from freesam.kernels.operands import Norm
-from freesam.layers.base import Layer, refuse_gradient
+from freesam.layers.base import Layer
 from freesam.layers.linear import Int8Linear, Linear
 
 

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
+from freesam.kernels.checks import refuse_gradient
 from freesam.layers.attention import FusedRelAttention
-from freesam.layers.base import Layer, frozen, refuse_gradient
+from freesam.layers.base import Layer, frozen
 from freesam.layers.block import FusedBlock
 from freesam.layers.graph import CAPTURING, Graph, has_hooks
 from freesam.layers.linear import FloatLinear

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch
-from freesam.layers.base import Layer, refuse_gradient
+from freesam.kernels.checks import refuse_gradient
+from freesam.layers.base import Layer
 from freesam.layers.block import FusedBlock
 from freesam.models.sam import WEIGHT_DTYPES
 from freesam.models.vit.read import has_dropout

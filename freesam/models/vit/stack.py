@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from freesam.kernels import dispatch
-from freesam.layers.base import Layer, refuse_gradient
+from freesam.kernels.checks import refuse_gradient
+from freesam.layers.base import Layer
 from freesam.layers.graph import CAPTURING, Graph, has_hooks
 from freesam.models.vit.blocks import OptimizedBlock
 

@@ -94,8 +94,7 @@ def hopper_quantize_kernel(
     token = gl.minimum(rows_of(16, _LOADED), M - 1 - first)
     pieces = ()
     for piece in gl.static_range(PIECES):
-        # Volatile, or ptxas saves registers by starting half of these loads only when the rest are in.
-        pieces += (gl.load(x + token * K + piece * 256 + columns_of(256, _LOADED), volatile=True),)
+        pieces += (gl.load(x + token * K + piece * 256 + columns_of(256, _LOADED)),)
     merged = _merged_affine((norm_weight, norm_bias), (gain, offset), PIECES)
     # Every load is under way before the first store to shared memory waits for one.
     shared = load_matrix(matrix)
