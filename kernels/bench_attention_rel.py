@@ -1,4 +1,4 @@
-"""`flash_attn_rel` beside classic attention, SDPA with a prebuilt bias, and FlexAttention.
+"""`flash_attn_rel` beside classic attention, SDPA with a bias, and FlexAttention.
 
 python kernels/bench_attention_rel.py [--skip flex] [--output FOLDER] [--no-plots]
 """
@@ -33,7 +33,7 @@ CASES = {
     "vit_h window": Case(25, 16, 14, 80, torch.float16, 80**-0.5),
     "vit_h global": Case(1, 16, 64, 80, torch.float16, 80**-0.5),
 }
-RIVALS = ["classic", "sdpa", "sdpa_aligned", "flex"]
+RIVALS = ["classic", "sdpa", "sdpa_prebuilt", "flex"]
 COLUMNS = ["case", "contender", "us", "tflops", "peak_mib", "max_error", "freesam_gain"]
 
 
@@ -47,7 +47,9 @@ def _calls(
     q: Tensor, k: Tensor, v: Tensor, by_row: Tensor, by_column: Tensor, scale: float
 ) -> dict[str, Call]:
     side, tokens = by_column.shape[3], k.shape[2]
-    bias = (by_row[..., :, None] + by_column[..., None, :]).flatten(3)
+
+    def bias() -> Tensor:
+        return (by_row[..., :, None] + by_column[..., None, :]).flatten(3)
 
     def add_bias(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return score + by_row[batch, head, query, key // side] + by_column[batch, head, query, key % side]
@@ -59,10 +61,10 @@ def _calls(
     calls: dict[str, Call] = {
         "freesam": partial(flash_attn_rel, q, k, v, by_row, by_column, scale),
         "classic": partial(classic, q, k, v, by_row, by_column, scale),
-        "sdpa": partial(sdpa, bias),
+        "sdpa": lambda: sdpa(bias()),
+        # No model can do this, since the terms depend on q. The rows are padded as SDPA likes them.
+        "sdpa_prebuilt": partial(sdpa, F.pad(bias(), (0, -tokens % 16))[..., :tokens]),
     }
-    if tokens % 16:  # SDPA would otherwise pad the bias's rows at every call.
-        calls["sdpa_aligned"] = partial(sdpa, F.pad(bias, (0, -tokens % 16))[..., :tokens])
     return calls | {"flex": torch.compile(flex, fullgraph=True, dynamic=False)}
 
 

@@ -1,6 +1,6 @@
-"""How far each precision moves SAM's embeddings and masks from stock fp32's, on COCO's boxes.
+"""How far each route moves SAM's embeddings and masks from stock fp32's, on COCO's boxes.
 
-    python models/accuracy.py --coco DIR --models vit_b vit_h --precisions int8 fp16 bf16
+    python models/accuracy.py --coco DIR --models vit_b vit_h --routes freesam-int8 compiled
 
 DIR holds images/ and instances.json. Every box that is not a crowd is a prompt for one mask. Only the encoder
 differs between the two sides: both use the stock fp32 decoder, and TF32 is off.
@@ -91,7 +91,7 @@ def score(
 
 
 def format_row(row: dict[str, Any]) -> str:
-    start = f"| {row['model']} | {row['precision']} |"
+    start = f"| {row['model']} | {row['route']} |"
     if "failure" in row:
         return f"{start} FAILED: {row['failure']}"
     figures = " | ".join(f"{row[key]:.4f}" for key in ("mean_error", "worst_error", "mean_iou", "worst_iou"))
@@ -102,7 +102,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--coco", type=Path, required=True, metavar="DIR")
     parser.add_argument("--models", nargs="+", default=["vit_b"], metavar="SOURCE", help="names or files")
-    parser.add_argument("--precisions", nargs="+", choices=routes.PRECISIONS, default=["int8"])
+    parser.add_argument("--routes", nargs="+", choices=routes.ROUTES, default=["freesam-int8"])
     parser.add_argument("--limit", type=int, metavar="N", help="use only the first N images")
     parser.add_argument("--device", type=torch.device, default=routes.default_device())
     parser.add_argument("--json", type=Path, metavar="FILE")
@@ -116,7 +116,7 @@ def main() -> int:
     torch.backends.cudnn.allow_tf32 = False
     machine = routes.describe_machine(args.device)
     print(f"{machine}\n")
-    print("| model | precision | images | boxes | mean error | worst error | mean IoU | worst IoU |")
+    print("| model | route | images | boxes | mean error | worst error | mean IoU | worst IoU |")
     print("|---" * 8 + "|", flush=True)
     rows = []
     for model in args.models:
@@ -126,10 +126,10 @@ def main() -> int:
             sys.exit(f"no image of {args.coco} has a box")
         sam.to(args.device)
         references = [segment(sam, sam.image_encoder, sample) for sample in samples]
-        for precision in args.precisions:
-            row = {"model": model, "precision": precision}
+        for route in args.routes:
+            row = {"model": model, "route": route}
             try:
-                encoder = routes.build(f"freesam-{precision}", sam.cpu(), args.device)
+                encoder = routes.build(route, sam.cpu(), args.device)
                 row |= score(sam.to(args.device), encoder, samples, references)
             except Exception as error:
                 traceback.print_exc()

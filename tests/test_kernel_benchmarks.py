@@ -29,7 +29,7 @@ def tiny_run(script, name):
     ("name", "contenders", "tolerance", "pictures"),
     [
         ("attention", {"freesam", "math", "flash"}, 4e-3, ["fwd_scan_D.png", "fwd_scan_N.png"]),
-        ("attention_rel", {"freesam", "classic", "sdpa", "sdpa_aligned"}, 1e-5, ["attention_rel.png"]),
+        ("attention_rel", {"freesam", "classic", "sdpa", "sdpa_prebuilt"}, 1e-5, ["attention_rel.png"]),
         ("int8", {"freesam", "cublas_fp16", "int_mm", "igemmlt"}, 1e-2, ["int8.png"]),
         ("cpu_linear", {"freesam", "torch_fp32", "torch_fp16", "torch_bf16"}, 5e-2, ["cpu_linear.png"]),
     ],

@@ -82,7 +82,7 @@ def _step(
     if BIAS != NONE:
         scale = 1.0
     if MASKED:
-        seen = inside[None, :]
+        seen = key[None, :] < T
         if CAUSAL:
             seen &= key[None, :] <= query[:, None]
         scores = tl.where(seen, scores, float("-inf"))
