@@ -36,6 +36,17 @@ def stock(encoder: ImageEncoderViT, device: torch.device, dtype: torch.dtype) ->
     return lambda images: neck(model(images.to(dtype)).float())
 
 
+def llm_int8(encoder: ImageEncoderViT, device: torch.device, threshold: float) -> Encoder:
+    """Stock with LLM.int8's linear layers. A threshold of 0 is plain W8A8: a scale a token and an output."""
+    from freesam.int8_ops import LLMInt8Linear
+
+    model = copy.deepcopy(encoder)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear):
+            model.set_submodule(name, LLMInt8Linear(layer.to(device), threshold=threshold).cpu())
+    return stock(model, device, torch.float32 if device.type == "cpu" else torch.float16)
+
+
 def transformers_sdpa(encoder: ImageEncoderViT, device: torch.device, dtype: torch.dtype) -> Encoder:
     """transformers' SamVisionModel with its SDPA attention."""
     from transformers import SamVisionConfig, SamVisionModel

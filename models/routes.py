@@ -2,9 +2,11 @@
 
 import copy
 import platform
+from collections.abc import Sequence
 from pathlib import Path
 
 import baselines
+import numpy as np
 import torch
 from segment_anything import sam_model_registry
 from segment_anything.modeling import Sam
@@ -12,7 +14,9 @@ from torch import Tensor
 
 PRECISIONS = ("int8", "fp16", "bf16", "fp32")
 BASELINES = ("stock-fp32", "stock-fp16", "transformers", "compiled")
-ROUTES = (*BASELINES, *(f"freesam-{precision}" for precision in PRECISIONS))
+OTHER_INT8 = {"plain-w8a8": 0.0, "llm-int8": 6.0}  # the threshold above which a channel is an outlier
+CALIBRATED = "freesam-calibrated"
+ROUTES = (*BASELINES, *OTHER_INT8, *(f"freesam-{precision}" for precision in PRECISIONS))
 ARCHITECTURES = ("vit_b", "vit_l", "vit_h")
 
 
@@ -66,8 +70,10 @@ def random_images(sam: Sam, batch: int, device: torch.device) -> Tensor:
     return torch.randn(batch, 3, size, size, generator=torch.Generator().manual_seed(1)).to(device)
 
 
-def build(route: str, sam: Sam, device: torch.device) -> baselines.Encoder:
-    """The route's encoder on `device`, with weights of its own."""
+def build(
+    route: str, sam: Sam, device: torch.device, calibration: Sequence[np.ndarray] = ()
+) -> baselines.Encoder:
+    """The route's encoder on `device`, with weights of its own. Only CALIBRATED uses the images."""
     if route == "stock-fp32":
         return baselines.stock(sam.image_encoder, device, torch.float32)
     if route == "stock-fp16":
@@ -77,8 +83,14 @@ def build(route: str, sam: Sam, device: torch.device) -> baselines.Encoder:
         return baselines.transformers_sdpa(sam.image_encoder, device, dtype)
     if route == "compiled":
         return baselines.Compiled(sam.image_encoder, device, torch.float16)
+    if route in OTHER_INT8:
+        return baselines.llm_int8(sam.image_encoder, device, OTHER_INT8[route])
     # Imported late, so that the baselines can still be measured when freesam is broken.
     from freesam.quantize.convert import convert_sam
 
+    if route == CALIBRATED:
+        return convert_sam(
+            copy.deepcopy(sam), precision="int8", device=device, images=calibration
+        ).image_encoder
     precision = route.removeprefix("freesam-")
     return convert_sam(copy.deepcopy(sam), precision=precision, device=device).image_encoder

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch, reference
 from freesam.layers.linear import FloatLinear
-from freesam.quantize.recipe import Statistics, to_int8
+from freesam.quantize.recipe import to_int8
+from freesam.quantize.statistics import Statistics
 
 
 def run_once(block: nn.Module, x: Tensor) -> Tensor:
@@ -16,21 +18,23 @@ def run_once(block: nn.Module, x: Tensor) -> Tensor:
         return block(x)
 
 
-def quantize_block(block: nn.Module, x: Tensor) -> Tensor:
-    """Swap the block's FloatLinear layers for int8 ones calibrated on x. Gives the float block's output."""
+def quantize_block(block: nn.Module, x: Tensor, *, compensate: bool = False) -> Tensor:
+    """Swap the block's FloatLinear layers for int8 ones calibrated on x. Gives the float block's output.
+
+    `compensate` asks for error-compensated rounding, which is slow and wants real images.
+    """
     layers = {name: layer for name, layer in block.named_modules() if isinstance(layer, FloatLinear)}
-    seen: dict[nn.Module, Statistics] = {}
+    seen: dict[nn.Module, Statistics] = {layer: Statistics(compensate) for layer in layers.values()}
 
     def observe(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
         rows = args[0].flatten(0, -2).float()
         if kwargs.get("norm") is not None:
             rows = reference.layer_norm(rows, kwargs["norm"])
-        mean = rows.mean(0)
-        seen[layer] = Statistics(mean, (rows - mean).square_().mean(0).sqrt())
+        seen[layer].add(rows)
 
     hooks = [layer.register_forward_pre_hook(observe, with_kwargs=True) for layer in layers.values()]
     try:
-        y = run_once(block, x)
+        y = torch.cat([run_once(block, one) for one in x.split(1)])
     finally:
         for hook in hooks:
             hook.remove()

@@ -1,19 +1,12 @@
 """The int8 recipe: shift, smooth, rotate, round."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 
 from freesam.kernels.operands import Smoothing
 from freesam.kernels.reference.quantize import rotate, round_rows
 from freesam.layers.linear import FloatLinear, Int8Linear
-
-
-class Statistics(NamedTuple):
-    """Of a layer's input, by channel."""
-
-    mean: Tensor
-    deviation: Tensor
+from freesam.quantize.rounding import round_compensated
+from freesam.quantize.statistics import Statistics
 
 
 def _floored(sizes: Tensor, share: float) -> Tensor:
@@ -30,6 +23,9 @@ def to_int8(layer: FloatLinear, seen: Statistics) -> Int8Linear:
     # The kernels rotate in fp16. Keep smoothed values well inside its range, even if a layer that was
     # nearly silent on the calibration image wakes up.
     gain /= max(16 * float((gain * deviation).square().mean().sqrt()), float(gain.max()) / 32)
-    rounded = round_rows(rotate(weight / gain))
-    smoothing = Smoothing(gain, -seen.mean * gain)
-    return Int8Linear(rounded.values, rounded.scales[0], smoothing, weight @ seen.mean, layer.bias)
+    rotated = rotate(weight / gain)
+    values, (scales,), _ = round_rows(rotated)
+    if (covariance := seen.covariance) is not None:
+        covariance = rotate(rotate(covariance * gain * gain[:, None]).T)
+        values = round_compensated(rotated / scales.clamp_min(1e-30)[:, None], covariance)
+    return Int8Linear(values, scales, Smoothing(gain, -seen.mean * gain), weight @ seen.mean, layer.bias)
