@@ -1,13 +1,11 @@
 """What a warp group does with a finished tile of the product."""
 
-import struct
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from freesam.kernels.cuda.hopper.common import columns_of, halves, rows_of, sums
 from freesam.kernels.cuda.hopper.rotation import magnitudes, rotate, steps_per_unit, stored, to_stored
-from freesam.kernels.cuda.numerics import GELU_A, GELU_B, GELU_C, GELU_LIMIT
+from freesam.kernels.cuda.numerics import GELU_A, GELU_B, GELU_C
 
 
 @gluon.jit
@@ -24,31 +22,19 @@ def spread(vector: gl.shared_memory_descriptor, START: gl.constexpr, like: gl.te
 
 
 @gluon.jit
-def gelu(x: gl.tensor) -> gl.tensor:
-    square = gl.minimum(x * x, GELU_LIMIT)
-    inner = x * (GELU_A + square * (GELU_B + square * GELU_C))
+def gelu_of_six_times(x: gl.tensor) -> gl.tensor:
+    """gelu(6 x) / 3. In these units the fit's limit is 1, to which a multiplication can saturate for free.
+
+    tanh must be fp32: most inputs lie where it is nearly -1, and fp16's errs to one side there.
+    """
+    square = gl.inline_asm_elementwise("mul.sat.f32 $0, $1, $1;", "=f,f", [x], gl.float32, True, 1)
+    inner = x * (6 * GELU_A + square * (6**3 * GELU_B + square * (6**5 * GELU_C)))
     tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [inner], gl.float32, True, 1)
-    return 0.5 * (x * tanh + x)
+    return x * tanh + x
 
 
-def _twice(constant: gl.constexpr) -> str:
-    return "0x" + struct.pack(">e", constant.value).hex() * 2
-
-
-# GELU and the smoothing on pairs of fp16, whose error is lost in the rounding to int8. Written
-# out because LLVM pairs the values in another order than the tensor cores do, and shuffles at every step.
-_SMOOTHED_GELU = gl.constexpr(f"""{{
-    .reg .b32 x, s, t, k;
-    cvt.rn.f16x2.f32 x, $2, $1;
-    mul.f16x2 s, x, x;
-    mov.b32 k, {_twice(GELU_LIMIT)}; min.f16x2 s, s, k;
-    mov.b32 t, {_twice(GELU_C)}; mov.b32 k, {_twice(GELU_B)}; fma.rn.f16x2 t, s, t, k;
-    mov.b32 k, {_twice(GELU_A)}; fma.rn.f16x2 t, s, t, k;
-    mul.f16x2 t, t, x;
-    tanh.approx.f16x2 t, t;
-    fma.rn.f16x2 t, x, t, x;
-    fma.rn.f16x2 $0, t, $3, $4;
-}}""")
+# Written out because LLVM pairs fp16 values in another order than the tensor cores do, and then shuffles.
+_NARROW_AND_SMOOTH = gl.constexpr("{ .reg .b32 x; cvt.rn.f16x2.f32 x, $2, $1; fma.rn.f16x2 $0, x, $3, $4; }")
 
 
 @gluon.jit
@@ -75,14 +61,14 @@ def requantize(
 ) -> None:
     """GELU, smooth, rotate and round 256 columns of sums, and store the first `rows` rows as one group.
 
-    `vectors` is (bias, scales, half the gain, offset).
+    `vectors` is (bias / 6, scales / 6, 3 * gain, offset).
     """
     quarters = halves(totals[0]) + halves(totals[1])
     rotated = ()
     for i in gl.static_range(4):
-        y = dequantized(quarters[i], row_scale, vectors, 64 * i)
+        y = gelu_of_six_times(dequantized(quarters[i], row_scale, vectors, 64 * i))
         operands = [y, spread(vectors[2], 64 * i, y), spread(vectors[3], 64 * i, y)]
-        y = gl.inline_asm_elementwise(_SMOOTHED_GELU, "=r,f,f,r,r", operands, gl.float16, True, 2)
+        y = gl.inline_asm_elementwise(_NARROW_AND_SMOOTH, "=r,f,f,r,r", operands, gl.float16, True, 2)
         rotated += (rotate(y, matrix),)
     factor = steps_per_unit(gl.max(magnitudes(rotated), 1))
     ROWS: gl.constexpr = factor.shape[0]

@@ -26,7 +26,7 @@ from freesam.kernels.cuda.hopper.common import (
     synchronize,
     turns,
 )
-from freesam.kernels.cuda.hopper.epilogue import dequantized, fetch_vector, gelu, requantize
+from freesam.kernels.cuda.hopper.epilogue import dequantized, fetch_vector, gelu_of_six_times, requantize
 from freesam.kernels.cuda.hopper.rotation import load_matrix
 
 
@@ -169,7 +169,12 @@ def _drain(
             totals = _sum_all(ring, done * plan.steps, GROUP, plan)
 
         if plan.requantizes:
-            held = (held[0], held[1], (0.5 * held[2]).to(gl.float16), held[3].to(gl.float16))
+            held = (
+                held[0] * (1 / 6),
+                held[1] * (1 / 6),
+                (3 * held[2]).to(gl.float16),
+                held[3].to(gl.float16),
+            )
         shared = ()
         for i in gl.static_range(len(held)):
             shared += (gl.allocate_shared_memory(held[i].dtype, [plan.span], PLAIN, held[i]),)
@@ -185,7 +190,7 @@ def _drain(
             for part in gl.static_range(plan.parts):
                 y = dequantized(totals[part], row_scale, shared, part * plan.head)
                 if plan.gelu:
-                    y = gelu(y)
+                    y = 3 * gelu_of_six_times(y * (1 / 6))
                 if residual[0] is not None:
                     y += staged[part].load(y.type.layout).to(gl.float32)
                 staged[part].store(y.to(out[part].dtype))
