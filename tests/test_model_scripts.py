@@ -91,22 +91,47 @@ def test_a_failing_route_keeps_the_other_results(script):
     assert "FAILED: ValueError: the compiled baseline needs a CUDA device" in benchmark.format_table(results)
 
 
-def test_accuracy_skips_crowds_and_notices_a_wrong_encoder(script, tmp_path):
+@pytest.fixture
+def coco(tmp_path):
     (tmp_path / "images").mkdir()
     pixels = np.random.default_rng(0).integers(0, 256, (48, 64, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(tmp_path / "images/a.png")
-    coco = {
-        "images": [{"id": 1, "file_name": "unlabelled.png"}, {"id": 2, "file_name": "a.png"}],
-        "annotations": [{"image_id": 2, "bbox": [4, 6, 20, 30], "iscrowd": crowd} for crowd in (0, 1)],
+    outline = {"image_id": 2, "bbox": [4, 6, 20, 30], "segmentation": [[4, 6, 24, 6, 24, 36, 4, 36]]}
+    document = {
+        "images": [
+            {"id": 1, "file_name": "unlabelled.png"},
+            {"id": 2, "file_name": "a.png", "height": 48, "width": 64},
+        ],
+        "annotations": [outline | {"iscrowd": crowd} for crowd in (0, 1)],
     }
-    (tmp_path / "instances.json").write_text(json.dumps(coco))
-    accuracy, sam = script("accuracy"), tiny_sam()
-    samples = accuracy.read_coco(tmp_path, 128, None)
-    assert [sample.boxes.tolist() for sample in samples] == [[[8, 12, 48, 72]]]
+    (tmp_path / "instances.json").write_text(json.dumps(document))
+    return tmp_path
 
-    references = [accuracy.segment(sam, sam.image_encoder, samples[0])]
-    same = accuracy.score(sam, sam.image_encoder, samples, references)
+
+@torch.no_grad()
+def test_accuracy_skips_crowds_and_notices_a_wrong_encoder(script, coco):
+    accuracy, sam = script("accuracy"), tiny_sam()
+    samples = accuracy.read_samples(sam, coco)
+    assert [sample.objects.boxes.tolist() for sample in samples if sample.objects] == [[[8, 12, 48, 72]]]
+
+    references = [accuracy.segment(sam, sam.image_encoder, sample) for sample in samples]
+    same = accuracy.score(samples, references, references)
     assert (same["worst_error"], same["worst_iou"]) == (0, 1)
-    negated = accuracy.score(sam, lambda x: -sam.image_encoder(x), samples, references)
+    results = [accuracy.segment(sam, lambda x: -sam.image_encoder(x), sample) for sample in samples]
+    negated = accuracy.score(samples, results, references)
     assert negated["mean_error"] == pytest.approx(2)
     assert negated["mean_iou"] < 1
+
+
+def test_accuracy_scores_each_int8_recipe(script, coco, monkeypatch):
+    accuracy, names = script("accuracy"), ["plain-w8a8", "llm-int8", "freesam-int8", "freesam-calibrated"]
+    monkeypatch.setattr(accuracy.routes, "real_sam", lambda source: tiny_sam())
+    # The script turns this off; monkeypatch puts it back afterwards.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
+    folders = ["--coco", coco, "--others", coco / "images", "--calibration", coco / "images"]
+    arguments = ["accuracy.py", *folders, "--json", coco / "out.json", "--routes", *names]
+    monkeypatch.setattr("sys.argv", list(map(str, arguments)))
+    assert accuracy.main() == 0
+    stock, *rows = json.loads((coco / "out.json").read_text())["results"]
+    assert stock["mean_error"] == 0 and [row["route"] for row in rows] == names
+    assert all(0 < row[key] < 0.03 for row in rows for key in ("mean_error", "other_error"))
