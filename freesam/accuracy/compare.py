@@ -2,7 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterable
+from bisect import bisect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -10,12 +13,15 @@ import torch
 from segment_anything.modeling import Sam
 from segment_anything.utils.transforms import ResizeLongestSide
 
-from freesam.accuracy.objects import clear_objects
+from freesam.accuracy.layer_errors import layer_errors
+from freesam.accuracy.masks import Match, match_annotated_objects, match_clear_objects
+from freesam.accuracy.picture import CloseUp, close_up
 from freesam.accuracy.probe import Probe
-from freesam.accuracy.report import CheckReport
+from freesam.accuracy.report import AnnotatedIoU, CheckReport, ImageScore
 from freesam.checkpoints.sources import Source
 from freesam.data import SAMPLE_IMAGE
 from freesam.errors import FreesamError
+from freesam.io.coco import CocoImage, read_coco
 from freesam.io.files import find_images
 from freesam.io.images import ImageLike, as_array
 from freesam.loader import checkpoint_of, load
@@ -26,6 +32,9 @@ _PHOTOGRAPH_ERROR = 0.025
 # A flat image is quantization's hardest input: sound int8 gives up to 0.06.
 _FLAT_IMAGE_ERROR = 0.08
 _FLAT_DEVIATION = 4.0  # in grey levels
+_LISTED = 5  # images, and layers
+_DRAWN = 4  # masks
+_IMAGES_FOR_LAYERS = 2  # each costs another pass through the reference
 
 
 def check(
@@ -33,6 +42,7 @@ def check(
     images: ImageLike | Iterable[ImageLike] | None = None,
     *,
     reference: Sam | Source | None = None,
+    annotations: str | os.PathLike[str] | None = None,
     max_embedding_error: float | None = None,
     min_mean_iou: float = 0.98,
     min_worst_iou: float = 0.7,
@@ -42,75 +52,144 @@ def check(
     images: one or several arrays, PIL images, files or folders; by default the built-in photograph.
     reference: a Sam, used as it is, or a source to load in fp16 (fp32 on a CPU). By default the checkpoint
         that `freesam.load` read `sam` from.
+    annotations: a COCO instances file, whose boxes become the prompts. `images` is then its images' folder.
     max_embedding_error: by default 0.025, with 0.08 allowed for each flat image.
     """
-    inputs = _list_images(images)
-    original = _reference_for(sam, reference)
-    size = sam.image_encoder.img_size
-    ours, theirs = Probe(sam), Probe(original)
-    errors, allowances, ious = [], [], []
-    for item in inputs:
-        image = as_array(item)
-        require_resizable(image, size)
-        image = ResizeLongestSide(size).apply_image(image)
-        error, image_ious = _compare(ours, theirs, image)
-        errors.append(error)
-        ious += image_ious
-        flat = image.std(axis=(0, 1)).max() < _FLAT_DEVIATION
-        allowances.append(_FLAT_IMAGE_ERROR if flat else _PHOTOGRAPH_ERROR)
+    given = _as_list(images)
+    inputs: Sequence[ImageLike | CocoImage]
+    inputs = _list_images(given) if annotations is None else _list_annotated(given, Path(annotations))
+    ours, theirs = Probe(sam), Probe(_reference_for(sam, reference))
+    tally = _Tally()
+    for index, item in enumerate(inputs):
+        _compare(ours, theirs, item, _name(item, index), tally)
+
+    worst = sorted(range(len(inputs)), key=lambda i: _largest_first(tally.images[i].embedding_error))
+    layers = layer_errors(ours, theirs, (_read(inputs[i], sam)[1] for i in worst[:_IMAGES_FOR_LAYERS]))
     return CheckReport(
         device=str(sam.device),
         images=len(inputs),
-        masks=len(ious),
-        embedding_error=fmean(errors),
-        mean_iou=fmean(ious) if ious else None,
-        worst_iou=float(np.min(ious)) if ious else None,  # unlike min, this keeps a NaN
-        max_embedding_error=fmean(allowances) if max_embedding_error is None else max_embedding_error,
+        masks=len(tally.ious),
+        embedding_error=fmean(score.embedding_error for score in tally.images),
+        mean_iou=fmean(tally.ious) if tally.ious else None,
+        worst_iou=_lowest(tally.ious),
+        max_embedding_error=fmean(tally.allowances) if max_embedding_error is None else max_embedding_error,
         min_mean_iou=min_mean_iou,
         min_worst_iou=min_worst_iou,
         model=ours.cost(),
         reference=theirs.cost(),
+        annotated_iou=None if annotations is None else _annotated_iou(tally.annotated_ious),
+        worst_images=tuple(tally.images[i] for i in worst[:_LISTED]),
+        worst_layers=tuple(sorted(layers, key=lambda layer: _largest_first(layer.error))[:_LISTED]),
+        _close_ups=tuple(tally.close_ups),
     )
 
 
+@dataclass
+class _Tally:
+    """The figures so far. Of the masks themselves, only the worst few are kept."""
+
+    images: list[ImageScore] = field(default_factory=list)
+    allowances: list[float] = field(default_factory=list)
+    ious: list[float] = field(default_factory=list)
+    annotated_ious: list[tuple[float, ...]] = field(default_factory=list)
+    close_ups: list[CloseUp] = field(default_factory=list)
+
+    def add(self, name: str, image: np.ndarray, match: Match) -> None:
+        self.ious.append(match.iou)
+        self.annotated_ious.append(match.annotated_ious)
+        place = bisect(self.close_ups, _lowest_first(match.iou), key=lambda kept: _lowest_first(kept.iou))
+        if place < _DRAWN:
+            self.close_ups.insert(
+                place, close_up(name, match.iou, image, match.reference, match.model, match.box)
+            )
+            del self.close_ups[_DRAWN:]
+
+
 @torch.no_grad()
-def _compare(ours: Probe, theirs: Probe, image: np.ndarray) -> tuple[float, list[float]]:
-    """One image's embedding error, and the IoU of each of its clear objects."""
+def _compare(ours: Probe, theirs: Probe, item: ImageLike | CocoImage, name: str, tally: _Tally) -> None:
+    whole, image = _read(item, ours.sam)
     wanted, got = theirs.embed(image).cpu().double(), ours.embed(image).cpu().double()
     if got.shape != wanted.shape:
         raise FreesamError(
             f"the reference's embedding is {list(wanted.shape)}, the model's {list(got.shape)}"
         )
     error = float((got - wanted).norm() / wanted.norm())
+    flat = image.std(axis=(0, 1)).max() < _FLAT_DEVIATION
+    tally.allowances.append(_FLAT_IMAGE_ERROR if flat else _PHOTOGRAPH_ERROR)
 
-    boxes, wanted_masks = clear_objects(theirs)
-    if not len(boxes):
-        # With nothing to compare, a decoder that gives NaN must still fail.
-        whole = torch.tensor([[0.0, 0.0, image.shape[1], image.shape[0]]])
-        return error, [] if ours.from_boxes(whole).isfinite().all() else [math.nan]
-    logits = ours.from_boxes(boxes)
-    masks = logits > ours.sam.mask_threshold
-    ious = (masks & wanted_masks).sum((1, 2)) / (masks | wanted_masks).sum((1, 2))
-    return error, ious.where(logits.isfinite().flatten(1).all(1), math.nan).tolist()
+    earlier = len(tally.ious)
+    if isinstance(item, CocoImage):
+        for match in match_annotated_objects(ours, theirs, item):
+            tally.add(name, whole, match)
+    else:
+        for match in match_clear_objects(ours, theirs):
+            tally.add(name, image, match)
+    tally.images.append(ImageScore(name=name, embedding_error=error, worst_iou=_lowest(tally.ious[earlier:])))
 
 
-def _list_images(images: ImageLike | Iterable[ImageLike] | None) -> list[ImageLike]:
+def _annotated_iou(ious: list[tuple[float, ...]]) -> AnnotatedIoU:
+    means = np.mean(ious, axis=0).tolist()
+    return AnnotatedIoU(
+        model_boxes=means[0], model_points=means[1], reference_boxes=means[2], reference_points=means[3]
+    )
+
+
+def _lowest(ious: list[float]) -> float | None:
+    return min(ious, key=_lowest_first, default=None)
+
+
+def _lowest_first(value: float) -> float:
+    """A sorting key by which NaN is the worst of all."""
+    return -math.inf if math.isnan(value) else value
+
+
+def _largest_first(value: float) -> float:
+    return _lowest_first(-value)
+
+
+def _name(item: ImageLike | CocoImage, index: int) -> str:
+    if isinstance(item, CocoImage):
+        return str(item.path)
+    return str(item) if isinstance(item, Path) else f"image {index}"
+
+
+def _read(item: ImageLike | CocoImage, sam: Sam) -> tuple[np.ndarray, np.ndarray]:
+    """The image at its own size, and at the encoder's."""
+    image = item.read() if isinstance(item, CocoImage) else as_array(item)
+    require_resizable(image, sam.image_encoder.img_size)
+    return image, ResizeLongestSide(sam.image_encoder.img_size).apply_image(image)
+
+
+def _as_list(images: ImageLike | Iterable[ImageLike] | None) -> list[ImageLike]:
     if images is None:
         return [SAMPLE_IMAGE]
+    return (
+        [images] if isinstance(images, np.ndarray | str) or not isinstance(images, Iterable) else list(images)
+    )
+
+
+def _list_images(given: list[ImageLike]) -> list[ImageLike]:
     inputs: list[ImageLike] = []
-    for item in (
-        [images] if isinstance(images, np.ndarray | str) or not isinstance(images, Iterable) else images
-    ):
+    for item in given:
         inputs += find_images([item]) if isinstance(item, str | os.PathLike) else [item]
     if not inputs:
         raise FreesamError("images is empty: pass None to use the built-in sample")
     return inputs
 
 
+def _list_annotated(given: list[ImageLike], annotations: Path) -> list[CocoImage]:
+    if len(given) != 1 or not isinstance(given[0], str | os.PathLike) or not os.path.isdir(given[0]):
+        raise FreesamError("with annotations, images must be the one folder that holds the annotated images")
+    return read_coco(annotations, Path(given[0]))
+
+
 def _reference_for(sam: Sam, reference: Sam | Source | None) -> Sam:
     original: Sam = checkpoint_of(sam) if reference is None else reference
     if original is None:
-        raise FreesamError("this model is not from freesam.load: pass its float original as reference=")
+        raise FreesamError(
+            "this model has no float checkpoint to compare with: pass its float original as reference=,"
+            " or as --reference SOURCE on the command line"
+        )
     if not isinstance(original, torch.nn.Module):
         original = load(original, device=sam.device, precision="fp32" if sam.device.type == "cpu" else "fp16")
     theirs, ours = original.image_encoder.img_size, sam.image_encoder.img_size

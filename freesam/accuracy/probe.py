@@ -20,11 +20,16 @@ class Probe:
         self._seconds = float("inf")
         self._working_bytes: int | None = None
 
+    def batch_of(self, image: np.ndarray) -> torch.Tensor:
+        """H x W x 3 uint8, its long side already the encoder's, as the encoder's input."""
+        pixels = torch.tensor(image, device=self.sam.device).permute(2, 0, 1)[None]
+        return self.sam.preprocess(pixels).contiguous()
+
     def embed(self, image: np.ndarray) -> torch.Tensor:
         """H x W x 3 uint8, its long side already the encoder's, to the 1 x C x 64 x 64 embedding."""
         device = self.sam.device
         self.size = image.shape[:2]
-        batch = self.sam.preprocess(torch.tensor(image, device=device).permute(2, 0, 1)[None]).contiguous()
+        batch = self.batch_of(image)
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
             before = torch.cuda.memory_allocated(device)
@@ -50,10 +55,17 @@ class Probe:
         height, width = (-(-side // 4) for side in self.size)
         return logits[:, :height, :width], scores
 
-    def from_boxes(self, boxes: torch.Tensor) -> torch.Tensor:
-        """N x 4 XYXY boxes to N x H x W logits."""
+    def best_from_points(self, points: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
+        """N x 2 XY points to N x H x W logits of `size`: for each, the best-scored of SAM's three masks."""
+        points = points.to(self.sam.device)[:, None]
+        logits, scores = self._decode((points, torch.ones_like(points[..., 0])), None)
+        best = logits[range(len(logits)), scores.argmax(1)][:, None]
+        return self.sam.postprocess_masks(best, self.size, size)[:, 0].cpu()
+
+    def from_boxes(self, boxes: torch.Tensor, size: tuple[int, int] | None = None) -> torch.Tensor:
+        """N x 4 XYXY boxes to N x H x W logits, of `size` or else of the embedded image's."""
         parts = [self._decode(None, part)[0] for part in boxes.to(self.sam.device).split(_PROMPTS_AT_ONCE)]
-        return self.sam.postprocess_masks(torch.cat(parts), self.size, self.size)[:, 0].cpu()
+        return self.sam.postprocess_masks(torch.cat(parts), self.size, size or self.size)[:, 0].cpu()
 
     def cost(self) -> EncoderCost:
         encoder = self.sam.image_encoder

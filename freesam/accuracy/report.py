@@ -1,8 +1,12 @@
 """What `freesam.check` returns."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
+
+from PIL import Image
+
+from freesam.accuracy.picture import CloseUp, draw_close_ups
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +17,33 @@ class EncoderCost:
     seconds: float  # for one image: the fastest run
     weight_bytes: int
     working_bytes: int | None  # the peak allocated beyond the weights; None except on CUDA
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageScore:
+    """One image's share of the report's figures."""
+
+    name: str  # the path, or "image N" for the Nth input, from 0
+    embedding_error: float
+    worst_iou: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerError:
+    """What one linear layer loses by itself."""
+
+    name: str  # as `sam.image_encoder.get_submodule` takes it
+    error: float  # ||y - reference|| / ||reference||, both from the reference's input
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnnotatedIoU:
+    """The mean IoU with the annotated masks, by the kind of prompt."""
+
+    model_boxes: float
+    model_points: float
+    reference_boxes: float
+    reference_points: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +61,10 @@ class CheckReport:
     min_worst_iou: float
     model: EncoderCost
     reference: EncoderCost
+    annotated_iou: AnnotatedIoU | None = None  # None without annotations
+    worst_images: tuple[ImageScore, ...] = ()  # the largest embedding error first
+    worst_layers: tuple[LayerError, ...] = ()
+    _close_ups: tuple[CloseUp, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def failures(self) -> list[str]:
@@ -47,11 +82,11 @@ class CheckReport:
 
     def to_dict(self) -> dict[str, Any]:
         """Every attribute, ready for strict JSON: a figure that is not finite becomes None."""
-        fields = {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in asdict(self).items()
-        }
-        return {"passed": self.passed, "failures": self.failures, **fields}
+        return {"passed": self.passed, "failures": self.failures, **_plain(self)}
+
+    def picture(self) -> Image.Image:
+        """The masks of lowest IoU, a row each: the reference's, the model's, and their difference."""
+        return draw_close_ups(self._close_ups, self.reference.precision, self.model.precision)
 
     def __str__(self) -> str:
         lines = [
@@ -60,8 +95,12 @@ class CheckReport:
             self._figure("embedding_error", "embedding error", f"at most {self.max_embedding_error:.3g}"),
             self._figure("mean_iou", "mean mask IoU", f"at least {self.min_mean_iou:g}"),
             self._figure("worst_iou", "worst mask IoU", f"at least {self.min_worst_iou:g}"),
+            *self._annotated(),
             _cost(self.model),
             _cost(self.reference),
+            # A lone image's figures are those above.
+            *_listed("worst images", [_image(score) for score in self.worst_images if self.images > 1]),
+            *_listed("worst layers", [f"{layer.error:.4f}  {layer.name}" for layer in self.worst_layers]),
             "passed" if self.passed else "FAILED",
         ]
         return "\n".join(lines)
@@ -71,6 +110,32 @@ class CheckReport:
         if value is None:
             return f"{label:<17}not measured: the reference is sure of no object"
         return f"{label:<17}{value:.4f}  {'FAILED' if name in self.failures else 'ok'} ({threshold})"
+
+    def _annotated(self) -> list[str]:
+        if (iou := self.annotated_iou) is None:
+            return []
+        rows = [
+            f"{iou.model_boxes:.4f}  from boxes (the reference: {iou.reference_boxes:.4f})",
+            f"{iou.model_points:.4f}  from points (the reference: {iou.reference_points:.4f})",
+        ]
+        return _listed("annotated mIoU", rows)
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if not f.name.startswith("_")}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _listed(label: str, rows: list[str]) -> list[str]:
+    return [f"{'' if index else label:<17}{row}" for index, row in enumerate(rows)]
+
+
+def _image(score: ImageScore) -> str:
+    line = f"{score.embedding_error:.4f}  {score.name}"
+    return line if score.worst_iou is None else f"{line} (worst mask IoU {score.worst_iou:.4f})"
 
 
 def _cost(cost: EncoderCost) -> str:

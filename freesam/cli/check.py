@@ -1,6 +1,7 @@
 """`freesam check`."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,10 @@ import typer
 import freesam
 from freesam.checkpoints.sources import identify
 from freesam.cli.console import FAILED, USAGE, DeviceOption, ModelOption, reporting
-from freesam.io.files import find_images
+from freesam.errors import FreesamError
+from freesam.io.files import atomic_write, find_images
+
+_PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 
 
 def check(
@@ -18,22 +22,65 @@ def check(
         typer.Argument(metavar="IMAGE|FOLDER", help="What to test on. By default a built-in photograph."),
     ] = None,
     model: ModelOption = "vit_b",
+    reference: Annotated[
+        str | None,
+        typer.Option(metavar="SOURCE", help="The float original. By default the model's own checkpoint."),
+    ] = None,
+    annotations: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="COCO instance annotations of the images in FOLDER.")
+    ] = None,
+    picture: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the worst masks into this PNG or JPEG.")
+    ] = None,
     device: DeviceOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Test whether int8 keeps the float model's masks."""
     with reporting(USAGE):
         identify(model)
+        if reference is not None:
+            identify(reference)
+        if annotations is not None and not (images and len(images) == 1 and os.path.isdir(images[0])):
+            raise FreesamError("--annotations needs one FOLDER, which holds the annotated images")
     with reporting(FAILED):
-        paths = find_images(images or [])
-        for path in paths:  # an unreadable one is better found now than after minutes of work
-            freesam.read_image(path)
+        paths = _readable_images(images or [], annotations)
     with reporting(USAGE):
+        if picture is not None:
+            _require_writable(picture, paths)
         from freesam.loader import pick_device
 
         target = pick_device(device)
     with reporting(FAILED):
-        report = freesam.check(freesam.load(model, device=target), paths or None)
+        sam = freesam.load(model, device=target)
+        inputs = images if annotations is not None else paths or None
+        report = freesam.check(sam, inputs, reference=reference, annotations=annotations)
     typer.echo(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
+    if picture is not None:
+        with reporting(FAILED), atomic_write(picture) as file:
+            report.picture().save(file, _PICTURE_FORMATS[picture.suffix.lower()])
     if not report.passed:
         raise typer.Exit(FAILED)
+
+
+def _readable_images(inputs: list[Path], annotations: Path | None) -> list[Path]:
+    """The images to check. A bad one is better found now than after minutes of work."""
+    if annotations is None:
+        paths = find_images(inputs)
+        for path in paths:
+            freesam.read_image(path)
+        return paths
+    from freesam.io.coco import read_coco
+
+    annotated = read_coco(annotations, inputs[0])
+    for image in annotated:
+        image.read()
+    return [image.path for image in annotated]
+
+
+def _require_writable(picture: Path, images: list[Path]) -> None:
+    if picture.suffix.lower() not in _PICTURE_FORMATS:
+        raise FreesamError(f"--picture {picture}: the name must end in {', '.join(_PICTURE_FORMATS)}")
+    if os.path.isdir(picture) or not (os.path.isdir(picture.parent) and os.access(picture.parent, os.W_OK)):
+        raise FreesamError(f"--picture {picture}: not a file in a folder that can be written to")
+    if picture.resolve() in (image.resolve() for image in images):
+        raise FreesamError(f"--picture {picture} would overwrite one of the images")

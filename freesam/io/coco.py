@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from freesam.errors import FreesamError, first_line
+from freesam.io.images import read_image
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,14 @@ class CocoImage:
     size: tuple[int, int]  # H, W, as the annotations give them
     boxes: np.ndarray  # N x 4 float, XYXY in image pixels
     runs: list[np.ndarray] = field(repr=False)  # lengths off and on each object in turn, down the columns
+
+    def read(self) -> np.ndarray:
+        """The H x W x 3 uint8 image, if it has the size that its annotations were drawn on."""
+        image = read_image(self.path)
+        if image.shape[:2] != self.size:
+            found, wanted = (f"{size[1]} x {size[0]}" for size in (image.shape, self.size))
+            raise FreesamError(f"{self.path}: the upright image is {found}, but annotated as {wanted}")
+        return image
 
     def mask(self, index: int) -> np.ndarray:
         """One object's H x W bool mask."""
