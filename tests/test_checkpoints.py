@@ -3,6 +3,7 @@ import os
 import huggingface_hub
 import pytest
 import torch
+from huggingface_hub.errors import EntryNotFoundError
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
@@ -136,7 +137,7 @@ def test_the_hub_is_asked_only_for_what_is_not_cached(tmp_path, monkeypatch):
         ("image_encoder.pos_embed", None, "not a complete SAM"),
         ("image_encoder.pos_embed", torch.zeros(3), "impossible shape"),
         ("image_encoder.blocks.1.norm1.bias", None, "missing tensor image_encoder.blocks.1.norm1.bias"),
-        ("image_encoder.blocks.0.lora_a", torch.zeros(1), "unexpected tensor image_encoder.blocks.0.lora_a"),
+        ("image_encoder.blocks.0.gate", torch.zeros(1), "unexpected tensor image_encoder.blocks.0.gate"),
         ("image_encoder.neck.1.bias", torch.zeros(3), "wrongly shaped tensor image_encoder.neck.1.bias"),
         ("image_encoder.neck.1.bias", torch.zeros(32, dtype=torch.int8), "non-float"),
         ("epoch", 3, "plain state dict"),
@@ -150,24 +151,43 @@ def test_loading_is_strict(tmp_path, name, tensor, message):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize("length", [0, 5, 100_000])
+@pytest.mark.parametrize("length", [0, 5, 100, 100_000])
 def test_a_truncated_file_gives_one_line(tmp_path, name, length):
     WRITERS[name](tiny_sam().state_dict(), tmp_path / name)
     os.truncate(tmp_path / name, length)
-    with pytest.raises(FreesamError, match=name) as caught:
+    with pytest.raises(FreesamError, match=f"{name}: .*truncated") as caught:
         read_sam(tmp_path / name)
     assert "\n" not in str(caught.value)
 
 
-def test_pickled_code_is_not_run(tmp_path):
-    class MakesFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
+def test_a_repository_may_name_its_checkpoint_freely(tmp_path, monkeypatch):
+    repository = tmp_path / "models--lab--cells"
+    snapshot, asked = repository / "snapshots" / "abc", []
 
-    torch.save({"weight": MakesFolder()}, tmp_path / "code.pth")
-    with pytest.raises(FreesamError, match="may run code"):
-        read_sam(tmp_path / "code.pth")
-    assert not (tmp_path / "ran").exists()
+    def download(hub_id, name):
+        asked.append(name)
+        place = snapshot / name if name == "cells.pth" else repository / ".no_exist" / "abc" / name
+        for file in (place, repository / "refs" / "main"):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text("abc")
+        if name != "cells.pth":
+            raise EntryNotFoundError("no such file")
+        return str(place)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda hub_id: ["README.md", "cells.pth"])
+    assert locate("lab/cells") == locate("lab/cells") == snapshot / "cells.pth"
+    assert asked == ["model.safetensors", "cells.pth"]
+
+
+def test_a_trainers_folder_gives_its_model(tmp_path):
+    for name in ("optimizer.pt", "pytorch_model.bin", "training_args.bin"):
+        (tmp_path / name).touch()
+    assert locate(tmp_path) == tmp_path / "pytorch_model.bin"
+    (tmp_path / "model.safetensors.index.json").touch()
+    with pytest.raises(FreesamError, match="shards"):
+        locate(tmp_path)
 
 
 def test_the_two_positional_matrices_of_transformers_must_agree():

@@ -1,9 +1,11 @@
 """Building the Sam that a set of tensors belongs to, from their shapes alone."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from segment_anything.modeling import ImageEncoderViT, MaskDecoder, PromptEncoder, Sam, TwoWayTransformer
+from torch import nn
 
 from freesam.checkpoints.tensors import Tensors
 from freesam.errors import FreesamError
@@ -26,31 +28,48 @@ def empty_sam(tensors: Tensors) -> Sam:
     return Sam(encoder, prompt_encoder, decoder)
 
 
+def encoder_size(tensors: Tensors) -> tuple[int, int]:
+    """The encoder's width, and its number of blocks."""
+    return _shape(tensors, "image_encoder.pos_embed", 4)[3], max(_count(tensors, "image_encoder.blocks."), 1)
+
+
 def _encoder(tensors: Tensors) -> ImageEncoderViT:
     _, grid, _, width = _shape(tensors, "image_encoder.pos_embed", 4)
     patch = _shape(tensors, "image_encoder.patch_embed.proj.weight", 4)[-1]
-    head_size = _shape(tensors, "image_encoder.blocks.0.attn.rel_pos_h", 2)[1]
-    hidden = _shape(tensors, "image_encoder.blocks.0.mlp.lin1.weight", 2)[0]
-    if width % head_size:
-        raise FreesamError(f"heads of {head_size} channels do not divide the encoder's width of {width}")
     # A block that attends over n x n tokens has 2n - 1 relative positions.
     spans = [
         (_shape(tensors, f"image_encoder.blocks.{i}.attn.rel_pos_h", 2)[0] + 1) // 2
-        for i in range(_count(tensors, "image_encoder.blocks."))
+        for i in range(encoder_size(tensors)[1])
     ]
-    return ImageEncoderViT(
+    encoder = ImageEncoderViT(
         img_size=grid * patch,
         patch_size=patch,
         embed_dim=width,
         depth=len(spans),
-        num_heads=width // head_size,
-        mlp_ratio=(hidden + 0.5) / width,  # the block rounds width * ratio down
+        num_heads=1,
         out_chans=_shape(tensors, "image_encoder.neck.0.weight", 4)[0],
-        norm_layer=partial(torch.nn.LayerNorm, eps=_ENCODER_NORM_EPS),
+        norm_layer=partial(nn.LayerNorm, eps=_ENCODER_NORM_EPS),
         use_rel_pos=True,
         window_size=next((span for span in spans if span != grid), 0),
         global_attn_indexes=tuple(i for i, span in enumerate(spans) if span == grid),
     )
+    for i, block in enumerate(encoder.blocks):
+        _size_block(block, tensors, f"image_encoder.blocks.{i}", width)
+    return encoder
+
+
+def _size_block(block: Any, tensors: Tensors, name: str, width: int) -> None:
+    """Pruning may leave each block its own heads, width of attention and width of MLP."""
+    head_size = _shape(tensors, f"{name}.attn.rel_pos_h", 2)[1]
+    inner = _shape(tensors, f"{name}.attn.proj.weight", 2)[1]
+    hidden = _shape(tensors, f"{name}.mlp.lin1.weight", 2)[0]
+    if inner % head_size:
+        raise FreesamError(f"heads of {head_size} channels do not divide the {inner} of {name}.attn")
+    attn, mlp = block.attn, block.mlp
+    attn.num_heads, attn.scale = inner // head_size, head_size**-0.5
+    attn.qkv, attn.proj = nn.Linear(width, 3 * inner), nn.Linear(inner, width)
+    attn.rel_pos_h, attn.rel_pos_w = (nn.Parameter(torch.empty(len(attn.rel_pos_h), head_size)) for _ in "hw")
+    mlp.lin1, mlp.lin2 = nn.Linear(width, hidden), nn.Linear(hidden, width)
 
 
 def _decoder(tensors: Tensors, channels: int) -> MaskDecoder:

@@ -44,26 +44,63 @@ def identify(source: Source) -> Path | str:
     raise FreesamError(f"{path}: no such checkpoint file or folder")
 
 
-def _pick_from_folder(folder: Path) -> Path:
-    if (folder / _HUB_FILE).is_file():
-        return folder / _HUB_FILE
-    files = sorted(path for path in folder.glob("*") if path.suffix in _SUFFIXES and path.is_file())
+def _pick(names: list[str], place: object, kind: str) -> str:
+    """The one checkpoint among the files of a folder or a repository."""
+    for name in (_HUB_FILE, "pytorch_model.bin"):
+        if name in names:
+            return name
+        if f"{name}.index.json" in names:
+            raise FreesamError(f"{place}: the checkpoint is split into shards; save it as one file")
+    files = sorted(name for name in names if name.endswith(_SUFFIXES))
     if not files:
-        raise FreesamError(f"{folder}: the folder holds no checkpoint ({', '.join(_SUFFIXES)})")
+        raise FreesamError(f"{place}: the {kind} holds no checkpoint ({', '.join(_SUFFIXES)})")
     if len(files) > 1:
-        names = ", ".join(path.name for path in files)
-        raise FreesamError(f"{folder}: the folder holds several checkpoints; name one of {names}")
+        raise FreesamError(
+            f"{place}: the {kind} holds several checkpoints; give the local path of one of {', '.join(files)}"
+        )
     return files[0]
 
 
-def _fetch(hub_id: str) -> Path:
+def _pick_from_folder(folder: Path) -> Path:
+    return folder / _pick([path.name for path in folder.glob("*") if path.is_file()], folder, "folder")
+
+
+def _cached(hub_id: str) -> Path | None:
+    """The repository's checkpoint, if the hub's cache has it."""
     import huggingface_hub as hub
+
+    found = hub.try_to_load_from_cache(hub_id, _HUB_FILE)
+    if isinstance(found, str):
+        return Path(found)
+    if found is None:  # anything else records that the repository has no such file
+        return None
+    repository = Path(hub.constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}")
+    try:
+        return _pick_from_folder(repository / "snapshots" / (repository / "refs" / "main").read_text())
+    except (FreesamError, OSError):
+        return None
+
+
+def _download(hub_id: str) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    try:
+        return Path(hub.hf_hub_download(hub_id, _HUB_FILE))
+    except LocalEntryNotFoundError:
+        raise
+    except EntryNotFoundError:
+        return Path(hub.hf_hub_download(hub_id, _pick(hub.list_repo_files(hub_id), hub_id, "repository")))
+
+
+def _fetch(hub_id: str) -> Path:
     from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
 
     try:
         # The cache comes first: asking the hub for a newer revision stalls on a bad network.
-        cached = hub.try_to_load_from_cache(hub_id, _HUB_FILE)
-        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(hub_id, _HUB_FILE)).absolute()
+        return (_cached(hub_id) or _download(hub_id)).absolute()
+    except FreesamError:
+        raise
     except RepositoryNotFoundError as error:
         raise FreesamError(
             f"unknown model {hub_id!r}: not a local path, nor a Hugging Face model that you have access to"
@@ -71,4 +108,4 @@ def _fetch(hub_id: str) -> Path:
     except LocalEntryNotFoundError as error:
         raise FreesamError(f"{hub_id} is not in the cache, and Hugging Face did not supply it") from error
     except Exception as error:  # which HTTP client's errors come through depends on the hub's version
-        raise FreesamError(f"cannot download {_HUB_FILE} of {hub_id}: {first_line(error)}") from error
+        raise FreesamError(f"cannot download {hub_id}: {first_line(error)}") from error

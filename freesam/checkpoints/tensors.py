@@ -1,37 +1,103 @@
 """Reading the tensors of a safetensors or torch file, memory-mapped, without running any code from it."""
 
+import json
 import pickle
+import zipfile
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from freesam.checkpoints.inert import PickledModule, load_inertly
 from freesam.errors import FreesamError, first_line
 
 Tensors = dict[str, torch.Tensor]
+
+_WRAPPERS = ("model", "state_dict", "model_state", "model_state_dict", "module", "net")
+_TRUNCATED = "the file is truncated, as by an interrupted download: fetch it again"
 
 
 def read_tensors(path: Path) -> Tensors:
     """The file's named tensors, on the CPU. Its first bytes decide the format, not its name."""
     try:
         content = _parse(path)
-    except pickle.UnpicklingError as error:
-        raise FreesamError("the pickle is damaged, or holds more than tensors and may run code") from error
+    except FreesamError:
+        raise
     except Exception as error:  # the parsers raise anything from KeyError to their own types
         raise FreesamError(f"cannot read the checkpoint: {first_line(error)}") from error
+    return _unwrap(content)
+
+
+def _unwrap(content: object) -> Tensors:
+    """The state dict, out of the training state that may surround it."""
+    for _ in _WRAPPERS:
+        if isinstance(content, dict):
+            inner = (content.get(key) for key in _WRAPPERS)
+            content = next((item for item in inner if isinstance(item, dict | PickledModule)), content)
+    if isinstance(content, PickledModule):
+        raise FreesamError(
+            "the file is a whole pickled model, which cannot be loaded without running code: "
+            "save its state_dict() instead"
+        )
     if not isinstance(content, dict) or not all(
         isinstance(name, str) and isinstance(tensor, torch.Tensor) for name, tensor in content.items()
     ):
-        raise FreesamError("the file holds something other than a plain state dict")
+        raise FreesamError(f"the file holds no plain state dict, at its top or under {', '.join(_WRAPPERS)}")
     return content
 
 
 def _parse(path: Path) -> object:
     with path.open("rb") as file:
-        head = file.read(9)
-    if head[8:] == b"{":  # eight bytes of length, then a JSON header
+        head = file.read(64)
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if head[8:9] == b"{" and head[7] == 0:  # eight bytes of length, then a JSON header
+        return _parse_safetensors(path, int.from_bytes(head[:8], "little"))
+    if head.startswith(b"PK"):
+        return _parse_archive(path)
+    if text.startswith(b"version https://git-lfs"):
+        raise FreesamError("the file is a Git LFS pointer, not the weights: run `git lfs pull`")
+    if text.startswith(b"<") and len(head) > 8:
+        raise FreesamError("the file is an HTML page, not weights: download it again from a direct link")
+    if len(head) <= 8:
+        raise FreesamError(_TRUNCATED)
+    if head.startswith(b"\x80"):
+        return _parse_pickle(path)
+    raise FreesamError("it is neither a safetensors nor a PyTorch file")
+
+
+def _parse_safetensors(path: Path, header_size: int) -> Tensors:
+    try:
         return load_file(path)
-    zipped = head.startswith(b"PK")
-    if zipped or head.startswith(b"\x80"):  # a bare pickle is torch's older format, which cannot be mapped
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
-    raise ValueError("it is neither a safetensors nor a PyTorch file")
+    except SafetensorError as error:
+        data_size = path.stat().st_size - 8 - header_size
+        if data_size >= 0:
+            with path.open("rb") as file:
+                header = json.loads(file.read(8 + header_size)[8:])
+            header.pop("__metadata__", None)
+            if all(entry["data_offsets"][1] <= data_size for entry in header.values()):
+                raise
+        raise FreesamError(_TRUNCATED) from error
+
+
+def _parse_archive(path: Path) -> object:
+    if not zipfile.is_zipfile(path):  # the directory of a zip file is at its end
+        raise FreesamError(_TRUNCATED)
+    with zipfile.ZipFile(path) as archive:
+        mappable = all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+    except pickle.UnpicklingError:
+        return load_inertly(path)
+
+
+def _parse_pickle(path: Path) -> object:
+    """torch's format before 1.6, which cannot be mapped."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise FreesamError("the pickle is damaged, or holds more than tensors and may run code") from error
+    except (EOFError, RuntimeError) as error:
+        if isinstance(error, EOFError) or "EOF" in str(error):
+            raise FreesamError(_TRUNCATED) from error
+        raise
