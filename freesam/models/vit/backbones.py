@@ -11,6 +11,7 @@ _CENTRED = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 # For each class, the mean and deviation by which its checkpoints usually normalise pixels from 0 to 1.
 _PIXELS = {
     "segment_anything.ImageEncoderViT": _IMAGENET,
+    "segment_anything_hq.ImageEncoderViT": _IMAGENET,
     "timm.VisionTransformer": _CENTRED,
     "timm.VisionTransformerSAM": _IMAGENET,
     "transformers.Dinov2Backbone": _IMAGENET,
@@ -45,7 +46,7 @@ class Backbone(NamedTuple):
 
     @property
     def is_sam(self) -> bool:
-        return "sam" in self.family.lower() or self.library == "segment_anything"
+        return "sam" in self.family.lower() or self.family.endswith(".ImageEncoderViT")
 
     def image_shape(self) -> tuple[int, int, int]:
         """Channels, height and width of the images that it was built for."""
@@ -54,7 +55,7 @@ class Backbone(NamedTuple):
         else:
             stem = self.module.patch_embed
             channels = next((m.in_channels for m in stem.modules() if isinstance(m, nn.Conv2d)), 3)
-            size = self.module.img_size if self.library == "segment_anything" else stem.img_size
+            size = stem.img_size if self.library == "timm" else self.module.img_size
         high, wide = (size, size) if isinstance(size, int) else size
         return channels, high, wide
 

@@ -14,6 +14,7 @@ from freesam.models.vit.backbones import label
 _LAYER_NORMS = ("torch.LayerNorm", "timm.LayerNorm", "timm.LayerNormFp32")
 _MLPS = (
     "segment_anything.MLPBlock",
+    "segment_anything_hq.MLPBlock",
     *(f"timm.{name}" for name in ("Mlp", "GluMlp", "SwiGLU")),
     *(f"transformers.{name}" for name in ("ViTMLP", "SamMLPBlock", "Dinov2MLP", "Dinov2SwiGLUFFN")),
     *(f"transformers.Dinov2WithRegisters{name}" for name in ("MLP", "SwiGLUFFN")),

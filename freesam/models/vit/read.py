@@ -23,6 +23,7 @@ from freesam.models.vit.parts import (
 # which may compute anything.
 _BLOCKS = {
     "segment_anything.Block": ("Attention",),
+    "segment_anything_hq.Block": ("Attention",),
     "timm.Block": ("Attention",),
     "transformers.Dinov2Layer": ("Dinov2Attention", "Dinov2SdpaAttention"),
     "transformers.Dinov2WithRegistersLayer": (
