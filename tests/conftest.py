@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -15,6 +16,23 @@ settings.load_profile("repeatable")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_user_cache():
+    """Fixtures that outlive a test cache nothing."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FREESAM_CACHE", "off")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(no_user_cache, tmp_path_factory, monkeypatch):
+    """Each test starts with an empty conversion cache of its own."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("FREESAM_CACHE", str(folder))
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

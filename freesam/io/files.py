@@ -47,10 +47,39 @@ def output_names(paths: Iterable[Path]) -> list[str]:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A binary file that appears at `path` whole, or not at all."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = _partial(path)
     try:
         with partial.open("xb") as file:
             yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """`atomic_write` for a writer that wants a name. The file is on the disk before it replaces another."""
+    partial = _partial(path)
+    partial.touch(exist_ok=False)
+    try:
+        mode = partial.stat().st_mode
+        yield partial
+        if partial.stat().st_mode != mode:  # the writer put a private temporary file in its place
+            partial.chmod(mode)
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def require_writable(path: Path) -> None:
+    """Refuse a file name that could not be written, before the work that fills it."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise FreesamError(f"cannot write {path}: it is a folder or a special file")
+    if not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
+        raise FreesamError(f"cannot write {path}: {path.parent} is not a writable folder")
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}.partial")

@@ -1,0 +1,65 @@
+"""Where a model's weights came from, and finding the float ones again."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from freesam.checkpoints.cache import digest, file_stamp, seen_at
+from freesam.checkpoints.converted import Record
+from freesam.checkpoints.sources import NAMED, Source, identify, locate
+from freesam.errors import FreesamError
+
+
+@dataclass
+class Origin:
+    """The file that a model was read from, and the records that a converted file keeps of its making."""
+
+    path: Path
+    source: Record
+    calibration: Record = field(default_factory=dict)
+    converted: bool = False
+    stamp: list[int] | None = None
+
+    @classmethod
+    def of(cls, source: Source) -> "Origin":
+        """Downloads the checkpoint if it must, and reads none of it."""
+        named, path = identify(source), locate(source)
+        hub_id = named if isinstance(named, str) else None
+        return cls(path, {"hub_id": hub_id, "file": path.name, "sha256": None}, stamp=file_stamp(path))
+
+    def is_unchanged(self) -> bool:
+        return self.stamp is not None and file_stamp(self.path) == self.stamp
+
+    def hashed_source(self) -> Record:
+        """The source record, with its digest if the file is still what the model was read from."""
+        if not self.converted and self.source["sha256"] is None and self.is_unchanged():
+            self.source["sha256"] = digest(self.path)
+        return self.source
+
+    def float_checkpoint(self) -> Path | None:
+        if not self.converted:
+            return self.path
+        if not isinstance(sha256 := self.source.get("sha256"), str):
+            return None
+        with contextlib.suppress(FreesamError):
+            for path in self._candidates(sha256):
+                with contextlib.suppress(FreesamError):
+                    if os.path.isfile(path) and digest(path) == sha256:
+                        return path
+        return None
+
+    def _candidates(self, sha256: str) -> Iterator[Path]:
+        hub_id, name = self.source.get("hub_id"), Path(str(self.source.get("file"))).name
+        yield self.path.parent / name
+        yield from seen_at(sha256)
+        # A file from a stranger does not get to choose a download: only SAM's own releases are fetched.
+        if hub_id in NAMED.values():
+            yield locate(str(hub_id))
+        elif isinstance(hub_id, str):
+            from huggingface_hub import try_to_load_from_cache
+
+            with contextlib.suppress(ValueError):  # not a valid id
+                if isinstance(found := try_to_load_from_cache(hub_id, name), str):
+                    yield Path(found)
