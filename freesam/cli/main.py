@@ -3,6 +3,7 @@
 import typer
 
 from freesam.cli.check import check
+from freesam.cli.convert import convert
 from freesam.cli.info import info
 from freesam.cli.segment import segment
 
@@ -14,7 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (segment, check, info):
+for command in (segment, check, convert, info):
     app.command()(command)
 
 

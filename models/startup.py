@@ -1,0 +1,89 @@
+"""Seconds from a new process to its first mask: `python models/startup.py FILE [--device D] [--runs N]`.
+
+The first process gets an empty Triton cache, and the others find it as the first left it. The operating
+system may have FILE in memory already, as it does when the file has just been written or used.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+STEPS = ("python", "torch", "freesam", "device", "load", "embed", "decode")
+
+
+def first_mask(file: str, device: str | None) -> None:
+    """Do what a user's script does, and print the time of day at the end of each step."""
+    times = [time.time()]
+    import torch
+
+    times.append(time.time())
+    from freesam import SamPredictor, load
+    from freesam.data import SAMPLE_IMAGE
+    from freesam.loader import pick_device
+
+    times.append(time.time())
+    target = pick_device(device)
+
+    def mark() -> None:
+        if target.type == "cuda":
+            torch.cuda.synchronize(target)
+        times.append(time.time())
+
+    torch.empty(1, device=target)
+    mark()
+    predictor = SamPredictor(load(file, device=target))
+    mark()
+    predictor.set_image(SAMPLE_IMAGE)
+    mark()
+    height, width = predictor.original_size
+    masks, scores, _ = predictor.predict([[width / 2, height / 2]], [1])
+    mark()
+    name = torch.cuda.get_device_name(target) if target.type == "cuda" else target.type
+    mask = f"{masks[scores.argmax()].sum()} pixels, score {scores.max():.4f}"
+    print(json.dumps({"times": times, "device": f"{name}, torch {torch.__version__}", "mask": mask}))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", metavar="FILE", type=Path, help="a converted file")
+    parser.add_argument("--device", help="by default the best one present")
+    parser.add_argument("--runs", type=int, default=2, help="processes with a warm kernel cache (default 2)")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        first_mask(str(args.file), args.device)
+        return 0
+    if not args.file.is_file():
+        parser.error(f"{args.file} is not a file")
+    command = [sys.executable, __file__, str(args.file.resolve()), "--child"]
+    command += ["--device", args.device] if args.device else []
+    search = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    print(f"{args.file.name}: {args.file.stat().st_size / 1e6:.1f} MB\n")
+    print("| kernel cache | first mask, s | " + " | ".join(STEPS) + " | mask |")
+    print("|---" * (len(STEPS) + 3) + "|", flush=True)
+    with tempfile.TemporaryDirectory() as kernels:
+        environment = {**os.environ, "TRITON_CACHE_DIR": kernels, "PYTHONPATH": search}
+        for cache in ["cold", *["warm"] * args.runs]:
+            start = time.time()
+            child = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False)
+            lines = [line for line in child.stdout.splitlines() if line.startswith('{"times"')]
+            if not lines:
+                print(f"{child.stdout}the {cache} run ended with status {child.returncode}", file=sys.stderr)
+                return 1
+            result = json.loads(lines[-1])
+            ends = result["times"]
+            steps = [end - begin for begin, end in zip([start, *ends[:-1]], ends, strict=True)]
+            cells = " | ".join(f"{seconds:.2f}" for seconds in (ends[-1] - start, *steps))
+            print(f"| {cache} | {cells} | {result['mask']} |", flush=True)
+    print(f"\n{result['device']}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
