@@ -13,7 +13,7 @@ from freesam.checkpoints.converted import Record, is_converted
 from freesam.checkpoints.converted_io import read_converted, write_converted
 from freesam.checkpoints.origin import Origin
 from freesam.checkpoints.read import read_sam
-from freesam.checkpoints.sources import Source
+from freesam.checkpoints.sources import Source, locate
 from freesam.errors import FreesamError
 from freesam.io.files import require_writable
 from freesam.models.sam import PRECISIONS
@@ -34,7 +34,7 @@ def load(
     """
     require_precision(precision)
     target = pick_device(device)
-    origin = Origin.of(source)
+    origin = Origin.of(source, locate(source))
     if is_converted(origin.path):
         return _load_converted(origin.path, precision, target)
     origin.calibration = _calibration(precision)
@@ -75,7 +75,7 @@ def convert_checkpoint(
     progress: Callable[[int, int], None] | None = None,
 ) -> Sam:
     """A new int8 conversion, past the cache. `images` and `progress` are as for `convert_sam`."""
-    origin = Origin.of(source)
+    origin = Origin.of(source, locate(source))
     if is_converted(origin.path):
         raise FreesamError(f"{origin.path} is converted already: give the float checkpoint")
     origin.calibration = _calibration("int8", len(images or ()))

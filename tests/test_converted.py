@@ -214,7 +214,8 @@ def test_the_float_source_is_found_only_with_the_same_content(tiny_checkpoint, t
 
 def test_a_named_source_is_fetched_for_the_check(tiny_checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("FREESAM_CACHE", "off")
-    monkeypatch.setattr(origin, "locate", lambda s: s if s == tmp_path / "sam" else tiny_checkpoint)
+    for module in (freesam.loader, origin):
+        monkeypatch.setattr(module, "locate", lambda s: s if s == tmp_path / "sam" else tiny_checkpoint)
     freesam.save(freesam.load("vit_b", device="cpu"), tmp_path / "sam")
     assert json.loads(metadata_of(tmp_path / "sam")["freesam.source"])["hub_id"] == "facebook/sam-vit-base"
     assert checkpoint_of(freesam.load(tmp_path / "sam", device="cpu")) == tiny_checkpoint

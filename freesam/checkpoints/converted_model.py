@@ -160,7 +160,7 @@ def _sam(shape: _Architecture, precision: str) -> Sam:
         iou_head_hidden_dim=masks.iou_head_width,
     )
     pixels = [0.0] * shape.image_channels
-    sam = FusedSam(Sam(encoder, prompts, decoder, pixels, pixels), encoder)
+    sam: Sam = FusedSam(Sam(encoder, prompts, decoder, pixels, pixels), encoder)
     sam.mask_threshold, sam.image_format = shape.mask_threshold, shape.image_format
     return sam.eval()
 

@@ -23,9 +23,9 @@ class Origin:
     stamp: list[int] | None = None
 
     @classmethod
-    def of(cls, source: Source) -> "Origin":
-        """Downloads the checkpoint if it must, and reads none of it."""
-        named, path = identify(source), locate(source)
+    def of(cls, source: Source, path: Path) -> "Origin":
+        """Of the checkpoint that `source` was located at. Reads none of it."""
+        named = identify(source)
         hub_id = named if isinstance(named, str) else None
         return cls(path, {"hub_id": hub_id, "file": path.name, "sha256": None}, stamp=file_stamp(path))
 
