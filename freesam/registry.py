@@ -1,0 +1,52 @@
+"""`sam_model_registry`: segment-anything's way to build a model, giving freesam's."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import segment_anything
+import torch
+from segment_anything.modeling import Sam
+
+from freesam.checkpoints.converted import is_converted
+from freesam.checkpoints.read import read_encoder_size
+from freesam.checkpoints.sources import Source, locate
+from freesam.errors import FreesamError
+from freesam.loader import load
+from freesam.quantize.convert import convert_sam
+
+_SIZES = {"vit_b": (768, 12), "vit_l": (1024, 24), "vit_h": (1280, 32)}  # width and blocks
+
+
+def _require_size(name: str, path: Path, width: int, depth: int) -> None:
+    # Pruning narrows an encoder and keeps its blocks: SlimSAM is a vit_b.
+    found = next((key for key, size in _SIZES.items() if width <= size[0] and depth == size[1]), None)
+    if found is None:
+        raise FreesamError(
+            f"{path}: asked for as {name}, but its encoder has {depth} blocks of width {width}: "
+            "use freesam.load, which takes any size"
+        )
+    if found != name:
+        raise FreesamError(
+            f"{path}: asked for as {name}, but it is a ViT-{found[-1].upper()} checkpoint: "
+            f"use sam_model_registry[{found!r}] or freesam.load"
+        )
+
+
+def _build(name: str, checkpoint: Source | None = None) -> Sam:
+    """An int8 model on the CPU; without a checkpoint, an untrained fp32 one for `load_state_dict`."""
+    if checkpoint is None:
+        untrained = segment_anything.sam_model_registry[name]()
+        return convert_sam(untrained, precision="fp32", device=torch.device("cpu"))
+    path = locate(checkpoint)
+    if not is_converted(path):
+        _require_size(name, path, *read_encoder_size(path))  # before the slow conversion
+    sam = load(path, device="cpu")
+    _require_size(name, path, sam.image_encoder.pos_embed.shape[-1], len(sam.image_encoder.blocks))
+    return sam
+
+
+sam_model_registry: dict[str, Callable[..., Sam]] = {
+    "default": partial(_build, "vit_h"),
+    **{name: partial(_build, name) for name in _SIZES},
+}
