@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from freesam.accuracy import CheckReport, check
     from freesam.errors import FreesamError
     from freesam.io.images import read_image
-    from freesam.loader import load
+    from freesam.loader import load, save
     from freesam.models.graph_pass.rewrite import fuse_attention
     from freesam.optimization import optimize
     from freesam.predictor import SamPredictor
+    from freesam.registry import sam_model_registry
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +23,8 @@ __all__ = [
     "load",
     "optimize",
     "read_image",
+    "sam_model_registry",
+    "save",
 ]
 
 # Names are imported on first use (PEP 562): torch takes seconds, and `freesam --help` should not.
@@ -34,6 +37,8 @@ _HOMES = {
     "load": "freesam.loader",
     "optimize": "freesam.optimization",
     "read_image": "freesam.io.images",
+    "sam_model_registry": "freesam.registry",
+    "save": "freesam.loader",
 }
 
 if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt name
