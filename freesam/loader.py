@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from segment_anything.modeling import Sam
 
 from freesam.checkpoints.cache import cache_folder, cached
 from freesam.checkpoints.converted import Record, is_converted
@@ -18,6 +17,7 @@ from freesam.errors import FreesamError
 from freesam.io.files import require_writable
 from freesam.models.sam import PRECISIONS
 from freesam.quantize.convert import convert_sam
+from freesam.stock import Sam
 
 
 def load(

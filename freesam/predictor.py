@@ -1,15 +1,28 @@
 """`freesam.SamPredictor`: segment-anything's predictor, taking more kinds of input and checking them."""
 
 import numpy as np
-import segment_anything
 from numpy.typing import ArrayLike
+from PIL import Image
 
+from freesam import stock
 from freesam.errors import FreesamError
 from freesam.io.images import ImageLike, as_array
 
 
-class SamPredictor(segment_anything.SamPredictor):
+class _PillowResize(stock.ResizeLongestSide):
+    """The same pixels as stock's, which goes to Pillow by way of torchvision and has to import it."""
+
+    def apply_image(self, image: np.ndarray) -> np.ndarray:
+        height, width = self.get_preprocess_shape(*image.shape[:2], self.target_length)
+        return np.array(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
+
+
+class SamPredictor(stock.SamPredictor):
     """Embeds an image once, then predicts masks for any number of prompts."""
+
+    def __init__(self, sam_model: stock.Sam) -> None:
+        super().__init__(sam_model)
+        self.transform = _PillowResize(sam_model.image_encoder.img_size)
 
     def set_image(self, image: ImageLike, image_format: str = "RGB") -> None:
         """Compute the embedding that `predict` uses. If this fails, no image is set.

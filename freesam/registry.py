@@ -4,16 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import segment_anything
 import torch
-from segment_anything.modeling import Sam
 
+from freesam import stock
 from freesam.checkpoints.converted import is_converted
 from freesam.checkpoints.read import read_encoder_size
 from freesam.checkpoints.sources import Source, locate
 from freesam.errors import FreesamError
 from freesam.loader import load
 from freesam.quantize.convert import convert_sam
+from freesam.stock import Sam
 
 _SIZES = {"vit_b": (768, 12), "vit_l": (1024, 24), "vit_h": (1280, 32)}  # width and blocks
 
@@ -36,7 +36,7 @@ def _require_size(name: str, path: Path, width: int, depth: int) -> None:
 def _build(name: str, checkpoint: Source | None = None) -> Sam:
     """An int8 model on the CPU; without a checkpoint, an untrained fp32 one for `load_state_dict`."""
     if checkpoint is None:
-        untrained = segment_anything.sam_model_registry[name]()
+        untrained = stock.sam_model_registry[name]()
         return convert_sam(untrained, precision="fp32", device=torch.device("cpu"))
     path = locate(checkpoint)
     if not is_converted(path):

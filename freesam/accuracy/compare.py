@@ -10,8 +10,6 @@ from statistics import fmean
 
 import numpy as np
 import torch
-from segment_anything.modeling import Sam
-from segment_anything.utils.transforms import ResizeLongestSide
 
 from freesam.accuracy.layer_errors import layer_errors
 from freesam.accuracy.masks import Match, match_annotated_objects, match_clear_objects
@@ -26,6 +24,7 @@ from freesam.io.files import find_images
 from freesam.io.images import ImageLike, as_array
 from freesam.loader import checkpoint_of, load
 from freesam.predictor import require_resizable
+from freesam.stock import ResizeLongestSide, Sam
 
 # Sound int8 gives about 0.01 on photographs, and int8 that ignores outlier channels 0.038.
 _PHOTOGRAPH_ERROR = 0.025

@@ -1,10 +1,10 @@
 """Finding prompts with one clear answer. An ambiguous one flips on any rounding, and so measures nothing."""
 
 import torch
-from segment_anything.utils.amg import batched_mask_to_box, build_point_grid, calculate_stability_score
 from torchvision.ops import nms
 
 from freesam.accuracy.probe import Probe
+from freesam.stock import amg
 
 _POINTS_A_SIDE = 6
 _MOST_OBJECTS = 16
@@ -18,14 +18,14 @@ def clear_objects(reference: Probe) -> tuple[torch.Tensor, torch.Tensor]:
     """Objects that the reference is sure of in its image: N x 4 XYXY boxes and their N x H x W bool masks."""
     height, width = reference.size
     threshold = reference.sam.mask_threshold
-    grid = torch.from_numpy(build_point_grid(_POINTS_A_SIDE) * (width, height)).float()
+    grid = torch.from_numpy(amg.build_point_grid(_POINTS_A_SIDE) * (width, height)).float()
     logits, scores = reference.from_points(grid)
     sure = (scores >= _MIN_PREDICTED_IOU) & _is_clear(logits, threshold)
     if not sure.any():
         return torch.empty(0, 4), torch.empty(0, height, width, dtype=torch.bool)
 
     # The corners are inclusive pixels of a map a quarter of the image's size.
-    boxes = 4 * (batched_mask_to_box(logits[sure] > threshold) + torch.tensor([0.0, 0.0, 1.0, 1.0]))
+    boxes = 4 * (amg.batched_mask_to_box(logits[sure] > threshold) + torch.tensor([0.0, 0.0, 1.0, 1.0]))
     boxes = boxes[nms(boxes, scores[sure], _SAME_BOX_IOU)[:_MOST_OBJECTS]]
     logits = reference.from_boxes(boxes)
     sure = _is_clear(logits, threshold)
@@ -34,5 +34,5 @@ def clear_objects(reference: Probe) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _is_clear(logits: torch.Tensor, threshold: float) -> torch.Tensor:
     """Which of N x H x W logits give a sizeable mask that hardly changes when they shift by 1."""
-    stable = calculate_stability_score(logits, threshold, 1.0) >= _MIN_STABILITY
+    stable = amg.calculate_stability_score(logits, threshold, 1.0) >= _MIN_STABILITY
     return stable & ((logits > threshold).float().mean((1, 2)) >= _MIN_AREA)

@@ -4,9 +4,9 @@ import time
 
 import numpy as np
 import torch
-from segment_anything.modeling import Sam
 
 from freesam.accuracy.report import EncoderCost
+from freesam.stock import Sam
 
 _FLOAT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 _PROMPTS_AT_ONCE = 8  # each takes tens of megabytes in the decoder

@@ -4,11 +4,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from segment_anything.modeling import ImageEncoderViT, MaskDecoder, PromptEncoder, Sam, TwoWayTransformer
 from torch import nn
 
 from freesam.checkpoints.tensors import Tensors
 from freesam.errors import FreesamError
+from freesam.stock import ImageEncoderViT, MaskDecoder, PromptEncoder, Sam, TwoWayTransformer
 
 # No shape reveals these two; every published SAM has the same.
 _DECODER_HEADS = 8

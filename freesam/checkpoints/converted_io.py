@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from segment_anything.modeling import Sam
 from torch import Tensor, nn
 
 from freesam.checkpoints.converted import Header, Record, read_header
@@ -17,6 +16,7 @@ from freesam.checkpoints.converted_model import architecture_of, blank_sam, reci
 from freesam.errors import FreesamError, first_line
 from freesam.io.files import atomic_path
 from freesam.models.sam import FusedImageEncoder, FusedSam
+from freesam.stock import Sam
 
 _UNSAVED_BUFFERS = ("pixel_mean", "pixel_std")  # segment-anything leaves them out of its state dict
 

@@ -8,8 +8,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from segment_anything.modeling import MaskDecoder, PromptEncoder, Sam, TwoWayTransformer
-from segment_anything.modeling.common import LayerNorm2d
 from torch import nn
 
 from freesam.checkpoints.converted import Record
@@ -21,6 +19,7 @@ from freesam.layers.linear import FloatLinear, Int8Linear, Linear
 from freesam.layers.mlp import FusedMlp
 from freesam.models.sam import WEIGHT_DTYPES, FusedImageEncoder, FusedSam
 from freesam.models.sam_ends import FusedNeck, FusedPatchEmbed
+from freesam.stock import LayerNorm2d, MaskDecoder, PromptEncoder, Sam, TwoWayTransformer
 
 
 @dataclass
@@ -145,22 +144,24 @@ def _sam(shape: _Architecture, precision: str) -> Sam:
         ),
         precision,
     )
-    prompts = PromptEncoder(channels, (grid, grid), (size, size), shape.mask_input_channels)
-    decoder = MaskDecoder(
-        transformer_dim=channels,
-        transformer=TwoWayTransformer(
-            masks.depth,
-            channels,
-            masks.heads,
-            masks.mlp_width,
-            attention_downsample_rate=masks.downsample_rate,
-        ),
-        num_multimask_outputs=masks.multimask_outputs,
-        iou_head_depth=masks.iou_head_depth,
-        iou_head_hidden_dim=masks.iou_head_width,
-    )
+    # These two are small, and drawing their random weights on the meta device imports torch's compiler.
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        prompts = PromptEncoder(channels, (grid, grid), (size, size), shape.mask_input_channels)
+        decoder = MaskDecoder(
+            transformer_dim=channels,
+            transformer=TwoWayTransformer(
+                masks.depth,
+                channels,
+                masks.heads,
+                masks.mlp_width,
+                attention_downsample_rate=masks.downsample_rate,
+            ),
+            num_multimask_outputs=masks.multimask_outputs,
+            iou_head_depth=masks.iou_head_depth,
+            iou_head_hidden_dim=masks.iou_head_width,
+        )
     pixels = [0.0] * shape.image_channels
-    sam: Sam = FusedSam(Sam(encoder, prompts, decoder, pixels, pixels), encoder)
+    sam: Sam = FusedSam(Sam(encoder, prompts.to("meta"), decoder.to("meta"), pixels, pixels), encoder)
     sam.mask_threshold, sam.image_format = shape.mask_threshold, shape.image_format
     return sam.eval()
 

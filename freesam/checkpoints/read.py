@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from segment_anything.modeling import Sam
 
 from freesam.checkpoints.architecture import empty_sam, encoder_size
 from freesam.checkpoints.foreign import refuse_foreign
@@ -15,6 +14,7 @@ from freesam.checkpoints.positions import fit_positions
 from freesam.checkpoints.sources import Source, locate
 from freesam.checkpoints.tensors import Tensors, read_tensors
 from freesam.errors import FreesamError
+from freesam.stock import Sam
 
 _BLOCK_MATRICES = (".attn.qkv.weight", ".attn.proj.weight", ".mlp.lin1.weight", ".mlp.lin2.weight")
 

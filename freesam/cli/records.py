@@ -2,12 +2,12 @@
 
 import numpy as np
 import torch
-from segment_anything.utils.amg import batched_mask_to_box, box_xyxy_to_xywh, calculate_stability_score
 
 from freesam.cli.prompts import Prompts
 from freesam.errors import FreesamError
 from freesam.io.masks import MaskRecord
 from freesam.predictor import SamPredictor
+from freesam.stock import amg
 
 
 def predict_records(predictor: SamPredictor, prompts: Prompts) -> list[MaskRecord]:
@@ -36,9 +36,9 @@ def _best(logits: np.ndarray, scores: np.ndarray, threshold: float, points: list
     return MaskRecord(
         segmentation=mask.numpy(),
         area=int(mask.sum()),
-        bbox=box_xyxy_to_xywh(batched_mask_to_box(mask)).tolist(),
+        bbox=amg.box_xyxy_to_xywh(amg.batched_mask_to_box(mask)).tolist(),
         point_coords=points,
         predicted_iou=float(scores.max()),
-        stability_score=float(calculate_stability_score(best, threshold, 1.0).nan_to_num()),
+        stability_score=float(amg.calculate_stability_score(best, threshold, 1.0).nan_to_num()),
         crop_box=[0, 0, mask.shape[1], mask.shape[0]],
     )

@@ -4,7 +4,6 @@ import warnings
 from typing import Any
 
 import torch
-from segment_anything.modeling import ImageEncoderViT, Sam
 from torch import Tensor, nn
 
 from freesam.errors import FallbackWarning, FreesamError
@@ -17,6 +16,7 @@ from freesam.layers.graph import CAPTURING, Graph, has_hooks
 from freesam.layers.linear import FloatLinear
 from freesam.layers.mlp import FusedMlp
 from freesam.models.sam_ends import FusedNeck, FusedPatchEmbed
+from freesam.stock import ImageEncoderViT, Sam
 
 WEIGHT_DTYPES = {"int8": torch.int8, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 PRECISIONS = tuple(WEIGHT_DTYPES)
@@ -90,8 +90,11 @@ class FusedImageEncoder(Layer, ImageEncoderViT):
                 )
             return self.cache["graph"](patches)
 
-    @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
+        # Not as a decorator, which would import torch's compiler at every start.
+        return (torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run)(x)
+
+    def _run(self, x: Tensor) -> Tensor:
         self._check(x)
         dtype = dispatch.activation_dtype(WEIGHT_DTYPES[self.precision], x.device)
         if len(x) == 0:

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from segment_anything.modeling import ImageEncoderViT, Sam
-from segment_anything.utils.transforms import ResizeLongestSide
 from torch import Tensor
 
 from freesam.kernels import dispatch, reference
@@ -13,6 +11,7 @@ from freesam.models.sam import WEIGHT_DTYPES, FusedImageEncoder, FusedSam, fuse_
 from freesam.models.sam_ends import FusedNeck, FusedPatchEmbed
 from freesam.quantize.calibrate import quantize_block
 from freesam.quantize.picture import drawn_picture
+from freesam.stock import ImageEncoderViT, ResizeLongestSide, Sam
 
 Progress = Callable[[int, int], None]
 """Is told how many blocks are done, and of how many."""

@@ -4,12 +4,12 @@ import copy
 from typing import Any
 
 import torch
-from segment_anything.modeling import ImageEncoderViT, Sam
 from torch import Tensor, nn
 
 from freesam.models.sam import FusedImageEncoder, FusedSam
 from freesam.models.vit.backbones import label
 from freesam.models.vit.read import is_customised
+from freesam.stock import ImageEncoderViT, Sam
 
 _TORCH_PARTS = ("Conv2d", "GELU", "LayerNorm", "Linear", "ModuleList", "Sequential")
 _SAM_PARTS = ("Attention", "Block", "ImageEncoderViT", "LayerNorm2d", "MLPBlock", "PatchEmbed")

@@ -1,0 +1,63 @@
+"""What a first mask imports, and that segment-anything is whole without the rest."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from segment_anything.utils.transforms import ResizeLongestSide
+from tiny import tiny_sam
+
+import freesam
+from freesam.quantize.convert import convert_sam
+
+SCRIPT = """
+import sys
+import numpy as np
+import freesam
+
+sam = freesam.load(sys.argv[1], device="cpu")
+predictor = freesam.SamPredictor(sam)
+image = np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8)
+predictor.set_image(image)
+predictor.predict([[30, 20]], [1])
+print([name for name in ("torchvision", "torch._dynamo") if name in sys.modules])
+assert not any(type(finder).__module__.startswith("freesam") for finder in sys.meta_path)
+
+import segment_anything
+generator = segment_anything.SamAutomaticMaskGenerator(
+    sam, points_per_side=2, pred_iou_thresh=0, stability_score_thresh=0, crop_n_layers=1
+)
+assert generator.generate(image) and "torchvision" in sys.modules
+"""
+
+
+def tiny():
+    return convert_sam(tiny_sam(), precision="int8", device=torch.device("cpu"))
+
+
+def test_a_first_mask_needs_neither_torchvision_nor_the_compiler(tmp_path):
+    freesam.save(tiny(), tmp_path / "tiny.safetensors")
+    command = [sys.executable, "-c", SCRIPT, tmp_path / "tiny.safetensors"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "[]\n"), result.stderr
+
+
+@pytest.mark.parametrize("shape", [(60, 90), (500, 333), (128, 128), (1, 100)])
+def test_the_resize_is_stocks_to_the_pixel(shape):
+    image = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)[..., ::-1]
+    ours = freesam.SamPredictor(tiny_sam()).transform
+    assert np.array_equal(ours.apply_image(image), ResizeLongestSide(128).apply_image(image))
+
+
+def test_torch_compile_steps_around_the_encoder():
+    encoder, x, graphs = tiny().image_encoder, torch.randn(1, 3, 128, 128), []
+
+    def backend(graph, inputs):
+        graphs.append([node.target for node in graph.graph.nodes if node.op.startswith("call")])
+        return graph
+
+    assert torch.equal(torch.compile(lambda x: encoder(x).relu(), backend=backend)(x), encoder(x).relu())
+    assert graphs == [["relu"]]
