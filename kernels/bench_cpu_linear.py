@@ -15,7 +15,8 @@ from contest import Row
 from torch import Tensor, nn
 
 from freesam.layers.linear import FloatLinear
-from freesam.quantize.recipe import Statistics, to_int8
+from freesam.quantize.recipe import to_int8
+from freesam.quantize.statistics import Statistics
 
 LAYERS = 10
 COLUMNS = ["case", "contender", "us", "gb_per_s", "max_error"]
@@ -28,9 +29,9 @@ def _torch_int8(layer: nn.Linear) -> nn.Module:
 
 
 def _freesam_int8(layer: nn.Linear) -> nn.Module:
-    return to_int8(
-        FloatLinear.of(layer), Statistics(torch.zeros(layer.in_features), torch.ones(layer.in_features))
-    )
+    seen = Statistics()
+    seen.add(torch.randn(256, layer.in_features))
+    return to_int8(FloatLinear.of(layer), seen)
 
 
 # How to make the layer, its input's dtype, and the bytes of one weight.

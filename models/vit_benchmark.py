@@ -19,11 +19,13 @@ import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import benchmark
 import routes
 import timm
 import torch
+from baselines import Encoder
 from benchmark import Result
 from torch import Tensor, nn
 
@@ -34,7 +36,7 @@ ROUTES = ("timm", *(f"freesam-{precision}" for precision in routes.PRECISIONS))
 
 def start_route(result: Result, stock: nn.Module, images: Tensor, reference: Tensor) -> nn.Module:
     start = time.perf_counter()
-    model = copy.deepcopy(stock).to(images.dtype)
+    model: Any = copy.deepcopy(stock).to(images.dtype)
     if result.route != "timm":
         freesam.optimize(model, result.route.removeprefix("freesam-"))
         if model.freesam_report.left:
@@ -51,7 +53,7 @@ def start_route(result: Result, stock: nn.Module, images: Tensor, reference: Ten
 
 
 def format_row(result: Result) -> str:
-    if result.failure:
+    if result.failure or result.ms is None:
         return f"| {result.route:<12} | FAILED: {result.failure}"
     return (
         f"| {result.route:<12} | {result.ms * result.batch:8.2f} | {result.speed or float('nan'):5.2f} "
@@ -63,7 +65,8 @@ def format_row(result: Result) -> str:
 def compare(name: str, stock: nn.Module, images: Tensor, names: list[str], rounds: int) -> list[Result]:
     """Measure the named routes on one batch. A route that fails does not stop the others."""
     reference = stock(images.float())
-    results, running = [Result(name, len(images), route) for route in names], []
+    results = [Result(name, len(images), route) for route in names]
+    running: list[tuple[Result, Encoder]] = []
     for result in results:
         with benchmark.recording_failure(result):
             running.append((result, start_route(result, stock, images, reference)))
@@ -94,7 +97,7 @@ def main() -> int:
         torch.cuda.set_device(args.device.index or 0)
     torch.manual_seed(0)
     with args.device:  # drawing ViT-L's weights takes seconds on a CPU
-        stock = timm.create_model(args.model, pretrained=False)
+        stock: Any = timm.create_model(args.model, pretrained=False)
     stock.to(args.device).eval()
     dtype = torch.float32 if args.device.type == "cpu" else torch.float16
     machine, results = routes.describe_machine(args.device), []

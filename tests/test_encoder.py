@@ -141,3 +141,27 @@ def test_a_hook_fires(recwarn):
 def test_bad_input_is_named(x, message):
     with pytest.raises(FreesamError, match=message):
         converted(device="cpu").image_encoder(x)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(("held", "given"), [("int8", "fp32"), ("fp32", "int8")])
+def test_a_state_dict_of_another_kind_is_refused_and_nothing_is_lost(held, given, strict):
+    sam = converted(held)
+    before = copy.deepcopy(sam.state_dict())
+    with pytest.raises(FreesamError, match=r"qkv\.weight is torch\.\w+ in the state dict"):
+        sam.load_state_dict(converted(given, seed=1).state_dict(), strict=strict)
+    torch.testing.assert_close(sam.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_changed_image_size_is_refused():
+    encoder = converted().image_encoder
+    encoder.img_size = 64
+    with pytest.raises(FreesamError, match="built for 128 pixels"):
+        encoder(images(1, 64))
+
+
+def test_the_neck_can_be_sliced():
+    x = torch.randn(1, 128, 8, 8)
+    assert torch.equal(
+        converted(device="cpu").image_encoder.neck[:2](x), tiny_sam().image_encoder.neck[:2](x)
+    )

@@ -1,10 +1,11 @@
 import pytest
 import segment_anything
 import torch
-from tiny import decisive_sam
+from tiny import decisive_sam, tiny_sam
 
 import freesam
 from freesam.loader import checkpoint_of, pick_device
+from freesam.quantize.convert import convert_sam
 
 
 @pytest.mark.parametrize(
@@ -59,3 +60,14 @@ def test_the_default_device_is_the_best_present(monkeypatch, cuda, mps, wanted):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     assert pick_device(None).type == wanted
+
+
+def test_a_converted_file_loads_under_another_default_dtype(tmp_path):
+    sam = convert_sam(tiny_sam(), precision="int8", device=torch.device("cpu"))
+    freesam.save(sam, tmp_path / "tiny.safetensors")
+    torch.set_default_dtype(torch.float16)
+    try:
+        loaded = freesam.load(tmp_path / "tiny.safetensors", device="cpu")
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(loaded.state_dict(), sam.state_dict(), atol=0, rtol=0)

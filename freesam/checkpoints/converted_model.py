@@ -184,6 +184,6 @@ def _linear(inputs: int, outputs: int, precision: str) -> Linear:
     dtype = WEIGHT_DTYPES[precision]
     if precision != "int8":
         return FloatLinear(torch.empty(outputs, inputs, dtype=dtype), torch.empty(outputs), dtype)
-    scales, shift, bias = (torch.empty(outputs) for _ in range(3))
-    smoothing = Smoothing(torch.empty(inputs), torch.empty(inputs))
+    scales, shift, bias = (torch.empty(outputs, dtype=torch.float32) for _ in range(3))
+    smoothing = Smoothing(*(torch.empty(inputs, dtype=torch.float32) for _ in range(2)))
     return Int8Linear(torch.empty(outputs, padded_width(inputs), dtype=dtype), scales, smoothing, shift, bias)

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from freesam.errors import FreesamError
 from freesam.kernels.operands import Norm
 
 T = TypeVar("T")
@@ -67,9 +68,19 @@ class Layer(nn.Module):
         with torch.inference_mode(False):
             return super()._apply(keep_dtype, recurse)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # Torch would cast float weights to int8, that is to zero. Look below too, before anything is copied.
+        for name, own in self.state_dict(prefix=prefix).items():
+            given = state_dict.get(name)
+            if isinstance(given, Tensor) and given.is_floating_point() != own.is_floating_point():
+                raise FreesamError(
+                    f"{name} is {given.dtype} in the state dict and {own.dtype} in the model: "
+                    "give the checkpoint to freesam.load, or load the weights before freesam.optimize"
+                )
         self.cache.clear()
-        super()._load_from_state_dict(*args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "cache": {}}

@@ -48,12 +48,18 @@ class FusedImageEncoder(Layer, ImageEncoderViT):
     ) -> None:
         super().__init__()
         self.img_size, self.precision = img_size, precision
+        self._built_for = img_size
         self.patch_embed = patch_embed
         self.pos_embed = None if pos_embed is None else frozen(pos_embed)
         self.blocks = nn.ModuleList(blocks)
         self.neck = neck
 
     def _check(self, x: Tensor) -> None:
+        if self.img_size != self._built_for:  # the position tables decide what attends to what
+            raise FreesamError(
+                f"this encoder is built for {self._built_for} pixels, and img_size is now {self.img_size}: "
+                "change the size on the float model, and give that to freesam.optimize"
+            )
         weight = self.patch_embed.proj.weight
         shape = (weight.shape[1], self.img_size, self.img_size)
         if x.shape[1:] != shape or not x.is_floating_point():

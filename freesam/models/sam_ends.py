@@ -1,5 +1,7 @@
 """The two ends of SAM's image encoder: the patch embedding and the neck. Their weights stay fp32."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -42,6 +44,10 @@ class FusedNeck(Layer, nn.Sequential):
     def __init__(self, *parts: nn.Module) -> None:
         super().__init__()
         self.extend(freeze(part) for part in parts)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """A slice is a plain Sequential of the parts."""
+        return nn.Sequential(*list(self)[index]) if isinstance(index, slice) else super().__getitem__(index)
 
     def _taps(self, index: int, dtype: torch.dtype) -> Tensor:
         weight = self.get_parameter(f"{index}.weight")

@@ -63,6 +63,7 @@ def become(encoder: Any, fused: FusedImageEncoder) -> None:
     """Turn the user's own object into the fused encoder: it may be the root, with no parent to swap it in."""
     encoder.__class__ = OptimizedImageEncoder
     encoder.cache, encoder.precision, encoder.pos_embed = {}, fused.precision, fused.pos_embed
+    encoder._built_for = fused._built_for
     encoder._modules.update(fused._modules)
 
 
