@@ -12,7 +12,10 @@ ROOT = Path(__file__).parents[1]
 def test_every_public_name_resolves_and_is_documented():
     manual = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     for name in freesam.__all__:
-        assert getattr(freesam, name).__name__ == name
+        if name == "sam_model_registry":  # a dict, as segment-anything's is
+            assert set(freesam.sam_model_registry) == {"default", "vit_b", "vit_l", "vit_h"}
+        else:
+            assert getattr(freesam, name).__name__ == name
         assert name in dir(freesam)
         assert f"## `{name}`" in manual
 
