@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import threading
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from segment_anything.utils.transforms import ResizeLongestSide
 from tiny import tiny_sam
 
 import freesam
+from freesam.kernels import ahead
 from freesam.quantize.convert import convert_sam
 
 SCRIPT = """
@@ -61,3 +64,27 @@ def test_torch_compile_steps_around_the_encoder():
 
     assert torch.equal(torch.compile(lambda x: encoder(x).relu(), backend=backend)(x), encoder(x).relu())
     assert graphs == [["relu"]]
+
+
+def test_kernels_are_compiled_once_each_on_other_threads_and_not_launched():
+    compiled, launched = [], []
+
+    class Kernel:
+        def run(self, x, *, grid, warmup, SIZE):
+            compiled.append((x.dtype, SIZE, warmup, threading.current_thread() is threading.main_thread()))
+            raise RuntimeError("the launch is left to report this")
+
+        def __getitem__(self, grid):
+            return lambda x, SIZE: launched.append(SIZE)
+
+    kernel, x = Kernel(), torch.zeros(1)
+
+    def function():
+        for argument, size in ((x, 1), (x, 1), (x, 2), (x.half(), 2)):
+            ahead.start(kernel, (1,), argument, SIZE=size)
+
+    ahead.compile_kernels(function, torch.device("cpu"))
+    expected = [(torch.float32, 1), (torch.float32, 2), (torch.float16, 2)]
+    assert Counter(compiled) == Counter((*variant, True, False) for variant in expected) and not launched
+    function()
+    assert launched == [1, 1, 2, 2]

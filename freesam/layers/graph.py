@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from freesam.kernels.ahead import compile_kernels
 from freesam.layers.base import Layer, stamp
 
 # Reentrant, so that a caller can hold it around "is there a graph yet?" and the capture itself.
@@ -41,7 +42,8 @@ class Graph:
         self._graph = torch.cuda.CUDAGraph()
         with CAPTURING, torch.cuda.device(example.device), torch.inference_mode(False), torch.no_grad():
             self._input = example.clone(memory_format=torch.contiguous_format)
-            function(self._input)  # compiles the kernels and fills the layers' caches
+            compile_kernels(lambda: function(self._input), example.device)
+            function(self._input)  # fills the layers' caches
             with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
                 self._output = function(self._input)
             self._idle = torch.cuda.Event()

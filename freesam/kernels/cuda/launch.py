@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from freesam.kernels.ahead import start
 from freesam.kernels.cuda import tiles
 
 
@@ -61,4 +62,4 @@ def launch(kernel: Any, grid: tuple[int, ...], tile: tiles.Tile, *arguments: Any
         return
     device = next(argument.device for argument in arguments if isinstance(argument, torch.Tensor))
     with on_device_of(device):
-        kernel[grid](*arguments, **constants, num_warps=tile.warps, num_stages=tile.stages)
+        start(kernel, grid, *arguments, **constants, num_warps=tile.warps, num_stages=tile.stages)

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from freesam.kernels.ahead import start
 from freesam.kernels.cuda.launch import on_device_of
 
 # A bulk copy's base and row pitch must be multiples of this many bytes.
@@ -150,4 +151,4 @@ def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any
 ) -> None:
     with on_device_of(device):
-        kernel[grid](*arguments, **{"num_warps": 4} | constants, launch_pdl=True)
+        start(kernel, grid, *arguments, **{"num_warps": 4} | constants, launch_pdl=True)

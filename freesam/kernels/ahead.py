@@ -1,0 +1,48 @@
+"""Compiling a function's Triton kernels side by side. Left to their first launches, they take turns."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+
+_noted: ContextVar[dict[Hashable, Callable[[], Any]] | None] = ContextVar("freesam_noted", default=None)
+
+
+def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """Launch a kernel; inside `compile_kernels`, only note it."""
+    noted = _noted.get()
+    if noted is None:
+        kernel[grid](*arguments, **constants)
+        return
+    # A guess at what Triton specializes on. A variant that it misses compiles at its own first launch.
+    kinds = [getattr(argument, "dtype", type(argument)) for argument in arguments]
+    key = id(kernel), repr(kinds), repr(constants)
+    noted.setdefault(key, partial(kernel.run, *arguments, grid=grid, warmup=True, **constants))
+
+
+def compile_kernels(function: Callable[[], object], device: torch.device) -> None:
+    """Call `function` with its kernels left out, so that it must keep none of their results, and compile
+    them on several threads. Most of that work is in LLVM, ptxas and the C compiler, outside the GIL."""
+    noted: dict[Hashable, Callable[[], Any]] = {}
+    token = _noted.set(noted)
+    try:
+        function()
+    finally:
+        _noted.reset(token)
+
+    def build(compile_one: Callable[[], Any]) -> None:
+        # A kernel that fails here is compiled again by its launch, which raises if it fails there too.
+        with contextlib.suppress(Exception), torch.cuda.device(device if device.type == "cuda" else -1):
+            _ = compile_one().run  # builds the launcher
+
+    with contextlib.suppress(ImportError, AttributeError):
+        # Triton hashes its own library, of some 400 MB, once: here, or else in every thread.
+        importlib.import_module("triton.runtime.cache").triton_key()
+    with ThreadPoolExecutor(os.cpu_count(), "freesam-compile") as pool:
+        pool.map(build, noted.values())
