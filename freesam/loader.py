@@ -15,6 +15,7 @@ from freesam.checkpoints.read import read_sam
 from freesam.checkpoints.sources import Source, locate
 from freesam.errors import FreesamError
 from freesam.io.files import require_writable
+from freesam.kernels import dispatch
 from freesam.models.sam import PRECISIONS
 from freesam.quantize.convert import convert_sam
 from freesam.stock import Sam
@@ -36,6 +37,7 @@ def load(
     target = pick_device(device)
     origin = Origin.of(source, locate(source))
     if is_converted(origin.path):
+        dispatch.prepare(target)
         return _load_converted(origin.path, precision, target)
     origin.calibration = _calibration(precision)
     if precision == "int8" and cache_folder() is not None:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 
+_hashing = threading.Lock()
 _noted: ContextVar[dict[Hashable, Callable[[], Any]] | None] = ContextVar("freesam_noted", default=None)
 
 
@@ -24,6 +26,12 @@ def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any)
     kinds = [getattr(argument, "dtype", type(argument)) for argument in arguments]
     key = id(kernel), repr(kinds), repr(constants)
     noted.setdefault(key, partial(kernel.run, *arguments, grid=grid, warmup=True, **constants))
+
+
+def hash_triton() -> None:
+    """Have Triton hash its own library, of some 400 MB, as it does once before it looks into its cache."""
+    with _hashing, contextlib.suppress(ImportError, AttributeError):
+        importlib.import_module("triton.runtime.cache").triton_key()
 
 
 def compile_kernels(function: Callable[[], object], device: torch.device) -> None:
@@ -41,8 +49,6 @@ def compile_kernels(function: Callable[[], object], device: torch.device) -> Non
         with contextlib.suppress(Exception), torch.cuda.device(device if device.type == "cuda" else -1):
             _ = compile_one().run  # builds the launcher
 
-    with contextlib.suppress(ImportError, AttributeError):
-        # Triton hashes its own library, of some 400 MB, once: here, or else in every thread.
-        importlib.import_module("triton.runtime.cache").triton_key()
+    hash_triton()  # or else every thread would
     with ThreadPoolExecutor(os.cpu_count(), "freesam-compile") as pool:
         pool.map(build, noted.values())

@@ -5,6 +5,8 @@ import functools
 import importlib
 import os
 import shutil
+import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -13,7 +15,7 @@ from types import ModuleType
 import torch
 
 from freesam.errors import FallbackWarning, first_line
-from freesam.kernels import reference
+from freesam.kernels import ahead, reference
 
 # Gluon is experimental and changes between releases. These compile the Hopper kernels.
 _GLUON_VERSIONS = ("3.6.", "3.7.", "3.8.")
@@ -65,6 +67,22 @@ def _choose(device: torch.device) -> ModuleType:
 def backend(device: torch.device) -> ModuleType:
     """The kernels for tensors on `device`. Warns, once, if they are the slow ones."""
     return _forced.get() or _choose(device)
+
+
+def part(name: str, device: torch.device) -> ModuleType:
+    """The back end's kernels for a step around the encoder: `resize`, `decoder` or `masks`."""
+    return importlib.import_module(f"{backend(device).__name__.removesuffix('.hopper')}.{name}")
+
+
+def prepare(device: torch.device) -> None:
+    """Start to import Triton on another thread, which takes as long as reading a model's weights does."""
+
+    def work() -> None:
+        if obstacle(device) is None:
+            ahead.hash_triton()
+
+    if device.type == "cuda" and "triton" not in sys.modules:
+        threading.Thread(target=work, name="freesam-prepare").start()
 
 
 @contextlib.contextmanager
