@@ -48,7 +48,7 @@ class _Finder:
 _finder = _Finder()
 sys.meta_path.insert(0, _finder)
 try:
-    from segment_anything import SamPredictor, sam_model_registry
+    from segment_anything import SamAutomaticMaskGenerator, SamPredictor, sam_model_registry
     from segment_anything.modeling import ImageEncoderViT, MaskDecoder, PromptEncoder, Sam, TwoWayTransformer
     from segment_anything.modeling.common import LayerNorm2d
     from segment_anything.utils import amg
@@ -63,6 +63,7 @@ __all__ = [
     "PromptEncoder",
     "ResizeLongestSide",
     "Sam",
+    "SamAutomaticMaskGenerator",
     "SamPredictor",
     "TwoWayTransformer",
     "amg",
