@@ -1,0 +1,164 @@
+"""Copies between NumPy arrays and a device, through a bounded amount of pinned memory.
+
+Only pinned memory is copied at the bus's speed and without stopping the host. Every copy is queued on the
+current stream of the GPU concerned.
+"""
+
+import functools
+import math
+import threading
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_MIB = 1 << 20
+_SMALL = 1 << 16  # the driver sends this much from any memory without waiting for the stream
+_PIECE = 16 * _MIB  # of an upload
+
+
+@dataclass(eq=False)
+class _Block:
+    memory: Tensor
+    copied: torch.cuda.Event | None = None  # the end of the last copy into it or out of it
+
+
+def _pin(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+class _Pool:
+    """At most `limit` bytes from torch's pinned allocator, which rounds to powers of two and frees nothing.
+
+    The blocks stay here once taken: handed back to torch, they could not be counted.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._held: defaultdict[int, int] = defaultdict(int)  # bytes, by the size of the block
+        self._idle: defaultdict[int, list[_Block]] = defaultdict(list)
+        self._lock = threading.Lock()
+
+    def lend(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, _Block] | None:
+        """An array whose block comes back when its last view dies, or None if there is no room."""
+        size = math.prod(shape) * dtype.itemsize
+        with self._lock:
+            block = self._take(1 << (max(size, 4096) - 1).bit_length())
+            if block is None:
+                return None
+            idle = self._idle[block.memory.numel()]
+        owner = block.memory.numpy()  # NumPy makes this the base of every view, and of their views
+        weakref.finalize(owner, idle.append, block)  # no lock: the collector may run it under ours
+        return np.ndarray(shape, dtype, owner), block
+
+    def _take(self, size: int) -> _Block | None:
+        if block := self._reuse(size):
+            return block
+        # One size gets half at most, so that a program that keeps its results leaves room for other sizes.
+        if self._held[size] + size <= self._limit // 2 and sum(self._held.values()) + size <= self._limit:
+            try:
+                block = _Block(_pin(size))
+            except RuntimeError:  # the system's own limit
+                self._limit = sum(self._held.values())
+            else:
+                self._held[size] += size
+                return block
+        larger = (self._reuse(other) for other in sorted(self._idle) if size < other <= 8 * size)
+        return next(filter(None, larger), None)
+
+    def _reuse(self, size: int) -> _Block | None:
+        idle = self._idle[size]
+        for index in reversed(range(len(idle))):  # the latest may still be in the CPU's cache
+            copied = idle[index].copied
+            if copied is None or copied.query():
+                return idle.pop(index)
+        return None
+
+
+_results = _Pool(256 * _MIB)  # held for as long as the caller likes
+_transit = _Pool(128 * _MIB)  # held during a copy
+
+
+def _mark(device: torch.device) -> torch.cuda.Event:
+    event = torch.cuda.Event()
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+
+
+def to_device(array: np.ndarray, device: torch.device | str) -> Tensor:
+    """A contiguous copy of an array of any strides. The array may be overwritten as soon as this returns."""
+    device = torch.device(device)
+    if device.type != "cuda" or array.nbytes <= _SMALL:
+        # The private copy is never pinned, as the caller's array may be, so it is read before `to` returns.
+        return torch.from_numpy(array.copy()).to(device, non_blocking=device.type == "cuda")
+    dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+    out = torch.empty(array.shape, dtype=dtype, device=device)
+    _upload(array, out)
+    return out
+
+
+def _upload(array: np.ndarray, out: Tensor) -> None:
+    if array.nbytes > _PIECE:
+        rows = _PIECE // array[0].nbytes
+        for first in range(0, len(array), rows or 1):
+            piece = slice(first, first + rows) if rows else first
+            _upload(array[piece], out[piece])
+    elif loan := _transit.lend(array.shape, array.dtype):
+        staged, block = loan
+        np.copyto(staged, array)
+        out.copy_(torch.from_numpy(staged), non_blocking=True)
+        block.copied = _mark(out.device)
+    else:
+        out.copy_(torch.from_numpy(array.copy()), non_blocking=True)
+
+
+class Download:
+    """Starts to copy tensors to the host. Later work on the same stream may overwrite or free them."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._arrays: list[np.ndarray] = []
+        self._staged: list[int] = []  # the arrays that have to leave their blocks
+        self._lock = threading.Lock()
+        blocks = [(tensor.device, self._start(tensor.detach())) for tensor in tensors]
+        self._events = {device: _mark(device) for device in {device for device, block in blocks if block}}
+        for device, block in blocks:
+            if block:
+                block.copied = self._events[device]
+
+    def _start(self, tensor: Tensor) -> _Block | None:
+        loan = None
+        if tensor.is_cuda and tensor.numel():
+            layout = tuple(tensor.shape), _numpy_dtype(tensor.dtype)
+            loan = _results.lend(*layout)
+            if loan is None and (loan := _transit.lend(*layout)):
+                self._staged.append(len(self._arrays))
+        if loan is None:
+            self._arrays.append(tensor.contiguous().cpu().numpy())
+            return None
+        array, block = loan
+        torch.from_numpy(array).copy_(tensor, non_blocking=True)
+        self._arrays.append(array)
+        return block
+
+    def wait(self) -> list[np.ndarray]:
+        """The arrays, as from `to_numpy`. Any thread may ask, and waits for nothing queued after them."""
+        for event in self._events.values():
+            event.synchronize()
+        with self._lock:
+            while self._staged:
+                index = self._staged.pop()
+                self._arrays[index] = self._arrays[index].copy()
+            return list(self._arrays)
+
+
+def to_numpy(*tensors: Tensor) -> list[np.ndarray]:
+    """Writable C-contiguous arrays that no later call overwrites. A contiguous CPU tensor is not copied."""
+    return Download(*tensors).wait()
