@@ -1,0 +1,47 @@
+"""Where low-resolution logits lie in a picture, and where a mask's runs begin and end."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from freesam.errors import FreesamError
+
+
+class Frame(NamedTuple):
+    """As `Sam.postprocess_masks`: bilinear to side x side, a crop to input_size, then bilinear to size."""
+
+    side: int
+    input_size: tuple[int, int]  # height, width
+    size: tuple[int, int]
+
+
+class Place(NamedTuple):
+    """A mask's corner in a larger image, and that image's height."""
+
+    top: int
+    left: int
+    height: int
+
+
+def require_three_taps(logits: Tensor, frame: Frame) -> None:
+    """Refuse sizes at which a pixel is not a weighted sum of 3 x 3 adjacent logits."""
+    if logits.ndim != 3 or not (3 <= logits.shape[1] <= frame.side and 3 <= logits.shape[2] <= frame.side):
+        raise FreesamError(f"logits must be M x h x w, 3 to {frame.side} a side, not {list(logits.shape)}")
+    if min(frame.size) < 1 or min(frame.input_size) < 1:
+        raise FreesamError(f"masks cannot go from {tuple(frame.input_size)} to {tuple(frame.size)} pixels")
+
+
+def sure_bounds(low: float, high: float) -> tuple[float, float]:
+    """Logits under the first bound give pixels under `low`, and over the second over `high`, in spite of
+    rounding."""
+    return low - 1e-5 * abs(low) - 1e-30, high + 1e-5 * abs(high) + 1e-30
+
+
+def column_edges(mask: np.ndarray, place: Place) -> np.ndarray:
+    """The edges of an H x W bool mask, as `reference.masks.edges` defines them."""
+    height, width = mask.shape
+    padded = np.zeros((width, height + 2), bool)
+    padded[:, 1:-1] = mask.T
+    column, row = np.divmod(np.flatnonzero(padded[:, 1:] != padded[:, :-1]), height + 1)
+    return (column + place.left) * place.height + row + place.top

@@ -1,0 +1,64 @@
+"""From low-resolution logits [M, h, w] to masks, their measures and their runs."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from freesam.kernels.mask_frame import Frame, Place
+
+_PIXELS = 1 << 24  # enlarged at a time
+
+
+def _pieces(logits: Tensor, frame: Frame) -> Iterator[Tensor]:
+    """The enlarged logits, a few masks at a time."""
+    count = max(1, _PIXELS // max(frame.side**2, frame.size[0] * frame.size[1]))
+    height, width = frame.input_size
+    for piece in logits.float().split(count):
+        square = F.interpolate(piece[:, None], (frame.side, frame.side), mode="bilinear")
+        yield F.interpolate(square[..., :height, :width], tuple(frame.size), mode="bilinear")[:, 0]
+
+
+def enlarge(logits: Tensor, frame: Frame, threshold: float | None) -> Tensor:
+    """[M, H, W]: bool, true above `threshold`, or with None the fp32 logits."""
+    return torch.cat([piece if threshold is None else piece > threshold for piece in _pieces(logits, frame)])
+
+
+def _ends(used: Tensor) -> tuple[Tensor, Tensor]:
+    """The first and last true index in each row of [M, N], or zeros."""
+    first, last = used.int().argmax(1), used.shape[1] - 1 - used.flip(1).int().argmax(1)
+    return first, last * used.any(1)
+
+
+def measure(logits: Tensor, frame: Frame, threshold: float, offset: float) -> Tensor:
+    """int64 [M, 7]: how many pixels are above threshold + offset, threshold and threshold - offset, then the
+    least and greatest X and Y above threshold as X0, Y0, X1, Y1, which are zeros if there is no such pixel."""
+    rows = []
+    for piece in _pieces(logits, frame):
+        areas = [(piece > level).sum((1, 2)) for level in (threshold + offset, threshold, threshold - offset)]
+        mask = piece > threshold
+        (left, right), (top, bottom) = _ends(mask.any(1)), _ends(mask.any(2))
+        rows.append(torch.stack([*areas, left, top, right, bottom], 1))
+    return torch.cat(rows)
+
+
+def edges(
+    logits: Tensor, frame: Frame, threshold: float, place: Place, capacity: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Where the masks' runs begin and end: int64 [N] for one mask after another, and how many each has [M].
+
+    An edge is X * place.height + Y in the larger image. A run lies within one column and ends one past its
+    last pixel, so a run that goes on in the next column leaves two equal edges.
+    capacity: N, so that a GPU need not be waited for. Edges past it are dropped, and slots past the last
+        edge hold anything. The counts are always whole: if their sum is more, call again.
+    """
+    found, counts = [], []
+    for piece in _pieces(logits, frame):
+        columns = F.pad(piece.mT > threshold, (1, 1))
+        changes = columns[..., 1:] != columns[..., :-1]
+        _, x, y = changes.nonzero().unbind(1)
+        found.append((x + place.left) * place.height + y + place.top)
+        counts.append(changes.sum((1, 2)))
+    joined = torch.cat(found)
+    return joined if capacity is None else F.pad(joined, (0, capacity - len(joined))), torch.cat(counts)
