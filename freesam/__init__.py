@@ -4,46 +4,76 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from freesam import automatic_mask_generator as automatic_mask_generator
+    from freesam import modeling as modeling
+    from freesam import predictor as predictor
+    from freesam import utils as utils
     from freesam.accuracy import CheckReport, check
+    from freesam.automatic import SamAutomaticMaskGenerator
+    from freesam.embeddings import load_embedding, save_embedding
     from freesam.errors import FreesamError
     from freesam.io.images import read_image
     from freesam.loader import load, save
     from freesam.models.graph_pass.rewrite import fuse_attention
     from freesam.optimization import optimize
     from freesam.predictor import SamPredictor
-    from freesam.registry import sam_model_registry
+    from freesam.registry import (
+        build_sam,
+        build_sam_vit_b,
+        build_sam_vit_h,
+        build_sam_vit_l,
+        sam_model_registry,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
     "CheckReport",
     "FreesamError",
+    "SamAutomaticMaskGenerator",
     "SamPredictor",
+    "build_sam",
+    "build_sam_vit_b",
+    "build_sam_vit_h",
+    "build_sam_vit_l",
     "check",
     "fuse_attention",
     "load",
+    "load_embedding",
     "optimize",
     "read_image",
     "sam_model_registry",
     "save",
+    "save_embedding",
 ]
 
 # Names are imported on first use (PEP 562): torch takes seconds, and `freesam --help` should not.
 _HOMES = {
     "CheckReport": "freesam.accuracy",
     "FreesamError": "freesam.errors",
+    "SamAutomaticMaskGenerator": "freesam.automatic",
     "SamPredictor": "freesam.predictor",
+    "build_sam": "freesam.registry",
+    "build_sam_vit_b": "freesam.registry",
+    "build_sam_vit_h": "freesam.registry",
+    "build_sam_vit_l": "freesam.registry",
     "check": "freesam.accuracy",
     "fuse_attention": "freesam.models.graph_pass.rewrite",
     "load": "freesam.loader",
+    "load_embedding": "freesam.embeddings",
     "optimize": "freesam.optimization",
     "read_image": "freesam.io.images",
     "sam_model_registry": "freesam.registry",
     "save": "freesam.loader",
+    "save_embedding": "freesam.embeddings",
 }
+# `import segment_anything` is enough to reach its modules, so the same goes for their mirrors.
+_MIRRORS = ("automatic_mask_generator", "modeling", "predictor", "utils")
 
 if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt name
 
     def __getattr__(name: str) -> object:
+        if name in _MIRRORS:
+            return import_module(f"freesam.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'freesam' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(_HOMES[name]), name)
@@ -51,4 +81,4 @@ if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt na
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_MIRRORS})

@@ -12,8 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from freesam.errors import FreesamError
+from freesam.layers.attention import FusedRelAttention
 from freesam.layers.base import Layer
+from freesam.layers.block import FusedBlock
+from freesam.layers.linear import FloatLinear
+from freesam.layers.mlp import FusedMlp
 from freesam.loader import require_precision
+from freesam.models.sam import FusedImageEncoder
+from freesam.models.sam_ends import FusedNeck, FusedPatchEmbed
 from freesam.models.vit import whole_sam
 from freesam.models.vit.backbones import Backbone, find_backbones
 from freesam.models.vit.blocks import OptimizedBlock, refuse_attentions
@@ -22,11 +28,17 @@ from freesam.models.vit.stack import OptimizedStack
 from freesam.quantize.convert import convert_encoder
 from freesam.quantize.vit_blocks import convert_blocks
 from freesam.quantize.vit_inputs import drawn_images, first_tokens
+from freesam.stock import LayerNorm2d
 
 M = TypeVar("M", bound=nn.Module)
 
 _log = logging.getLogger("freesam")
 _KNOWN = "it knows segment-anything's encoder, timm's ViT and samvit, and transformers' ViT, DINOv2 and SAM"
+
+_FP32_PARTS = (
+    *(FusedPatchEmbed, FusedBlock, FusedRelAttention, FusedMlp, FloatLinear, FusedNeck),
+    *(LayerNorm2d, nn.Conv2d, nn.LayerNorm, nn.ModuleList),
+)
 
 
 @dataclass
@@ -66,20 +78,39 @@ def _swap_blocks(backbone: Backbone, blocks: dict[str, OptimizedBlock]) -> None:
         module.register_forward_pre_hook(refuse_attentions, with_kwargs=True)
 
 
+def _is_our_fp32_encoder(module: nn.Module) -> bool:
+    """Whether this is an unaltered fp32 encoder from `load` or the registry: its weights are still whole."""
+    return (
+        isinstance(module, FusedImageEncoder)
+        and module.precision == "fp32"
+        and all(
+            type(part) in _FP32_PARTS and not is_customised(part)
+            for child in module.children()
+            for part in child.modules()
+        )
+    )
+
+
 def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) -> Callable[[], None] | None:
     """Build the backbone's new modules and enter them in the report. Gives the step that puts them in."""
     module, precision = backbone.module, report.precision
     names = {name: _join(backbone.name, backbone.stack, name) for name in backbone.blocks._modules}
-    if all(isinstance(block, Layer) for block in backbone.blocks):
+    ours = precision != "fp32" and _is_our_fp32_encoder(module)
+    if not ours and all(isinstance(block, Layer) for block in backbone.blocks):
         report.left.update(dict.fromkeys(names.values(), "it is optimized already"))
         return None
     if any(parameter.is_meta for parameter in module.parameters()):
         raise FreesamError("the model has weights on the meta device: load them before freesam.optimize")
     if images is None:
         images = drawn_images(backbone)
-    tokens = first_tokens(backbone, images)
-    if whole_sam.is_as_released(module):
-        device = tokens.device
+    if ours and images.shape[1:] != (shape := backbone.image_shape()):
+        raise FreesamError(
+            f"the encoder takes calibration images of {list(shape)}, not {list(images.shape[1:])}"
+        )
+    # In our own encoder, the hook that takes the tokens would turn the CUDA graph off and warn of it.
+    tokens = None if ours else first_tokens(backbone, images)
+    if tokens is None or whole_sam.is_as_released(module):
+        device = module.pos_embed.device
         fused = convert_encoder(
             whole_sam.expendable(module), images.to(device), precision=precision, device=device
         )
@@ -108,6 +139,7 @@ def optimize(model: M, precision: str = "int8", *, calibration: Tensor | None = 
     precision: `int8`, `fp16`, `bf16` or `fp32`. The model still takes and gives the dtypes that it did.
     calibration: normalised images [B, C, H, W] for int8 to calibrate on, in place of the built-in picture.
 
+    An fp32 Sam from `load` or the registry is converted too.
     The model comes back in eval mode, with `model.freesam_report` saying what was swapped and what was left.
     If there is nothing to swap, or anything else goes wrong, it is left as it was.
     """

@@ -1,7 +1,6 @@
-"""`sam_model_registry`: segment-anything's way to build a model, giving freesam's."""
+"""`sam_model_registry` and `build_sam*`: segment-anything's ways to build a model, giving freesam's."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -46,7 +45,29 @@ def _build(name: str, checkpoint: Source | None = None) -> Sam:
     return sam
 
 
+def build_sam_vit_b(checkpoint: Source | None = None) -> Sam:
+    """ViT-B on the CPU: int8 from a checkpoint, or else untrained and fp32."""
+    return _build("vit_b", checkpoint)
+
+
+def build_sam_vit_l(checkpoint: Source | None = None) -> Sam:
+    """ViT-L on the CPU: int8 from a checkpoint, or else untrained and fp32."""
+    return _build("vit_l", checkpoint)
+
+
+def build_sam_vit_h(checkpoint: Source | None = None) -> Sam:
+    """ViT-H on the CPU: int8 from a checkpoint, or else untrained and fp32."""
+    return _build("vit_h", checkpoint)
+
+
+def build_sam(checkpoint: Source | None = None) -> Sam:
+    """segment-anything's default model, ViT-H."""
+    return build_sam_vit_h(checkpoint)
+
+
 sam_model_registry: dict[str, Callable[..., Sam]] = {
-    "default": partial(_build, "vit_h"),
-    **{name: partial(_build, name) for name in _SIZES},
+    "default": build_sam_vit_h,
+    "vit_h": build_sam_vit_h,
+    "vit_l": build_sam_vit_l,
+    "vit_b": build_sam_vit_b,
 }

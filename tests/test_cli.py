@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,48 @@ def after_conversion(monkeypatch, action):
     monkeypatch.setattr(freesam.loader, "convert_sam", convert_and_act)
 
 
+def generator_with(monkeypatch, **settings):
+    """Other defaults for the mask generator: the whole grid of points would take seconds."""
+    generator = partial(freesam.SamAutomaticMaskGenerator, **settings)
+    monkeypatch.setattr("freesam.automatic.SamAutomaticMaskGenerator", generator)
+    return generator
+
+
+def test_no_prompt_finds_every_object(monkeypatch):
+    generator = generator_with(monkeypatch, points_per_side=2, box_nms_thresh=1.0)
+    result = run(f"segment a.jpg -o out {TINY}")
+    records = generator(freesam.load("tiny.pth", device="cpu")).generate(freesam.read_image("a.jpg"))
+    assert (result.exit_code, result.stdout) == (0, f"a.jpg: {len(records)} masks in {Path('out/a')}\n")
+    assert len(records) > 1
+    for record, row in zip(records, metadata("out/a"), strict=True):
+        np.testing.assert_array_equal(mask(f"out/a/{row['id']}.png"), record["segmentation"])
+        assert [float(row["point_input_x"]), float(row["point_input_y"])] == record["point_coords"][0]
+    assert freesam.read_image("out/a/overlay.jpg").shape == (400, 600, 3)
+
+
+def test_finding_no_object_is_a_success(monkeypatch):
+    generator_with(monkeypatch, points_per_side=2, pred_iou_thresh=99)
+    result = run(f"segment a.jpg -o out {TINY}")
+    assert (result.exit_code, metadata("out/a")) == (0, [])
+
+
+def test_embed_skips_bad_images_and_replaces_no_model():
+    Image.new("RGB", (30, 20)).save("a.png")
+    shutil.copy("a.png", "model.png")
+    predictor = freesam.SamPredictor(freesam.load("tiny.pth", device="cpu"))
+    Path("out").mkdir()
+    freesam.save(predictor.model, "out/model.safetensors")
+    result = run(f"embed text.jpg a.jpg model.png a.png -o out {TINY}")
+    assert (result.exit_code, len(result.stdout.splitlines())) == (1, 2)
+    assert [line.split(": ")[2] for line in result.stderr.splitlines()] == ["text.jpg", "model.png"]
+    stored = freesam.SamPredictor(freesam.load("out/model.safetensors", device="cpu"))
+    for image, name in [("a.jpg", "a"), ("a.png", "a-2")]:
+        predictor.set_image(image)
+        freesam.load_embedding(stored, f"out/{name}.safetensors")
+        assert torch.equal(stored.features, predictor.features)
+        assert stored.original_size == predictor.original_size
+
+
 def test_each_box_gives_a_mask_and_so_do_the_points():
     result = run(f"segment a.jpg -o out --box 9,9,99,99 --box -5,0,700,50 --point 5,6,0 --point 70,80 {TINY}")
     assert (result.exit_code, result.stdout) == (0, f"a.jpg: 3 masks in {Path('out/a')}\n")
@@ -101,7 +144,11 @@ def test_bad_images_are_skipped_and_equal_stems_kept_apart():
         ("segment a.jpg -o out --point 1,1 --precision int4", 2, "unknown precision"),
         ("segment a.jpg -o out --point 1,1 --device gpu", 2, "unknown device"),
         ("segment a.jpg -o text.jpg/out --point 1,1", 2, "text.jpg is not a writable folder"),
-        ("segment a.jpg -o out", 2, "say what to segment"),
+        ("segment text.jpg -o out", 1, "text.jpg: not an image"),
+        ("embed text.jpg -o out", 1, "text.jpg: not an image"),
+        ("embed a.jpg -o text.jpg", 2, "text.jpg is not a writable folder"),
+        ("embed a.jpg -o out --model vit_x", 2, "unknown model 'vit_x'"),
+        ("embed a.jpg -o out --precision int4", 2, "unknown precision"),
         ("segment a.jpg -o out --point 1,nan", 2, "--point takes X,Y"),
         ("segment a.jpg -o out --point 1,1,2", 2, "--point takes X,Y"),
         ("segment a.jpg -o out --point 1,1,0", 2, "must have label 1"),
@@ -126,9 +173,11 @@ def test_a_file_that_is_no_checkpoint_gives_one_line():
     assert result.exit_code == 1 and "neither a safetensors nor a PyTorch file" in error
 
 
-def test_a_model_that_gives_nan_writes_no_masks(monkeypatch):
+@pytest.mark.parametrize("prompt", ["--point 1,1", ""])
+def test_a_model_that_gives_nan_writes_no_masks(monkeypatch, prompt):
+    generator_with(monkeypatch, points_per_side=2)
     after_conversion(monkeypatch, lambda sam: sam.mask_decoder.mask_tokens.weight.data.fill_(torch.nan))
-    result = run(f"segment a.jpg -o out --point 1,1 {TINY}")
+    result = run(f"segment a.jpg -o out {prompt} {TINY}")
     assert result.exit_code == 1 and "NaN" in result.stderr
     assert not Path("out").exists()
 

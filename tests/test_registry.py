@@ -5,6 +5,7 @@ from tiny import tiny_sam
 
 import freesam
 from freesam import FreesamError, sam_model_registry
+from freesam.checkpoints.read import read_sam
 
 
 def write(path, depth):
@@ -55,3 +56,34 @@ def test_without_a_checkpoint_float_weights_can_be_loaded(monkeypatch):
     torch.testing.assert_close(embed(sam), embed(tiny_sam()), rtol=0, atol=1e-4)
     sam.load_state_dict(trained.state_dict())
     torch.testing.assert_close(embed(sam), embed(trained), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("suffix", "depth"), [("", 32), ("_vit_h", 32), ("_vit_l", 24), ("_vit_b", 12)])
+def test_each_builder_asks_for_its_size(tmp_path, monkeypatch, suffix, depth):
+    monkeypatch.setattr("freesam.registry.load", lambda path, device: read_sam(path))
+    sam = getattr(freesam, f"build_sam{suffix}")(write(tmp_path / "sam.pth", depth))
+    assert len(sam.image_encoder.blocks) == depth
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_optimize_turns_the_loaded_float_model_into_int8(tmp_path, monkeypatch, device):
+    monkeypatch.setitem(segment_anything.sam_model_registry, "vit_b", tiny_sam)
+    sam, trained = sam_model_registry["vit_b"](), tiny_sam(seed=1)
+    sam.load_state_dict(trained.state_dict())
+    encoder = sam.to(device).image_encoder
+    with pytest.raises(FreesamError, match=r"calibration images of \[3, 128, 128\]"):
+        freesam.optimize(sam, calibration=torch.zeros(1, 3, 64, 64))
+    assert freesam.optimize(sam) is sam and sam.image_encoder is encoder
+    assert (encoder.precision, encoder.blocks[0].attn.qkv.weight.dtype) == ("int8", torch.int8)
+    assert {tensor.device.type for tensor in sam.state_dict().values()} == {device}
+    assert (embed(sam.cpu()) - embed(trained)).norm() / embed(trained).norm() < 0.03
+    freesam.save(sam, tmp_path / "fast.safetensors")
+    assert torch.equal(embed(freesam.load(tmp_path / "fast.safetensors", device="cpu")), embed(sam))
+
+
+def test_optimize_leaves_a_hooked_float_model(tiny_checkpoint):
+    sam = freesam.load(tiny_checkpoint, device="cpu", precision="fp32")
+    sam.image_encoder.blocks[0].register_forward_hook(lambda *args: None)
+    with pytest.raises(FreesamError, match="nothing to swap"):
+        freesam.optimize(sam)
+    assert sam.image_encoder.precision == "fp32"

@@ -14,6 +14,7 @@ from freesam.checkpoints.positions import fit_positions
 from freesam.checkpoints.sources import Source, locate
 from freesam.checkpoints.tensors import Tensors, read_tensors
 from freesam.errors import FreesamError
+from freesam.io.embeddings import is_embedding
 from freesam.stock import Sam
 
 _BLOCK_MATRICES = (".attn.qkv.weight", ".attn.proj.weight", ".mlp.lin1.weight", ".mlp.lin2.weight")
@@ -55,6 +56,8 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def _named_tensors(path: Path) -> Tensors:
+    if is_embedding(path):
+        raise FreesamError("this is an image's embedding, not a model: give it to freesam.load_embedding")
     tensors = read_tensors(path)
     refuse_foreign(tensors)
     return to_stock_names(tensors)

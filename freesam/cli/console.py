@@ -16,6 +16,7 @@ ModelOption = Annotated[
     str,
     typer.Option(metavar="SOURCE", help="vit_b, vit_l, vit_h, a Hugging Face id, a folder or a checkpoint."),
 ]
+PrecisionOption = Annotated[str, typer.Option(metavar="P", help="int8, fp16, bf16 or fp32.")]
 DeviceOption = Annotated[
     str | None, typer.Option(metavar="D", help="cpu, cuda, cuda:N or mps. By default the best one present.")
 ]

@@ -19,8 +19,6 @@ class Prompts:
 
     @classmethod
     def parse(cls, points: list[str], boxes: list[str]) -> "Prompts":
-        if not points and not boxes:
-            raise FreesamError("say what to segment, with --point X,Y or --box X0,Y0,X1,Y1")
         prompts = cls([_point(text) for text in points], [_box(text) for text in boxes])
         if points and not any(label for _, _, label in prompts.points):
             raise FreesamError("the points make a mask of their own, so one --point must have label 1")

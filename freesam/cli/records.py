@@ -1,5 +1,7 @@
 """From the command line's prompts to mask records."""
 
+from typing import cast
+
 import numpy as np
 import torch
 
@@ -25,6 +27,17 @@ def predict_records(predictor: SamPredictor, prompts: Prompts) -> list[MaskRecor
         inside = [[x, y] for x, y, label in prompts.points if label]
         records.append(_best(logits, scores, predictor.model.mask_threshold, inside))
     return records
+
+
+def automatic_records(predictor: SamPredictor, image: np.ndarray) -> list[MaskRecord]:
+    """Every object in an H x W x 3 image, found with the generator's default settings."""
+    from freesam.automatic import SamAutomaticMaskGenerator
+
+    records = SamAutomaticMaskGenerator(predictor.model).generate(image)
+    if not records:  # NaN scores pass no filter, and would look like an image with nothing in it
+        predictor.set_image(image)
+        predict_records(predictor, Prompts([(0, 0, 1)], []))
+    return cast(list[MaskRecord], records)
 
 
 def _best(logits: np.ndarray, scores: np.ndarray, threshold: float, points: list[list[float]]) -> MaskRecord:

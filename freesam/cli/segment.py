@@ -1,6 +1,5 @@
 """`freesam segment`."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,8 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from freesam.checkpoints.sources import identify
-from freesam.cli.console import FAILED, USAGE, DeviceOption, ModelOption, print_error, reporting
+from freesam.cli.console import (
+    FAILED,
+    USAGE,
+    DeviceOption,
+    ModelOption,
+    PrecisionOption,
+    print_error,
+    reporting,
+)
 from freesam.cli.prompts import Prompts
+from freesam.cli.start import load_predictor, require_folder
 from freesam.errors import FreesamError
 from freesam.io.files import find_images, output_names
 
@@ -36,21 +44,21 @@ def segment(
         typer.Option(metavar="X0,Y0,X1,Y1", help="A box around an object. Each box gives one mask."),
     ] = None,
     model: ModelOption = "vit_b",
-    precision: Annotated[str, typer.Option(metavar="P", help="int8, fp16, bf16 or fp32.")] = "int8",
+    precision: PrecisionOption = "int8",
     device: DeviceOption = None,
 ) -> None:
-    """Turn points and boxes into masks and an overlay picture."""
+    """Turn points and boxes into masks and an overlay picture. With neither, find every object."""
     with reporting(USAGE):
         prompts = Prompts.parse(point or [], box or [])
         identify(model)
-        _require_folder(output)
+        require_folder(output)
     with reporting(FAILED):
         paths = find_images(images)
         predictor = None
         done = 0
         for path, folder, image in _usable_images(paths, output, prompts):
             # Loaded only now, so that a mistake in the input is reported without the wait.
-            predictor = predictor or _load_predictor(model, precision, device)
+            predictor = predictor or load_predictor(model, precision, device)
             try:
                 count = _segment_image(predictor, image, prompts, folder)
             except FreesamError as error:
@@ -60,12 +68,6 @@ def segment(
             done += 1
     if done < len(paths):
         raise typer.Exit(FAILED)
-
-
-def _require_folder(output: Path) -> None:
-    nearest = next(path for path in (output, *output.absolute().parents) if os.path.exists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise FreesamError(f"cannot write to {output}: {nearest} is not a writable folder")
 
 
 def _usable_images(
@@ -79,7 +81,7 @@ def _usable_images(
         try:
             image = read_image(path)
             prompts.require_inside(path, width=image.shape[1], height=image.shape[0])
-            _require_folder(output / name)
+            require_folder(output / name)
             require_replaceable(output / name, path)
         except FreesamError as error:
             print_error(error)
@@ -87,23 +89,16 @@ def _usable_images(
             yield path, output / name, image
 
 
-def _load_predictor(model: str, precision: str, device: str | None) -> "SamPredictor":
-    from freesam.loader import load, pick_device, require_precision
-    from freesam.predictor import SamPredictor
-
-    with reporting(USAGE):
-        require_precision(precision)
-        target = pick_device(device)
-    return SamPredictor(load(model, device=target, precision=precision))
-
-
 def _segment_image(predictor: "SamPredictor", image: "np.ndarray", prompts: Prompts, folder: Path) -> int:
-    from freesam.cli.records import predict_records
+    from freesam.cli.records import automatic_records, predict_records
     from freesam.io.masks import write_masks
     from freesam.io.overlay import draw_overlay
 
-    predictor.set_image(image)
-    records = predict_records(predictor, prompts)
+    if prompts.points or prompts.boxes:
+        predictor.set_image(image)
+        records = predict_records(predictor, prompts)
+    else:
+        records = automatic_records(predictor, image)
     masks = [record["segmentation"] for record in records]
     write_masks(folder, records, draw_overlay(image, masks, prompts.points, prompts.boxes))
     return len(records)

@@ -1,0 +1,49 @@
+"""The header of a safetensors file that freesam may have written. Imports no torch."""
+
+import json
+from pathlib import Path
+
+from freesam import __version__
+from freesam.errors import FreesamError
+
+_LONGEST_HEADER = 100_000_000  # safetensors' own limit
+
+
+def header_bytes(path: Path) -> tuple[int, bytes]:
+    """The length that a safetensors file declares for its header, and as much of the header as there is."""
+    with path.open("rb") as file:
+        start = file.read(9)
+        length = int.from_bytes(start[:8], "little")
+        if start[8:] != b"{" or not 0 < length <= _LONGEST_HEADER:
+            return 0, b""
+        return length, b"{" + file.read(length - 1)
+
+
+def has_key(path: Path, key: str) -> bool:
+    """Whether the header names `key`. The file may still be damaged."""
+    try:
+        return f'"{key}"'.encode() in header_bytes(path)[1]
+    except OSError:
+        return False
+
+
+def read_metadata(path: Path, version_key: str, known: int) -> dict[str, str]:
+    """The metadata of a file that is whole, and whose format version is the `known` one."""
+    length, text = header_bytes(path)
+    if len(text) < length:
+        raise FreesamError("the file is truncated: it ends inside its header")
+    try:
+        entries = json.loads(text)
+        metadata: dict[str, str] = entries.pop("__metadata__")
+        version = metadata[version_key]
+        needed = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+    except (LookupError, TypeError, ValueError) as error:
+        raise FreesamError("the file's header is damaged") from error
+    if version != str(known):
+        raise FreesamError(
+            f"the file has format version {version}, and freesam {__version__} reads only version "
+            f"{known}: upgrade to a newer freesam"
+        )
+    if (size := path.stat().st_size) < needed:
+        raise FreesamError(f"the file is truncated: it has {size:,} of {needed:,} bytes")
+    return metadata

@@ -1,0 +1,5 @@
+"""The names of `segment_anything.utils.onnx`."""
+
+from segment_anything.utils.onnx import SamOnnxModel
+
+__all__ = ["SamOnnxModel"]
