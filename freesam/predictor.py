@@ -1,12 +1,20 @@
-"""`freesam.SamPredictor`: segment-anything's predictor, taking more kinds of input and checking them."""
+"""`freesam.SamPredictor`: segment-anything's predictor on our kernels, taking more kinds of input."""
+
+import warnings
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from PIL import Image
+from torch import Tensor
 
 from freesam import stock
-from freesam.errors import FreesamError
+from freesam.errors import FallbackWarning, FreesamError
 from freesam.io.images import ImageLike, as_array
+from freesam.kernels.transfer import to_numpy
+from freesam.models.decoder import Prompts, decode
+from freesam.models.full_size import frame_of, full_size
+from freesam.models.preprocess import prepare_image
 
 
 class _PillowResize(stock.ResizeLongestSide):
@@ -35,7 +43,14 @@ class SamPredictor(stock.SamPredictor):
             raise FreesamError(f"image_format must be 'RGB' or 'BGR', not {image_format!r}")
         pixels = as_array(image)
         require_resizable(pixels, self.model.image_encoder.img_size)
-        super().set_image(pixels, image_format if isinstance(image, np.ndarray) else "RGB")
+        order = image_format if isinstance(image, np.ndarray) else "RGB"
+        if self._is_customised("set_torch_image", "apply_image"):
+            super().set_image(pixels, order)
+            return
+        with torch.no_grad():
+            x, input_size = prepare_image(self.model, pixels, swap=order != self.model.image_format)
+            self.features = self.model.image_encoder(x)
+        self.original_size, self.input_size, self.is_image_set = pixels.shape[:2], input_size, True
 
     def predict(
         self,
@@ -50,31 +65,97 @@ class SamPredictor(stock.SamPredictor):
 
         point_coords: N x 2, X and Y in image pixels. They may lie outside the image.
         point_labels: N; 1 for the object, 0 for the background.
-        box: X0, Y0, X1, Y1 in image pixels.
+        box: X0, Y0, X1, Y1 in image pixels. B x 4, for any B but 1, stands for B objects: the results then
+            have a first axis of B, and so must the other prompts.
         mask_input: 1 x 256 x 256 logits from an earlier call.
         multimask_output: whether C is 3 (candidates for an ambiguous prompt) or 1.
         return_logits: whether the masks are float logits instead of bool.
         """
-        if point_coords is not None:
-            point_coords = _numbers("point_coords", point_coords)
-            if point_coords.ndim != 2 or point_coords.shape[1] != 2:
-                raise FreesamError(f"point_coords must have shape (N, 2), not {point_coords.shape}")
-            if point_labels is None:
+        self._require_image()
+        prompts, many = self._read_prompts(point_coords, point_labels, box, mask_input)
+        if self._is_customised("predict_torch"):
+            prompts = Prompts(*(None if part is None else part.to(self.device) for part in prompts))
+        results = self.predict_torch(*prompts, multimask_output, return_logits=return_logits)
+        masks, scores, logits = to_numpy(*results)
+        return (masks, scores, logits) if many else (masks[0], scores[0], logits[0])
+
+    def predict_torch(
+        self,
+        point_coords: Tensor | None,
+        point_labels: Tensor | None,
+        boxes: Tensor | None = None,
+        mask_input: Tensor | None = None,
+        multimask_output: bool = True,
+        return_logits: bool = False,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Predict B objects, B from 0 on: B x C x H x W masks, B x C scores and B x C x 256 x 256 logits.
+
+        The prompts are B x N x 2, B x N, B x 4 and B x 1 x 256 x 256, on any device. Coordinates are pixels
+        of the resized image, as from `transform`.
+        """
+        self._require_image()
+        prompts, model = Prompts(point_coords, point_labels, boxes, mask_input), self.model
+        logits, scores = decode(model, self.features, prompts, multimask_output)
+        frame = frame_of(model, self.input_size, self.original_size)
+        return (
+            full_size(model, logits, frame, None if return_logits else model.mask_threshold),
+            scores,
+            logits,
+        )
+
+    def _require_image(self) -> None:
+        if not self.is_image_set:
+            raise RuntimeError("no image is set: call set_image before predicting")  # stock's kind of error
+
+    def _is_customised(self, method: str, transform_method: str | None = None) -> bool:
+        """Whether the user has replaced a step that the fast path would skip."""
+        replaced = not _inherits(self, method, SamPredictor)
+        if transform_method is not None:
+            replaced |= not _inherits(
+                self.transform, transform_method, _PillowResize, stock.ResizeLongestSide
+            )
+            replaced |= getattr(self.transform, "target_length", None) != self.model.image_encoder.img_size
+        if replaced:
+            message = f"this predictor has its own {method} or transform, which takes a slower path"
+            warnings.warn(message, FallbackWarning, stacklevel=3)
+        return replaced
+
+    def _read_prompts(self, *given: ArrayLike | None) -> tuple[Prompts, bool]:
+        """`predict`'s four prompts as a batch on the CPU, and whether they came as one."""
+        names = "point_coords", "point_labels", "box", "mask_input"
+        points, labels, boxes, masks = map(_numbers, names, given)
+        batch: tuple[int, ...] = ()
+        if boxes is not None and boxes.size != 4:
+            if boxes.shape != (0,) and (boxes.ndim != 2 or boxes.shape[1] != 4):
+                raise FreesamError(f"box must be X0, Y0, X1, Y1, or rows of them, not of shape {boxes.shape}")
+            batch = (len(boxes),)
+        if points is not None:
+            if points.ndim != len(batch) + 2 or points.shape[:-2] != batch or points.shape[-1] != 2:
+                wanted = ", ".join(map(str, (*batch, "N", 2)))
+                raise FreesamError(f"point_coords must have shape ({wanted}), not {points.shape}")
+            if labels is None:
                 raise FreesamError("point_coords needs point_labels: 1 for the object, 0 for the background")
-            point_labels = _numbers("point_labels", point_labels)
-            if point_labels.shape != point_coords.shape[:1]:
-                wanted = point_coords.shape[:1]
-                raise FreesamError(f"point_labels must have shape {wanted}, not {point_labels.shape}")
-        if box is not None:
-            box = _numbers("box", box)
-            if box.size != 4:
-                raise FreesamError(f"box must be X0, Y0, X1, Y1, not of shape {box.shape}; one box a call")
-        if mask_input is not None:
-            mask_input = _numbers("mask_input", mask_input)
-            size = (1, *self.model.prompt_encoder.mask_input_size)
-            if mask_input.shape != size:
-                raise FreesamError(f"mask_input must have shape {size}, not {mask_input.shape}")
-        return super().predict(point_coords, point_labels, box, mask_input, multimask_output, return_logits)
+            if labels.shape != points.shape[:-1]:
+                raise FreesamError(f"point_labels must have shape {points.shape[:-1]}, not {labels.shape}")
+            points, labels = self.transform.apply_coords(points, self.original_size), labels.astype(np.int32)
+        if masks is not None and masks.shape != (
+            size := (*batch, 1, *self.model.prompt_encoder.mask_input_size)
+        ):
+            raise FreesamError(f"mask_input must have shape {size}, not {masks.shape}")
+        if boxes is not None:
+            boxes = self.transform.apply_boxes(boxes, self.original_size).reshape(*batch, 4)
+
+        def tensor(array: np.ndarray | None, dtype: type = np.float32) -> Tensor | None:
+            return (
+                None if array is None else torch.from_numpy((array if batch else array[None]).astype(dtype))
+            )
+
+        return Prompts(tensor(points), tensor(labels, np.int32), tensor(boxes), tensor(masks)), bool(batch)
+
+
+def _inherits(instance: object, name: str, *owners: type) -> bool:
+    function = getattr(getattr(instance, name), "__func__", None)
+    return any(function is getattr(owner, name) for owner in owners)
 
 
 def require_resizable(image: np.ndarray, size: int) -> None:
@@ -84,9 +165,13 @@ def require_resizable(image: np.ndarray, size: int) -> None:
         raise FreesamError(f"an image of {width} x {height} pixels is too narrow for a {size}-pixel model")
 
 
-def _numbers(name: str, values: ArrayLike) -> np.ndarray:
+def _numbers(name: str, values: ArrayLike | None) -> np.ndarray | None:
+    if values is None:
+        return None
+    if isinstance(values, Tensor):  # a detector's boxes
+        values = values.detach().cpu().double().numpy()
     try:
-        array = np.asarray(values).astype(np.float64)
+        array = np.asarray(values).astype(np.float64, order="C")
     except (TypeError, ValueError) as error:
         raise FreesamError(f"{name} must be an array of numbers") from error
     if not np.isfinite(array).all():

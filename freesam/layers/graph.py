@@ -1,5 +1,6 @@
 """Replaying a module's kernels as one CUDA graph."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
@@ -13,7 +14,7 @@ from freesam.layers.base import Layer, stamp
 CAPTURING = threading.RLock()
 
 
-def _walk(module: nn.Module) -> list[nn.Module]:
+def walk(module: nn.Module) -> list[nn.Module]:
     """`module.modules()`, several times as fast: this runs for every image."""
     found = [module]
     for parent in found:
@@ -21,7 +22,7 @@ def _walk(module: nn.Module) -> list[nn.Module]:
     return found
 
 
-def _tensors(modules: list[nn.Module]) -> Iterator[Tensor]:
+def tensors_of(modules: list[nn.Module]) -> Iterator[Tensor]:
     for module in modules:
         for tensor in (*module._parameters.values(), *module._buffers.values()):
             if tensor is not None:
@@ -30,41 +31,60 @@ def _tensors(modules: list[nn.Module]) -> Iterator[Tensor]:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether a forward hook waits on a module inside this one: a graph would never fire it."""
-    return any(part._forward_hooks or part._forward_pre_hooks for part in _walk(module)[1:])
+    return any(part._forward_hooks or part._forward_pre_hooks for part in walk(module)[1:])
 
 
-class Graph:
-    """`function` of one tensor, captured. It may be called from any thread and on any stream."""
+class Capture:
+    """`function` of fixed input tensors, captured. Any thread may use it, on any stream, in its `turn`."""
+
+    def __init__(self, function: Callable[..., tuple[Tensor, ...]], *examples: Tensor) -> None:
+        self._lock, self._device = threading.Lock(), examples[0].device
+        self._graph = torch.cuda.CUDAGraph()
+        with CAPTURING, torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():
+            self.inputs = [example.clone(memory_format=torch.contiguous_format) for example in examples]
+            compile_kernels(lambda: function(*self.inputs), self._device)
+            function(*self.inputs)  # fills the layers' caches
+            with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+                self.outputs = function(*self.inputs)
+            self._idle = torch.cuda.Event()
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Inside: write the inputs, replay, and copy the outputs out."""
+        with self._lock, torch.cuda.device(self._device):
+            self._idle.wait()
+            try:
+                yield
+            finally:
+                self._idle.record()
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+
+class Graph(Capture):
+    """A module's function of one tensor, captured."""
 
     def __init__(self, module: nn.Module, function: Callable[[Tensor], Tensor], example: Tensor) -> None:
         """`function` may read the tensors of `module` and nothing else that can change."""
-        self._lock = threading.Lock()
-        self._graph = torch.cuda.CUDAGraph()
-        with CAPTURING, torch.cuda.device(example.device), torch.inference_mode(False), torch.no_grad():
-            self._input = example.clone(memory_format=torch.contiguous_format)
-            compile_kernels(lambda: function(self._input), example.device)
-            function(self._input)  # fills the layers' caches
-            with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                self._output = function(self._input)
-            self._idle = torch.cuda.Event()
-        modules = _walk(module)
-        self._stamps = [stamp(tensor) for tensor in _tensors(modules)]
+        super().__init__(lambda x: (function(x),), example)
+        modules = walk(module)
+        self._stamps = [stamp(tensor) for tensor in tensors_of(modules)]
         # The graph holds addresses only. These keep them valid, so that even a stale graph is safe to replay.
-        self._alive: list[object] = [tensor.detach() for tensor in _tensors(modules)]
+        self._alive: list[object] = [tensor.detach() for tensor in tensors_of(modules)]
         self._alive += [dict(part.cache) for part in modules if isinstance(part, Layer)]
 
     def is_current(self, module: nn.Module) -> bool:
         """Whether the module still has the weights that were captured."""
-        return self._stamps == [stamp(tensor) for tensor in _tensors(_walk(module))]
+        return self._stamps == [stamp(tensor) for tensor in tensors_of(walk(module))]
 
     def __call__(self, batch: Tensor) -> Tensor:
         """Replay for each item of the batch in turn, so that none depends on the others."""
-        results = self._output.new_empty((len(batch), *self._output.shape[1:]))
-        with self._lock, torch.cuda.device(results.device):
-            self._idle.wait()
+        (source,), (output,) = self.inputs, self.outputs
+        results = output.new_empty((len(batch), *output.shape[1:]))
+        with self.turn():
             for index in range(len(batch)):
-                self._input.copy_(batch[index : index + 1])
-                self._graph.replay()
-                results[index : index + 1].copy_(self._output)
-            self._idle.record()
+                source.copy_(batch[index : index + 1])
+                self.replay()
+                results[index : index + 1].copy_(output)
         return results

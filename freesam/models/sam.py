@@ -15,6 +15,8 @@ from freesam.layers.block import FusedBlock
 from freesam.layers.graph import CAPTURING, Graph, has_hooks
 from freesam.layers.linear import FloatLinear
 from freesam.layers.mlp import FusedMlp
+from freesam.models.decoder import Prompts, decode
+from freesam.models.full_size import frame_of, full_size
 from freesam.models.sam_ends import FusedNeck, FusedPatchEmbed
 from freesam.stock import ImageEncoderViT, Sam
 
@@ -133,3 +135,18 @@ class FusedSam(Layer, Sam):
         self.mask_decoder = stock.mask_decoder.float()
         for name in ("pixel_mean", "pixel_std"):
             self.register_buffer(name, getattr(stock, name).float(), persistent=False)
+
+    @torch.no_grad()
+    def forward(self, batched_input: list[dict[str, Any]], multimask_output: bool) -> list[dict[str, Tensor]]:
+        """As segment-anything's, and an image may have zero prompts."""
+        if not batched_input:
+            return []
+        embeddings = self.image_encoder(torch.stack([self.preprocess(one["image"]) for one in batched_input]))
+        outputs = []
+        for one, embedding in zip(batched_input, embeddings, strict=True):
+            prompts = Prompts(*map(one.get, ("point_coords", "point_labels", "boxes", "mask_inputs")))
+            logits, scores = decode(self, embedding[None], prompts, multimask_output)
+            frame = frame_of(self, one["image"].shape[-2:], one["original_size"])
+            masks = full_size(self, logits, frame, self.mask_threshold)
+            outputs.append({"masks": masks, "iou_predictions": scores, "low_res_logits": logits})
+        return outputs

@@ -1,0 +1,208 @@
+"""Attention between a prompt's tokens and the image's cells, in both directions.
+
+With the cells' projections folded into the tokens, every pair of a head and a token is one "probe" of the
+image's full width. A program takes 64 probes at a time.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from freesam.kernels.cuda.decoder.folding import fold
+from freesam.kernels.cuda.decoder.split import load_split, split, split_dot
+from freesam.kernels.cuda.launch import launch
+from freesam.kernels.cuda.tiles import Tile
+from freesam.kernels.decoder_operands import Affine, Image
+from freesam.kernels.operands import Norm
+
+_TO_IMAGE = Tile(128, 64, 32, 4, 1)  # cells, probes and channels at a time
+_TO_TOKENS = Tile(64, 64, 32, 4, 2)
+
+
+@triton.jit
+def to_image_kernel(
+    probes: tl.tensor,
+    cells: tl.tensor,
+    positions: tl.tensor,
+    mixed: tl.tensor,
+    totals: tl.tensor,
+    pitch: int,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    J: tl.constexpr,
+    CELLS: tl.constexpr,
+    PROBES: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The mean of a run of cells under each probe's weights, and the logarithm of those weights' sum."""
+    run, prompt = tl.program_id(0), tl.program_id(2).to(tl.int64)
+    probe = tl.program_id(1) * PROBES + tl.arange(0, PROBES)
+    cell = run * CELLS + tl.arange(0, CELLS)
+    channels = tl.arange(0, STEP)[None, :]
+    places = tl.minimum(cell, N - 1)[:, None] * C + channels
+    cells += prompt * pitch
+    probes += (prompt * 2 * J + probe[:, None]) * C + channels
+    scores = tl.zeros((PROBES, CELLS), tl.float32)
+    for start in range(0, C, STEP):
+        keys = split(tl.trans(tl.load(cells + places + start) + tl.load(positions + places + start)))
+        scores = split_dot(load_split(probes + start, J * C), keys, scores)
+    scores = tl.where(cell[None, :] < N, scores, float("-inf"))
+    peak = tl.max(scores, 1)
+    weights = tl.exp2(scores - peak[:, None])
+    total = tl.sum(weights, 1)
+    row = (prompt * J + probe) * tl.num_programs(0) + run
+    tl.store(totals + row, peak + tl.log2(total))
+    parts = split(weights)
+    for start in range(0, C, STEP):
+        sums = split_dot(parts, split(tl.load(cells + places + start)), tl.zeros((PROBES, STEP), tl.float32))
+        tl.store(mixed + row[:, None] * C + channels + start, sums * (1 / total)[:, None])
+
+
+@triton.jit
+def merge_runs_kernel(
+    mixed: tl.tensor,
+    totals: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    T: tl.constexpr,
+    C: tl.constexpr,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    RUNS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    """One probe's mean over all runs, through its head's rows of the value projection."""
+    probe = tl.program_id(0).to(tl.int64)
+    run, channels = tl.arange(0, SPAN), tl.arange(0, C)[None, :]
+    shares = tl.load(totals + probe * RUNS + run, run < RUNS, float("-inf"))
+    shares = tl.exp2(shares - tl.max(shares, 0))
+    means = tl.load(mixed + (probe * RUNS + run[:, None]) * C + channels, run[:, None] < RUNS, 0.0)
+    mean = tl.sum(means * shares[:, None], 0) / tl.sum(shares, 0)
+    rows = probe // T % HEADS * D + tl.arange(0, D)
+    values = tl.sum(tl.load(weight + rows[:, None] * C + channels) * mean[None, :], 1) + tl.load(bias + rows)
+    tl.store(out + (probe // (HEADS * T) * T + probe % T) * HEADS * D + rows, values)
+
+
+def _pitch(image: Image) -> int:
+    return 0 if len(image.cells) == 1 else image.cells.stride(0)
+
+
+def _scale(size: int) -> float:
+    return math.log2(math.e) / math.sqrt(size)
+
+
+def attend_to_image(q: Tensor, image: Image, key: Affine, value: Affine, heads: int) -> Tensor:
+    (batch, count, inner), (n, width), tile = q.shape, image.positions.shape, _TO_IMAGE
+    probes, _ = fold(q, *key, heads, _scale(inner // heads))
+    runs, rows = triton.cdiv(n, tile.m), heads * count
+    mixed, totals = q.new_empty((batch * rows, runs, width)), q.new_empty((batch * rows, runs))
+    launch(
+        to_image_kernel,
+        (runs, rows // tile.n, batch),
+        tile,
+        *(probes, *image, mixed, totals, _pitch(image)),
+        N=n,
+        C=width,
+        J=rows,
+        CELLS=tile.m,
+        PROBES=tile.n,
+        STEP=tile.k,
+    )
+    out = q.new_empty(q.shape)
+    launch(
+        merge_runs_kernel,
+        (batch * rows,),
+        tile,
+        *(mixed, totals, *value, out),
+        T=count,
+        C=width,
+        HEADS=heads,
+        D=inner // heads,
+        RUNS=runs,
+        SPAN=triton.next_power_of_2(runs),
+    )
+    return out
+
+
+@triton.jit
+def to_tokens_kernel(
+    probes: tl.tensor,
+    shifts: tl.tensor,
+    values: tl.tensor,
+    prompts: tl.tensor,
+    cells: tl.tensor,
+    positions: tl.tensor,
+    bias: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    eps: float,
+    out: tl.tensor,
+    pitch: int,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    T: tl.constexpr,
+    J: tl.constexpr,
+    CELLS: tl.constexpr,
+    PROBES: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    prompt, top = tl.program_id(1).to(tl.int64), tl.program_id(0) * CELLS
+    cell, channels = (top + tl.arange(0, CELLS))[:, None], tl.arange(0, STEP)
+    places = tl.minimum(cell, N - 1) * C + channels[None, :]
+    cells += prompt * pitch
+    out += prompt * N * C
+    # Whole rows of sums would not fit the registers. They wait for their norm in `out`, that is in L2.
+    addends = cells
+    for first in range(0, J, PROBES):
+        probe = first + tl.arange(0, PROBES)
+        rows = (prompt * 2 * J + probe) * C
+        scores = tl.zeros((CELLS, PROBES), tl.float32)
+        for start in range(0, C, STEP):
+            queries = split(tl.load(cells + places + start) + tl.load(positions + places + start))
+            keys = load_split(probes + rows[None, :] + channels[:, None] + start, J * C)
+            scores = split_dot(queries, keys, scores)
+        shift = tl.load(shifts + prompt * J + probe) + tl.load(prompts + 4 * (prompt * T + probe % T) + 3)
+        by_head = tl.reshape(scores + shift[None, :], (CELLS, PROBES // T, T))
+        weights = tl.exp2(by_head - tl.max(by_head, 2, keep_dims=True))
+        parts = split(tl.reshape(weights * (1 / tl.sum(weights, 2, keep_dims=True)), (CELLS, PROBES)))
+        for start in range(0, C, STEP):
+            right = load_split(values + rows[:, None] + channels[None, :] + start, J * C)
+            sums = split_dot(parts, right, tl.zeros((CELLS, STEP), tl.float32))
+            tl.store(out + places + start, sums + tl.load(addends + places + start), cell < N)
+        addends = out
+        tl.debug_barrier()
+    whole = tl.arange(0, C)[None, :]
+    for start in range(0, CELLS, 16):
+        some = (top + start + tl.arange(0, 16))[:, None]
+        x = tl.load(out + some * C + whole, some < N, 0.0) + tl.load(bias + whole)
+        x -= tl.sum(x, 1, keep_dims=True) / C
+        x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / C + eps)
+        tl.store(
+            out + some * C + whole, x * tl.load(norm_weight + whole) + tl.load(norm_bias + whole), some < N
+        )
+
+
+def attend_to_tokens(
+    image: Image, k: Tensor, v: Tensor, prompts: Tensor, query: Affine, out: Affine, norm: Norm, heads: int
+) -> Tensor:
+    (batch, count, inner), (n, width), tile = k.shape, image.positions.shape, _TO_TOKENS
+    probes, shifts = fold(k, *query, heads, _scale(inner // heads))
+    values, _ = fold(v, out.weight.T, out.bias, heads, 1.0)
+    cells = k.new_empty((batch, n, width))
+    launch(
+        to_tokens_kernel,
+        (triton.cdiv(n, tile.m), batch),
+        tile,
+        *(probes, shifts, values, prompts, *image, out.bias, *norm, cells, _pitch(image)),
+        N=n,
+        C=width,
+        T=count,
+        J=heads * count,
+        CELLS=tile.m,
+        PROBES=tile.n,
+        STEP=tile.k,
+    )
+    return cells

@@ -1,0 +1,121 @@
+"""The tokens' side of the mask decoder: a few rows, so small tiles and many of them."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from freesam.kernels import decoder_operands
+from freesam.kernels.cuda.launch import launch
+from freesam.kernels.cuda.tiles import Tile
+from freesam.kernels.decoder_operands import Affine
+
+_TILE = Tile(16, 32, 128, 4, 3)
+_UNPLACED = tl.constexpr(decoder_operands.UNPLACED)
+
+
+@triton.jit
+def embed_kernel(
+    prompts: tl.tensor, frequencies: tl.tensor, table: tl.tensor, out: tl.tensor, HALF: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, HALF)
+    x, y = 2 * tl.load(prompts + 4 * token) - 1, 2 * tl.load(prompts + 4 * token + 1) - 1
+    kind = tl.load(prompts + 4 * token + 2).to(tl.int32)
+    angles = 6.283185307179586 * (
+        x * tl.load(frequencies + columns) + y * tl.load(frequencies + HALF + columns)
+    )
+    for half in tl.static_range(2):
+        place = tl.cos(angles) if half else tl.sin(angles)
+        learned = tl.load(table + (2 * kind + half) * HALF + columns, kind >= 0, 0.0)
+        tl.store(out + (2 * token + half) * HALF + columns, tl.where(kind < _UNPLACED, place, 0.0) + learned)
+
+
+def embed(prompts: Tensor, frequencies: Tensor, table: Tensor) -> Tensor:
+    out = table.new_empty((*prompts.shape[:2], table.shape[1]))
+    grid = (prompts.shape[:2].numel(),)
+    launch(embed_kernel, grid, _TILE, prompts, frequencies, table, out, HALF=frequencies.shape[1])
+    return out
+
+
+# The options are run-time values, so that one compilation serves all of the decoder's layers.
+@triton.jit(do_not_specialize=["M", "N", "adds", "rectifies", "has_residual"])
+def project_kernel(
+    x: tl.tensor,
+    add: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    pitch: int,
+    M: int,
+    N: int,
+    K: int,
+    adds: int,
+    rectifies: int,
+    has_residual: int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, K, STEP):
+        depth = start + tl.arange(0, STEP)
+        inside = (rows < M) & (depth[None, :] < K)
+        left = tl.load(x + rows * pitch + depth[None, :], inside, 0.0)
+        left += tl.load(add + rows * K + depth[None, :], inside & (adds != 0), 0.0)
+        right = tl.load(weight + columns * K + depth[:, None], (columns < N) & (depth[:, None] < K), 0.0)
+        sums += tl.dot(left, right, input_precision="tf32x3")  # these rows need fp32's range
+    sums += tl.load(bias + columns, columns < N, 0.0)
+    sums = tl.where((rectifies != 0) & (sums < 0), 0.0, sums)
+    inside = (rows < M) & (columns < N)
+    sums += tl.load(residual + rows * N + columns, inside & (has_residual != 0), 0.0)
+    tl.store(out + rows * N + columns, sums, inside)
+
+
+def project(
+    x: Tensor, layer: Affine, *, add: Tensor | None = None, relu: bool = False, residual: Tensor | None = None
+) -> Tensor:
+    (n, k), m = layer.weight.shape, x.shape[:-1].numel()
+    out = x.new_empty((*x.shape[:-1], n))
+    launch(
+        project_kernel,
+        (triton.cdiv(m, _TILE.m), triton.cdiv(n, _TILE.n)),
+        _TILE,
+        *(x, x if add is None else add, *layer, out if residual is None else residual, out, x.stride(-2)),
+        *(m, n, k, int(add is not None), int(relu), int(residual is not None)),
+        ROWS=_TILE.m,
+        COLUMNS=_TILE.n,
+        STEP=_TILE.k,
+    )
+    return out
+
+
+@triton.jit
+def among_tokens_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    prompts: tl.tensor,
+    out: tl.tensor,
+    T: tl.constexpr,
+    C: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    others = token // T * T + tl.arange(0, T)
+    channels = tl.program_id(1) * D + tl.arange(0, D)
+    places = others[:, None] * C + channels[None, :]
+    scores = tl.sum(tl.load(k + places) * tl.load(q + token * C + channels)[None, :], 1) * D**-0.5
+    scores += tl.load(prompts + 4 * others + 3)
+    weights = tl.exp(scores - tl.max(scores, 0))
+    mixed = tl.sum(weights[:, None] * tl.load(v + places), 0) / tl.sum(weights, 0)
+    tl.store(out + token * C + channels, mixed)
+
+
+def attend_among_tokens(q: Tensor, k: Tensor, v: Tensor, prompts: Tensor, heads: int) -> Tensor:
+    (batch, count, width), out = q.shape, q.new_empty(q.shape)
+    grid, tile = (batch * count, heads), _TILE._replace(warps=1)
+    launch(among_tokens_kernel, grid, tile, q, k, v, prompts, out, T=count, C=width, D=width // heads)
+    return out

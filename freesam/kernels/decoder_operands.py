@@ -1,0 +1,38 @@
+"""The values that pass between the mask decoder and its kernels. All tensors are fp32.
+
+A batch of prompts is one tensor [B, T, 4]. For each of a prompt's T tokens it holds x and y, from 0 to 1
+across the padded image, the token's kind, and what to add to its attention scores: 0, or -inf for a filler.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from freesam.kernels.operands import Norm
+
+# A kind is a row of the table of learned tokens. Kinds below UNPLACED also get their position's encoding.
+UNLABELLED = -1  # the position's encoding alone
+CORNER = 2  # a box's top left, and then its bottom right; 0 and 1 are points off and on the object
+UNPLACED = 4  # "not a point"; then come the score's token and the masks'
+
+
+class Affine(NamedTuple):
+    """A linear layer, weight [N, K], or a transposed convolution, weight [K, N, 2, 2]."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+class Image(NamedTuple):
+    """The image's side of the decoder."""
+
+    cells: Tensor  # [B, N, C], or [1, N, C] while all prompts share it
+    positions: Tensor  # [N, C]
+
+
+class Upscaling(NamedTuple):
+    """Transposed convolution, norm, GELU, transposed convolution, GELU."""
+
+    first: Affine
+    norm: Norm
+    second: Affine

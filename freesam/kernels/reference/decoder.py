@@ -1,0 +1,92 @@
+"""The mask decoder's steps.
+
+A prompt has about 7 tokens and an image 4096 cells. So the projections that segment-anything applies to the
+cells are applied, transposed, to the tokens, which halves the work and leaves nothing to keep for an image.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from freesam.kernels.decoder_operands import UNLABELLED, UNPLACED, Affine, Image, Upscaling
+from freesam.kernels.operands import Norm
+
+
+def embed(prompts: Tensor, frequencies: Tensor, table: Tensor) -> Tensor:
+    """Prompts [B, T, 4] to tokens [B, T, C], by frequencies [2, C / 2] and learned tokens [kinds, C]."""
+    x, y, kinds = (2 * prompts[..., 0:1] - 1), (2 * prompts[..., 1:2] - 1), prompts[..., 2:3].long()
+    angles = 2 * math.pi * (x * frequencies[0] + y * frequencies[1])
+    places = torch.cat([angles.sin(), angles.cos()], -1).where(kinds < UNPLACED, 0)
+    return places + table[kinds[..., 0]].where(kinds != UNLABELLED, 0)
+
+
+def project(
+    x: Tensor, layer: Affine, *, add: Tensor | None = None, relu: bool = False, residual: Tensor | None = None
+) -> Tensor:
+    """`relu(linear(x + add)) + residual` for tokens x [..., K]."""
+    y = F.linear(x if add is None else x + add, *layer)
+    y = y.relu() if relu else y
+    return y if residual is None else y + residual
+
+
+def _by_head(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(2, (heads, -1)).transpose(1, 2)
+
+
+def attend_among_tokens(q: Tensor, k: Tensor, v: Tensor, prompts: Tensor, heads: int) -> Tensor:
+    """Attention over q, k and v [B, T, C]."""
+    q, k, v = (_by_head(x, heads) for x in (q, k, v))
+    scores = q @ k.mT * q.shape[-1] ** -0.5 + prompts[:, None, None, :, 3]
+    return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
+def _fold(x: Tensor, weight: Tensor, heads: int) -> Tensor:
+    """Each head's part of tokens [B, T, I] times its rows of weight [I, C]: [B, heads * T, C]."""
+    return (_by_head(x, heads) @ weight.unflatten(0, (heads, -1))).flatten(1, 2)
+
+
+def attend_to_image(q: Tensor, image: Image, key: Affine, value: Affine, heads: int) -> Tensor:
+    """What queries [B, T, I] read from keys `key(cells + positions)` and values `value(cells)`."""
+    # The keys' bias moves all of a query's scores alike.
+    probes = _fold(q * (q.shape[2] // heads) ** -0.5, key.weight, heads)
+    mixed = (probes @ (image.cells + image.positions).mT).softmax(-1) @ image.cells
+    values = mixed.unflatten(1, (heads, -1)) @ value.weight.unflatten(0, (heads, -1)).mT
+    return values.transpose(1, 2).flatten(2) + value.bias
+
+
+def attend_to_tokens(
+    image: Image, k: Tensor, v: Tensor, prompts: Tensor, query: Affine, out: Affine, norm: Norm, heads: int
+) -> Tensor:
+    """`norm(cells + out(attention))` [B, N, C], for queries `query(cells + positions)` and k, v [B, T, I]."""
+    k = k * (k.shape[2] // heads) ** -0.5
+    scores = _fold(k, query.weight, heads) @ (image.cells + image.positions).mT
+    scores += _fold(k, query.bias[:, None], heads) + prompts[..., 3].repeat(1, heads)[..., None]
+    weights = scores.unflatten(1, (heads, -1)).softmax(2).flatten(1, 2)
+    # Each head's weights sum to 1, so each can carry a share of the bias.
+    cells = torch.baddbmm(image.cells, weights.mT, _fold(v, out.weight.T, heads) + out.bias / heads)
+    return F.layer_norm(cells, cells.shape[2:], *norm)
+
+
+def _spread(x: Tensor, layer: Affine) -> Tensor:
+    """A transposed convolution of x [..., K] whose four outputs stay together: [..., 4, N]."""
+    matrix = layer.weight.permute(2, 3, 1, 0).flatten(0, 2)
+    return F.linear(x, matrix, layer.bias.repeat(4)).unflatten(-1, (4, -1))
+
+
+def upscale(
+    cells: Tensor, grid: tuple[int, int], layers: Upscaling, filters: Tensor, scores: Tensor, floor: float
+) -> Tensor:
+    """Logits [B, M, 4 h, 4 w] from cells [B, h w, C] and each mask's filter [B, M, C / 8].
+
+    Those of a prompt whose scores [B, M] are all at most `floor` are left undefined.
+    """
+    (height, width), count = grid, filters.shape[1]
+    logits = cells.new_empty((len(cells), count, height, 2, 2, width, 2, 2))
+    for index in (~(scores <= floor).all(1)).nonzero()[:, 0].tolist():
+        x = _spread(cells[index], layers.first)
+        x = F.gelu(_spread(F.gelu(F.layer_norm(x, x.shape[2:], *layers.norm)), layers.second))
+        pixels = (filters[index] @ x.flatten(0, 2).T).view(count, height, width, 2, 2, 2, 2)
+        logits[index] = pixels.permute(0, 1, 3, 5, 2, 4, 6)
+    return logits.view(len(cells), count, 4 * height, 4 * width)

@@ -1,0 +1,80 @@
+"""Decoding by our kernels, or with a warning by segment-anything's own code."""
+
+import math
+import warnings
+
+import torch
+from torch import Tensor
+
+from freesam.errors import FallbackWarning, FreesamError
+from freesam.kernels import dispatch
+from freesam.models.decoder.prompts import Prompts
+from freesam.models.decoder.runner import MOST_TOKENS, runner_of
+from freesam.stock import Sam
+
+_STOCK_BATCH = 64
+
+
+@torch.no_grad()
+def decode(
+    sam: Sam, features: Tensor, prompts: Prompts, multimask_output: bool, floor: float = -math.inf
+) -> tuple[Tensor, Tensor]:
+    """Logits [B, M, 4 h, 4 w] and scores [B, M] for an embedding [1, C, h, w]. The prompts may be on the CPU.
+
+    The logits of a prompt whose scores are all at most `floor` are undefined.
+    """
+    encoder, device = sam.prompt_encoder, sam.device
+    shape = (encoder.embed_dim, *encoder.image_embedding_size)
+    if not isinstance(features, Tensor) or features.shape[1:] != shape:
+        given = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise FreesamError(f"the embedding must be a tensor of shape {(1, *shape)}, not {given}")
+    prompts.require_shapes(encoder.mask_input_size)
+    features, masks = features.to(device), slice(1, None) if multimask_output else slice(0, 1)
+    outputs = sam.mask_decoder.num_mask_tokens
+    if prompts.size() == 0:
+        scores = torch.empty((0, len(range(outputs)[masks])), device=device)
+        return scores.new_empty((*scores.shape, *encoder.mask_input_size)), scores
+    runner = runner_of(sam)
+    obstacle = runner.obstacle
+    if len(features) != 1:
+        obstacle = "the embedding is of several images"
+    elif 1 + outputs + prompts.tokens() > MOST_TOKENS and dispatch.uses_triton(device):
+        obstacle = f"a prompt has more than {MOST_TOKENS - outputs - 2} points"
+    if obstacle is not None:
+        warnings.warn(f"running segment-anything's slower decoder: {obstacle}", FallbackWarning, stacklevel=2)
+        return _decode_by_stock(sam, features, prompts, multimask_output)
+    with torch.autocast(device.type, enabled=False):
+        return runner.decode(sam, features, prompts, masks, floor)
+
+
+def _decode_by_stock(
+    sam: Sam, features: Tensor, prompts: Prompts, multimask_output: bool
+) -> tuple[Tensor, Tensor]:
+    points, labels, boxes, masks = (None if part is None else part.to(features.device) for part in prompts)
+    sparse, dense = sam.prompt_encoder(
+        points=None if points is None else (points, labels), boxes=boxes, masks=masks
+    )
+    return sam.mask_decoder(
+        image_embeddings=features,
+        image_pe=sam.prompt_encoder.get_dense_pe(),
+        sparse_prompt_embeddings=sparse,
+        dense_prompt_embeddings=dense,
+        multimask_output=multimask_output,
+    )
+
+
+def decode_points(
+    sam: Sam, features: Tensor, points: Tensor, min_score: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Three masks for each of the points [B, 2], in the resized image's pixels, less those that score at most
+    `min_score`: logits [K, h, w], scores [K], and ascending places [K] among the 3 B."""
+    parts = points.split(_STOCK_BATCH) if runner_of(sam).obstacle else [points]
+    floor = -math.inf if min_score is None else min_score
+    results = [
+        decode(sam, features, Prompts(part[:, None], torch.ones_like(part[:, :1])), True, floor)
+        for part in parts
+    ]
+    logits, scores = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
+    scores = scores.flatten()
+    kept = (torch.ones_like(scores) if min_score is None else scores > min_score).nonzero()[:, 0]
+    return logits.flatten(0, 1)[kept], scores[kept], kept

@@ -1,0 +1,87 @@
+"""Points and boxes as the one tensor that the decoder's kernels take."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from freesam.errors import FreesamError
+from freesam.kernels.decoder_operands import CORNER, UNLABELLED, UNPLACED
+
+
+class Prompts(NamedTuple):
+    """B prompts of one shape, as for segment-anything's `predict_torch`, in the resized image's pixels."""
+
+    points: Tensor | None = None  # [B, N, 2]
+    labels: Tensor | None = None  # [B, N]
+    boxes: Tensor | None = None  # [B, 4]
+    masks: Tensor | None = None  # [B or 1, 1, 4 h, 4 w]
+
+    def size(self) -> int:
+        return next((len(part) for part in (self.points, self.boxes, self.masks) if part is not None), 1)
+
+    def tokens(self) -> int:
+        """How many tokens a prompt adds to the decoder's own. Points without a box get a "not a point"."""
+        points = 0 if self.points is None else self.points.shape[1]
+        return points + (2 if self.boxes is not None else int(self.points is not None))
+
+    def require_shapes(self, mask_size: tuple[int, int]) -> None:
+        points, labels, boxes, masks = self
+        for name, part in zip(self._fields, self, strict=True):
+            if not isinstance(part, Tensor | None) or (part is not None and part.ndim == 0):
+                raise FreesamError(
+                    f"the {name} must be a tensor with a batch axis, not {type(part).__name__}"
+                )
+        batch = self.size()
+        if points is not None:
+            if points.ndim != 3 or points.shape[2] != 2:
+                raise FreesamError(f"point_coords must have shape (B, N, 2), not {tuple(points.shape)}")
+            if labels is None or labels.shape != points.shape[:2]:
+                given = None if labels is None else tuple(labels.shape)
+                raise FreesamError(f"point_labels must have shape {tuple(points.shape[:2])}, not {given}")
+        if boxes is not None and boxes.numel() != 4 * batch:
+            raise FreesamError(f"boxes must have shape (B, 4), one for each prompt, not {tuple(boxes.shape)}")
+        if masks is not None and masks.shape not in (
+            (1, *mask_size),
+            *((n, 1, *mask_size) for n in (1, batch)),
+        ):
+            raise FreesamError(
+                f"the masks must have shape {(batch, 1, *mask_size)}, not {tuple(masks.shape)}"
+            )
+
+
+@functools.cache
+def _blank(outputs: int, points: int, boxed: bool, used: int, length: int, device: torch.device) -> Tensor:
+    """A prompt [length, 4] without its coordinates and labels."""
+    kinds = [UNPLACED + 1 + i for i in range(outputs)] + [UNPLACED] * points + [CORNER, CORNER + 1] * boxed
+    kinds += [UNPLACED] * (length - len(kinds))
+    with torch.inference_mode(False):
+        rows = [[0, 0, kind, 0 if i < used else -math.inf] for i, kind in enumerate(kinds)]
+        return torch.tensor(rows, dtype=torch.float32, device=device)
+
+
+def pack(prompts: Prompts, sam: Any, length: int) -> Tensor:
+    """[B, length, 4], as `decoder_operands` describes it, on the device of the points or the boxes."""
+    points, labels, boxes, _ = prompts
+    first, batch = 1 + sam.mask_decoder.num_mask_tokens, prompts.size()
+    device = next((part.device for part in (points, boxes) if part is not None), torch.device("cpu"))
+    count = 0 if points is None else points.shape[1]
+    packed = _blank(first, count, boxes is not None, first + prompts.tokens(), length, device)
+    packed = packed.repeat(batch, 1, 1)
+    if points is not None and labels is not None:
+        packed[:, first : first + count, :2] = points
+        kinds = labels.float().masked_fill((labels != 0) & (labels != 1), UNLABELLED)
+        packed[:, first : first + count, 2] = kinds.masked_fill_(labels == -1, UNPLACED)
+    if boxes is not None:
+        packed[:, first + count : first + count + 2, :2] = boxes.reshape(batch, 2, 2)
+    for axis, side in enumerate(reversed(sam.prompt_encoder.input_image_size)):
+        packed[..., axis].add_(0.5).div_(side)  # the pixel's centre
+    return packed
+
+
+def cell_centres(grid: tuple[int, int]) -> Tensor:
+    """The image's cells as one prompt [1, h w, 4] of unlabelled points."""
+    y, x = torch.meshgrid(*((torch.arange(side) + 0.5) / side for side in grid), indexing="ij")
+    return torch.stack([x, y, torch.full_like(x, UNLABELLED), torch.zeros_like(x)], -1).view(1, -1, 4).float()

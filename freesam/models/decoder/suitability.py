@@ -1,0 +1,65 @@
+"""Whether a model's prompt encoder and mask decoder are the ones that our kernels compute."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from freesam.layers.graph import tensors_of, walk
+
+_TORCH_PARTS = ("Conv2d", "ConvTranspose2d", "Embedding", "LayerNorm", "Linear", "ModuleList", "Sequential")
+_SAM_PARTS = (
+    *("Attention", "LayerNorm2d", "MLP", "MLPBlock", "MaskDecoder", "PositionEmbeddingRandom"),
+    *("PromptEncoder", "TwoWayAttentionBlock", "TwoWayTransformer"),
+)
+_PARTS = {("torch", name) for name in (*_TORCH_PARTS, "GELU", "ReLU")}
+_PARTS |= {("segment_anything", name) for name in _SAM_PARTS}
+_UPSCALING = ["ConvTranspose2d", "LayerNorm2d", "GELU", "ConvTranspose2d", "GELU"]
+_HEADS = 8
+
+
+def parts_of(sam: Any) -> list[nn.Module]:
+    return walk(sam.prompt_encoder) + walk(sam.mask_decoder)
+
+
+def fingerprint(parts: list[nn.Module]) -> list[object]:
+    """Equal for as long as `obstacle` need not be asked again and a CUDA graph's addresses hold."""
+    return [
+        parts,
+        [len(part.__dict__) + len(part._forward_hooks) + len(part._forward_pre_hooks) for part in parts],
+        [tensor.data_ptr() for tensor in tensors_of(parts)],
+    ]
+
+
+def obstacle(sam: Any) -> str | None:
+    """Why segment-anything's own code has to decode, or None."""
+    parts = parts_of(sam)
+    for part in parts:
+        kind = type(part)
+        if (kind.__module__.partition(".")[0], kind.__name__) not in _PARTS:
+            return f"it has a {kind.__name__} that is not segment-anything's"
+        if part._forward_hooks or part._forward_pre_hooks or any(map(callable, vars(part).values())):
+            return f"a {kind.__name__} in it has a hook or a replaced method"
+    if not all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors_of(parts)):
+        return "its weights are not plain fp32"
+    return None if _is_as_released(sam.mask_decoder, sam.prompt_encoder) else "its layers are not as released"
+
+
+def _is_as_released(decoder: Any, encoder: Any) -> bool:
+    width, blocks, upscaling = decoder.transformer_dim, decoder.transformer.layers, decoder.output_upscaling
+    parts: list[Any] = walk(decoder)
+    attentions = [part for part in parts if hasattr(part, "q_proj")]
+    sizes = [width, *(attention.internal_dim for attention in attentions)]
+    return (
+        32 <= width <= 256
+        and len(blocks) > 0
+        and len(encoder.point_embeddings) == 4
+        and all(size & (size - 1) == 0 for size in sizes)
+        and all(attention.num_heads == _HEADS for attention in attentions)
+        and all(isinstance(block.mlp.act, nn.ReLU) for block in blocks)
+        and [type(part).__name__ for part in upscaling] == _UPSCALING
+        and all(part.approximate == "none" for part in upscaling[2::2])
+        and [part.weight.shape[1:] for part in upscaling[::3]] == [(width // n, 2, 2) for n in (4, 8)]
+        and not any(getattr(part, "sigmoid_output", False) for part in parts)
+        and all(getattr(part, "bias", 0) is not None for part in parts)
+    )
