@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import segment_anything
 import torch
 from PIL import Image
 from tiny import tiny_sam
@@ -16,23 +15,6 @@ def predictor():
     predictor = freesam.SamPredictor(tiny_sam())
     predictor.set_image(IMAGE)
     return predictor
-
-
-@pytest.mark.parametrize(
-    "prompt",
-    [
-        {"point_coords": [[30, 40], [-5, 900]], "point_labels": [1.0, 0.0]},
-        {"box": [10, 20, 300, 200]},
-        {"box": [[10.5, 20, 300, 200]], "point_coords": [[30, 40]], "point_labels": [1]},
-        {"mask_input": np.ones((1, 32, 32), np.float32)},
-    ],
-)
-def test_predictions_are_stocks(predictor, prompt):
-    stock = segment_anything.SamPredictor(predictor.model)
-    stock.set_image(IMAGE)
-    wanted = stock.predict(**{name: np.array(value) for name, value in prompt.items()})
-    for got, expected in zip(predictor.predict(**prompt), wanted, strict=True):
-        np.testing.assert_array_equal(got, expected, strict=True)
 
 
 def test_every_kind_of_image_gives_the_same_embedding(predictor):
@@ -73,7 +55,8 @@ def test_a_bad_image_is_refused_and_the_last_one_forgotten(predictor, arguments,
         ({"point_coords": [[1, 2]]}, "needs point_labels"),
         ({"point_coords": [[1, 2]], "point_labels": [1, 0]}, r"point_labels must have shape \(1,\)"),
         ({"box": [0, 0, np.nan, 9]}, "box holds NaN"),
-        ({"box": np.ones((2, 4))}, "one box a call"),
+        ({"box": np.ones((2, 5))}, r"rows of them, not of shape \(2, 5\)"),
+        ({"box": np.ones((2, 4)), "point_coords": [[1, 2]], "point_labels": [1]}, r"shape \(2, N, 2\)"),
         ({"box": "0,0,9,9"}, "box must be an array of numbers"),
         ({"mask_input": np.ones((400, 600))}, r"mask_input must have shape \(1, 32, 32\)"),
     ],

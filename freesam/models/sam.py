@@ -141,12 +141,15 @@ class FusedSam(Layer, Sam):
         """As segment-anything's, and an image may have zero prompts."""
         if not batched_input:
             return []
-        embeddings = self.image_encoder(torch.stack([self.preprocess(one["image"]) for one in batched_input]))
+        stock: Sam = self
+        embeddings = self.image_encoder(
+            torch.stack([stock.preprocess(one["image"]) for one in batched_input])
+        )
         outputs = []
         for one, embedding in zip(batched_input, embeddings, strict=True):
             prompts = Prompts(*map(one.get, ("point_coords", "point_labels", "boxes", "mask_inputs")))
             logits, scores = decode(self, embedding[None], prompts, multimask_output)
             frame = frame_of(self, one["image"].shape[-2:], one["original_size"])
-            masks = full_size(self, logits, frame, self.mask_threshold)
+            masks = full_size(self, logits, frame, stock.mask_threshold)
             outputs.append({"masks": masks, "iou_predictions": scores, "low_res_logits": logits})
         return outputs

@@ -9,7 +9,7 @@ from freesam.kernels.cuda.launch import launch
 from freesam.kernels.cuda.tiles import Tile
 from freesam.kernels.decoder_operands import Affine
 
-_TILE = Tile(16, 32, 128, 4, 3)
+_TILE = Tile(16, 32, 64, 4, 4)
 _UNPLACED = tl.constexpr(decoder_operands.UNPLACED)
 
 
