@@ -1,0 +1,162 @@
+"""`freesam.SamAutomaticMaskGenerator`: segment-anything's generator, without its full-size float masks."""
+
+import copy
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from freesam import stock
+from freesam.errors import FallbackWarning, FreesamError
+from freesam.io.images import ImageLike, as_array
+from freesam.io.rle import to_mask
+from freesam.kernels.mask_frame import Frame
+from freesam.mask_search import Crop, search
+from freesam.mask_sets import Found, suppress, without_small_regions
+from freesam.mask_settings import check_settings, grids_for
+from freesam.models.preprocess import prepare_image
+from freesam.predictor import SamPredictor
+
+_CROPS_AT_ONCE = 4
+# Methods that stock's generator calls and ours does not: of the generator, its predictor and the model.
+_BYPASSED = (
+    ("_generate_masks", "_process_crop", "_process_batch", "postprocess_small_regions"),
+    ("set_image", "set_torch_image", "predict_torch"),
+    ("postprocess_masks",),
+)
+
+
+class SamAutomaticMaskGenerator(stock.SamAutomaticMaskGenerator):
+    """Finds every object in an image by prompting with a grid of points. The arguments are stock's."""
+
+    def __init__(
+        self,
+        model: stock.Sam,
+        points_per_side: int | None = 32,
+        points_per_batch: int = 64,
+        pred_iou_thresh: float = 0.88,
+        stability_score_thresh: float = 0.95,
+        stability_score_offset: float = 1.0,
+        box_nms_thresh: float = 0.7,
+        crop_n_layers: int = 0,
+        crop_nms_thresh: float = 0.7,
+        crop_overlap_ratio: float = 512 / 1500,
+        crop_n_points_downscale_factor: int = 1,
+        point_grids: list[np.ndarray] | None = None,
+        min_mask_region_area: int = 0,
+        output_mode: str = "binary_mask",
+    ) -> None:
+        if not hasattr(model, "image_encoder"):
+            raise FreesamError(f"model must be a Sam, as freesam.load gives, not {type(model).__name__}")
+        grids = grids_for(points_per_side, point_grids, crop_n_layers, crop_n_points_downscale_factor)
+        super().__init__(
+            model,
+            points_per_side=None,
+            points_per_batch=points_per_batch,
+            pred_iou_thresh=pred_iou_thresh,
+            stability_score_thresh=stability_score_thresh,
+            stability_score_offset=stability_score_offset,
+            box_nms_thresh=box_nms_thresh,
+            crop_n_layers=crop_n_layers,
+            crop_nms_thresh=crop_nms_thresh,
+            crop_overlap_ratio=crop_overlap_ratio,
+            crop_n_points_downscale_factor=crop_n_points_downscale_factor,
+            point_grids=grids,
+        )
+        # Set here, since stock would import their libraries with no word of what to install.
+        self.min_mask_region_area, self.output_mode = min_mask_region_area, output_mode
+        self.predictor = SamPredictor(model)
+        check_settings(self)
+
+    def generate(self, image: ImageLike) -> list[dict[str, Any]]:
+        """A record for each mask: segmentation, area, bbox, predicted_iou, point_coords, stability_score and
+        crop_box.
+
+        image: an H x W x 3 uint8 RGB array, a PIL image or a path.
+        """
+        records = self._records(image)
+        for record in records:
+            rle = record["segmentation"]
+            if self.output_mode == "binary_mask":
+                record["segmentation"] = to_mask(rle["counts"], rle["size"])
+                continue
+            rle["counts"] = rle["counts"].tolist()
+            if self.output_mode == "coco_rle":
+                record["segmentation"] = stock.amg.coco_encode_rle(rle)
+        return records
+
+    def _records(self, image: ImageLike) -> list[dict[str, Any]]:
+        """The records of mode `uncompressed_rle`, with each `counts` an int64 array."""
+        check_settings(self)  # the attributes are writable
+        pixels = as_array(image)
+        with torch.no_grad():
+            if method := self._replaced_method():
+                message = f"{method} is replaced, so segment-anything's slower mask generator runs"
+                warnings.warn(message, FallbackWarning, stacklevel=3)
+                return self._stock_records(pixels)
+            masks = [found for crop in self._crops(pixels) for found in search(self, crop)]
+        size = pixels.shape[0], pixels.shape[1]
+        if self.crop_n_layers:  # masks from smaller crops win
+            areas = np.array([math.prod(_xywh(found.crop)[2:]) for found in masks], np.float32)
+            masks = [masks[i] for i in suppress([m.box for m in masks], 1 / areas, self.crop_nms_thresh)]
+        if self.min_mask_region_area > 0:
+            threshold = max(self.box_nms_thresh, self.crop_nms_thresh)
+            masks = without_small_regions(masks, size, self.min_mask_region_area, threshold)
+        return [_record(found, size) for found in masks]
+
+    def _crops(self, pixels: np.ndarray) -> Iterator[Crop]:
+        sam, size = self.predictor.model, (pixels.shape[0], pixels.shape[1])
+        boxes, layers = stock.amg.generate_crop_boxes(size, self.crop_n_layers, self.crop_overlap_ratio)
+        crops = [
+            (box, layer, pixels[box[1] : box[3], box[0] : box[2]])
+            for box, layer in zip(boxes, layers, strict=True)
+            if box[0] < box[2] and box[1] < box[3]  # an image of a few pixels has empty crops
+        ]
+        for start in range(0, len(crops), _CROPS_AT_ONCE):
+            some = crops[start : start + _CROPS_AT_ONCE]
+            inputs = [prepare_image(sam, part, swap=sam.image_format != "RGB") for _, _, part in some]
+            embeddings = sam.image_encoder(torch.cat([x for x, _ in inputs])).split(1)
+            for (box, layer, part), (_, inner), features in zip(some, inputs, embeddings, strict=True):
+                height, width = part.shape[:2]
+                frame = Frame(sam.image_encoder.img_size, inner, (height, width))
+                yield Crop(box, size, frame, features, self.point_grids[layer] * np.array([[width, height]]))
+
+    def _replaced_method(self) -> str | None:
+        for owner, names in zip((self, self.predictor, self.predictor.model), _BYPASSED, strict=True):
+            for name in names:
+                module = getattr(getattr(owner, name), "__module__", None) or ""
+                if module.partition(".")[0] not in ("freesam", "segment_anything"):
+                    return f"{type(owner).__name__}.{name}"
+        return None
+
+    def _stock_records(self, pixels: np.ndarray) -> list[dict[str, Any]]:
+        private = copy.copy(self)  # stock keeps the image in its predictor, which threads cannot share
+        private.predictor, private.output_mode = copy.copy(self.predictor), "uncompressed_rle"
+        records = stock.SamAutomaticMaskGenerator.generate(private, pixels)
+        for record in records:
+            record["segmentation"]["counts"] = np.array(record["segmentation"]["counts"], np.int64)
+        return records
+
+    def _process_crop(self, *args: Any, **kwargs: Any) -> Any:
+        data = super()._process_crop(*args, **kwargs)
+        data["crop_boxes"] = data["crop_boxes"].reshape(-1, 4)  # stock fails if no crop has a mask
+        return data
+
+
+def _xywh(box: list[int]) -> list[int]:
+    return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
+
+
+def _record(found: Found, size: tuple[int, int]) -> dict[str, Any]:
+    return {
+        "segmentation": {"size": list(size), "counts": found.runs},
+        "area": int(found.runs[1::2].sum()),
+        "bbox": _xywh(found.box),
+        "predicted_iou": found.score,
+        "point_coords": [found.point],
+        "stability_score": found.stability,
+        "crop_box": _xywh(found.crop),
+    }

@@ -1,0 +1,110 @@
+"""What the mask kernels share: a pixel's value, and which pixels need none.
+
+The kernels must agree on every pixel, so they are compiled without contraction and each fma is written out.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from freesam.kernels.cuda.launch import launch
+from freesam.kernels.cuda.tiles import Tile
+from freesam.kernels.mask_frame import Frame, require_three_taps
+
+# The kernels' sizes, none of which may cause a compilation.
+SIZES = ["inner_h", "inner_w", "H", "W"]
+
+
+def launch_on(
+    kernel: Any, count: int, tile: Tile, logits: Tensor, frame: Frame, *more: Any, **fixed: Any
+) -> None:
+    """Run `count` programs for each mask."""
+    require_three_taps(logits, frame)
+    masks, h, w = logits.shape
+    sizes = map(int, (*frame.input_size, *frame.size))
+    fixed |= {"LOW_H": h, "LOW_W": w, "SIDE": frame.side, "ROWS": tile.m, "COLUMNS": tile.n}
+    dense = logits.float().contiguous()
+    launch(kernel, (masks * int(count),), tile, dense, *sizes, *more, **fixed, enable_fp_fusion=False)
+
+
+@triton.jit
+def axis_of(inner: int, outer: int, SIDE: tl.constexpr) -> tl.tuple:
+    """The last index before and after the second interpolation, and its step."""
+    inner = tl.minimum(inner, SIDE)
+    return inner - 1, outer - 1, tl.div_rn(inner.to(tl.float32), outer.to(tl.float32))
+
+
+@triton.jit
+def taps(pixel: tl.tensor, axis: tl.tuple, LOW: tl.constexpr, SIDE: tl.constexpr) -> tl.tuple:
+    """The first of the three logits that a pixel mixes along an axis, and their weights."""
+    last_inner, last, step = axis
+    middle = tl.maximum(tl.fma(tl.minimum(pixel, last).to(tl.float32) + 0.5, step, -0.5), 0.0)
+    before = tl.minimum(middle.to(tl.int32), last_inner)
+    after = tl.minimum(before + 1, last_inner)
+    share = middle - before.to(tl.float32)
+    a = tl.minimum(tl.maximum(tl.fma(before.to(tl.float32) + 0.5, LOW / SIDE, -0.5), 0.0), LOW - 1.0)
+    b = tl.minimum(tl.maximum(tl.fma(after.to(tl.float32) + 0.5, LOW / SIDE, -0.5), 0.0), LOW - 1.0)
+    first = tl.minimum(a.to(tl.int32), LOW - 3)
+    a, b = a - first.to(tl.float32), b - first.to(tl.float32)  # both from 0 to 2
+    near = tl.fma(share, tl.maximum(1 - b, 0.0), (1 - share) * tl.maximum(1 - a, 0.0))
+    centre = tl.fma(share, 1 - tl.abs(b - 1), (1 - share) * (1 - tl.abs(a - 1)))
+    far = tl.fma(share, tl.maximum(b - 1, 0.0), (1 - share) * tl.maximum(a - 1, 0.0))
+    return first, near, centre, far
+
+
+@triton.jit
+def pixels(logits: tl.tensor, down: tl.tuple, across: tl.tuple, LOW_W: tl.constexpr) -> tl.tensor:
+    """One mask's values at the `taps` of rows [R, 1] and columns [1, C]."""
+    offset = down[0] * LOW_W + across[0]
+    # Loaded flat, so that a warp reads along a row. In two dimensions, Triton 3.6 lays it down a column.
+    corner = logits + offset.reshape(offset.shape[0] * offset.shape[1])
+    total = tl.full(offset.shape, 0, tl.float32)
+    for i in tl.static_range(3):
+        line = tl.full(offset.shape, 0, tl.float32)
+        for j in tl.static_range(3):
+            line = tl.fma(tl.load(corner + (i * LOW_W + j)).reshape(offset.shape), across[j + 1], line)
+        total = tl.fma(line, down[i + 1], total)
+    return total
+
+
+@triton.jit
+def survey(
+    logits: tl.tensor,
+    across: tl.tuple,
+    last_row: tl.tensor,
+    under: float,
+    over: float,
+    LOW_W: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tl.tensor:
+    """For each row of logits under a strip of columns [SPAN]: 1 if all are less than `under`, 2 if all are more
+    than `over`, else 3. Rows past `last_row` give 0."""
+    row = tl.arange(0, SPAN)
+    start, last = tl.min(across[0]), tl.max(across[0]) + 2
+    kinds = tl.full((SPAN, 8), 0, tl.int32)
+    while start <= last:
+        column = tl.minimum(start + tl.arange(0, 8), last)
+        offset = tl.minimum(row, last_row)[:, None] * LOW_W + column[None, :]
+        value = tl.load(logits + offset.reshape(SPAN * 8)).reshape(SPAN, 8)
+        # Infinity times a weight of 0 is NaN, so only finite logits are sure to give a pixel over the bound.
+        kinds |= tl.where(value < under, 1, tl.where((value > over) & (value < 3e38), 2, 3))
+        start += 8
+    return tl.where(row <= last_row, kind_of(kinds, 1), 0)
+
+
+@triton.jit
+def kind_of(kinds: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The bitwise or of `survey`'s kinds."""
+    return tl.max(kinds & 1, AXIS) | tl.max(kinds & 2, AXIS)
+
+
+@triton.jit
+def kind_under(
+    kinds: tl.tensor, y: tl.tensor, ROWS: tl.constexpr, axis: tl.tuple, LOW: tl.constexpr, SIDE: tl.constexpr
+) -> tl.tensor:
+    """The kind of the logits that ROWS rows of pixels from `y` on mix."""
+    first, last = taps(y, axis, LOW, SIDE)[0], taps(y + ROWS - 1, axis, LOW, SIDE)[0] + 2
+    row = tl.arange(0, kinds.shape[0])
+    return kind_of(tl.where((row >= first) & (row <= last), kinds, 0), 0)
