@@ -2,18 +2,36 @@
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
+from freesam.errors import FreesamError
+from freesam.kernels import dispatch
 from freesam.stock import ResizeLongestSide, Sam
+
+_STOCK_PREPROCESS = Sam.preprocess
 
 
 def prepare_image(sam: Sam, pixels: np.ndarray, *, swap: bool = False) -> tuple[Tensor, tuple[int, int]]:
     """H x W x 3 uint8 to the encoder's [1, 3, S, S], and the size that it has there without its padding.
 
+    The values are stock's, bit for bit. The array may be overwritten as soon as this returns.
     swap: whether to reverse the order of the channels.
     """
-    size = ResizeLongestSide.get_preprocess_shape(*pixels.shape[:2], sam.image_encoder.img_size)
-    picture = Image.fromarray(pixels[..., ::-1] if swap else pixels)
-    resized = torch.from_numpy(np.array(picture.resize(size[::-1], Image.Resampling.BILINEAR)))
-    return sam.preprocess(resized.to(sam.device).permute(2, 0, 1)[None]), size
+    height, width = pixels.shape[:2]
+    side = sam.image_encoder.img_size
+    size = ResizeLongestSide.get_preprocess_shape(height, width, side)
+    if 0 in size:
+        raise FreesamError(f"an image of {width} x {height} pixels is too narrow for a {side}-pixel model")
+    if swap:
+        pixels = pixels[..., ::-1]
+    kernels = dispatch.part("resize", sam.device)
+    if _preprocesses_as_stock(sam):
+        return kernels.encoder_input(pixels, size, sam.pixel_mean, sam.pixel_std, side), size
+    return sam.preprocess(kernels.resize(pixels, size, sam.device)), size
+
+
+def _preprocesses_as_stock(sam: Sam) -> bool:
+    return getattr(sam.preprocess, "__func__", None) is _STOCK_PREPROCESS and all(
+        values.dtype == torch.float32 and values.shape == (3, 1, 1) and values.device == sam.device
+        for values in (sam.pixel_mean, sam.pixel_std)
+    )

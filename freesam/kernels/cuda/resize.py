@@ -1,0 +1,170 @@
+"""Pillow's antialiased bilinear resize, bit for bit: a pass along each axis, each rounded to uint8.
+
+The kernel works out the filter's weights itself, so that a new size costs the host nothing.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import PIL
+import torch
+import triton
+import triton.language as tl
+from numpy.lib.stride_tricks import as_strided
+from torch import Tensor
+
+from freesam.kernels.cuda.launch import launch
+from freesam.kernels.cuda.tiles import Tile
+from freesam.kernels.transfer import to_device
+
+_TILE = Tile(4, 128, 0, 4, 1)
+_PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
+
+
+class _Image(NamedTuple):
+    data: Tensor  # uint8, from the lowest address on
+    size: tuple[int, int]
+    strides: tuple[int, ...]  # of a row, a column and a channel; they may be negative
+
+
+@triton.jit
+def _triangle(at: tl.tensor, end: tl.tensor, centre: tl.tensor, slope: tl.tensor) -> tl.tensor:
+    distance = tl.abs((at.to(tl.float64) - centre + 0.5) * slope)
+    return tl.where((at < end) & (distance < 1.0), 1.0 - distance, 0.0)
+
+
+@triton.jit
+def _filter(
+    lines: tl.tensor,
+    index: tl.tensor,
+    inside: tl.tensor,
+    step: tl.tensor,
+    channel_step: tl.tensor,
+    length: tl.tensor,
+    new_length: tl.tensor,
+    taps: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Pixel `index` of each resized line. Every fp64 operation is one of Pillow's, in Pillow's order."""
+    scale = length.to(tl.float32).to(tl.float64) / new_length.to(tl.float64)
+    support = tl.maximum(scale, 1.0)
+    slope = 1.0 / support
+    centre = (index.to(tl.float64) + 0.5) * scale
+    first = tl.maximum((centre - support + 0.5).to(tl.int32), 0)
+    end = tl.minimum((centre + support + 0.5).to(tl.int32), length)
+    total = tl.zeros(index.shape, tl.float64)
+    for tap in range(taps):
+        total += _triangle(first + tap, end, centre, slope)
+    total = tl.where(total > 0.0, total, 1.0)  # past the end of the line
+
+    red = tl.full(inside.shape, 1 << 21, tl.int32)  # a half: the weights have 22 bits after the point
+    green, blue = red, red
+    for tap in range(taps):
+        at = first + tap
+        weight = (_triangle(at, end, centre, slope) / total * (1 << 22) + 0.5).to(tl.int32)
+        pixel, used = lines + at.to(tl.int64) * step, inside & (at < end)
+        red += tl.load(pixel, used, 0).to(tl.int32) * weight
+        green += tl.load(pixel + channel_step, used, 0).to(tl.int32) * weight
+        blue += tl.load(pixel + channel_step + channel_step, used, 0).to(tl.int32) * weight
+    return red, green, blue
+
+
+@triton.jit(do_not_specialize=range(2, 15))  # from `mean` to `taps`
+def resize_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    mean: tl.tensor,
+    std: tl.tensor,
+    row_step: int,
+    column_step: int,
+    channel_step: int,
+    height: int,
+    width: int,
+    new_height: int,
+    new_width: int,
+    out_height: int,
+    out_width: int,
+    vertical: int,
+    taps: int,
+    NORMALISE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (row < new_height) & (column < new_width)
+    x += tl.maximum(-row_step, 0).to(tl.int64) * (height - 1)
+    x += tl.maximum(-column_step, 0).to(tl.int64) * (width - 1)
+    x += tl.maximum(-channel_step, 0).to(tl.int64) * 2
+    if vertical != 0:
+        columns = x + column.to(tl.int64) * column_step
+        red, green, blue = _filter(columns, row, inside, row_step, channel_step, height, new_height, taps)
+    else:
+        rows = x + row.to(tl.int64) * row_step
+        red, green, blue = _filter(rows, column, inside, column_step, channel_step, width, new_width, taps)
+
+    sums = red, green, blue
+    for channel in tl.static_range(3):
+        value = tl.minimum(sums[channel] >> 22, 255)
+        if NORMALISE:
+            centred = value.to(tl.float32) - tl.load(mean + channel)
+            value = tl.where(inside, tl.div_rn(centred, tl.load(std + channel)), 0.0)
+        offset = (row + channel * out_height).to(tl.int64) * out_width + column
+        tl.store(out + offset, value.to(out.dtype.element_ty), (row < out_height) & (column < out_width))
+
+
+def _upload(pixels: np.ndarray, device: torch.device) -> _Image:
+    """The bytes in the order that they have in memory: NumPy is slow to reorder three at a time."""
+    signs = [-1 if stride < 0 else 1 for stride in pixels.strides]
+    order = sorted(range(3), key=lambda axis: -abs(pixels.strides[axis]))
+    view = pixels[:: signs[0], :: signs[1], :: signs[2]].transpose(order)
+    (lines, middle, inner), strides = view.shape, view.strides
+    span = (middle - 1) * strides[1] + (inner - 1) * strides[2] + 1
+    if span <= 4 * middle * inner:  # small gaps, such as an alpha channel, are quicker to send than to close
+        view, strides = as_strided(view, (lines, span), (strides[0], 1)), (span, *strides[1:])
+    else:
+        strides = (middle * inner, inner, 1)
+    steps = tuple(signs[axis] * strides[order.index(axis)] for axis in range(3))
+    return _Image(to_device(view, device), (pixels.shape[0], pixels.shape[1]), steps)
+
+
+def _vertical_first(old: tuple[int, int], new: tuple[int, int]) -> bool:
+    """The installed Pillow's order of passes, which shows in the rounding."""
+    if new[0] >= old[0] or _PILLOW < (12, 2):
+        return False
+    return old[0] > 100 * old[1] if _PILLOW < (13, 0) else old[0] - new[0] > 2 * (old[1] - new[1])
+
+
+def _pass(image: _Image, size: tuple[int, int], out: Tensor, mean: Tensor | None, std: Tensor | None) -> None:
+    """Resize along the one axis where `size` differs. If neither does, the weights are 1 and 0: a copy."""
+    vertical = size[0] != image.size[0]
+    taps = 2 * math.ceil(max(image.size[0] / size[0], image.size[1] / size[1])) + 1
+    grid = -(-out.shape[2] // _TILE.m), -(-out.shape[3] // _TILE.n)
+    numbers = *image.strides, *image.size, *size, *out.shape[2:], int(vertical), taps
+    constants = {"NORMALISE": mean is not None, "ROWS": _TILE.m, "COLUMNS": _TILE.n}
+    # A fused multiply-add rounds once where Pillow rounds twice.
+    launch(
+        resize_kernel, grid, _TILE, image.data, out, mean, std, *numbers, **constants, enable_fp_fusion=False
+    )
+
+
+def _first_pass(pixels: np.ndarray, size: tuple[int, int], device: torch.device) -> _Image:
+    image = _upload(pixels, device)
+    half = (size[0], image.size[1]) if _vertical_first(image.size, size) else (image.size[0], size[1])
+    out = image.data.new_empty((1, 3, *half))
+    _pass(image, half, out, None, None)
+    return _Image(out, half, (half[1], 1, half[0] * half[1]))
+
+
+def resize(pixels: np.ndarray, size: tuple[int, int], device: torch.device) -> Tensor:
+    image = _first_pass(pixels, size, device)
+    out = image.data.new_empty((1, 3, *size))
+    _pass(image, size, out, None, None)
+    return out
+
+
+def encoder_input(pixels: np.ndarray, size: tuple[int, int], mean: Tensor, std: Tensor, side: int) -> Tensor:
+    image = _first_pass(pixels, size, mean.device)
+    out = mean.new_empty((1, 3, side, side))
+    _pass(image, size, out, mean.contiguous(), std.contiguous())
+    return out

@@ -1,0 +1,19 @@
+"""A picture to the encoder's input, by way of Pillow."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+
+def resize(pixels: np.ndarray, size: tuple[int, int], device: torch.device) -> Tensor:
+    """H x W x 3 uint8 of any strides to uint8 [1, 3, *size], by Pillow's antialiased bilinear filter."""
+    picture = Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.array(picture)).to(device).permute(2, 0, 1)[None]
+
+
+def encoder_input(pixels: np.ndarray, size: tuple[int, int], mean: Tensor, std: Tensor, side: int) -> Tensor:
+    """`resize`, normalised by fp32 [3, 1, 1] statistics and padded with zeros to [1, 3, side, side]."""
+    normalised = (resize(pixels, size, mean.device) - mean) / std
+    return F.pad(normalised, (0, side - size[1], 0, side - size[0]))

@@ -1,0 +1,19 @@
+"""The resize kernel's calls on a photograph, for the compile check."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from freesam.kernels.cuda import resize
+
+
+def workloads(device: str) -> dict[str, Callable[[], object]]:
+    """By label, a call. Between them they launch both variants of the kernel."""
+    pixels, size = np.zeros((1200, 1800, 3), np.uint8), (683, 1024)
+    mean, std = torch.ones(2, 3, 1, 1, device=device)
+    return {
+        "resize": partial(resize.resize, pixels, size, torch.device(device)),
+        "resize, normalise and pad": partial(resize.encoder_input, pixels, size, mean, std, 1024),
+    }
