@@ -1,0 +1,196 @@
+"""How far freesam's predictor and mask generator are from segment-anything's.
+
+    python models/pipeline_accuracy.py --coco DIR --model vit_b --automatic 10
+
+DIR holds images/ and instances.json. The reference is stock in fp32 with TF32 off; freesam runs in int8 under
+torch's default settings. The prompts come from COCO's objects: the box, the deepest point (all three masks
+count), that point with two more, and that point with stock's logits for it as a mask prompt.
+
+Rows:
+    decoder            the IoU of freesam's masks with stock's, both from stock's embedding
+    decoder, defaults  the same, against stock's decoder under torch's defaults (TF32 in cuDNN)
+    end to end         each side from its own embedding
+    automatic          each mask's best IoU with any of the other side's, on the first N images
+"""
+
+import argparse
+import contextlib
+import json
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import routes
+import segment_anything
+import torch
+from accuracy import mask_iou
+from segment_anything.modeling import Sam
+from torch import Tensor
+
+import freesam
+from freesam.errors import first_line
+from freesam.io.coco import CocoImage, inner_points, read_coco
+
+MATCH = 0.9
+
+Prompts = dict[str, np.ndarray]  # arguments of `predict`, stacked over an image's objects
+Scores = dict[tuple[str, str], list[float]]
+
+
+@contextlib.contextmanager
+def true_fp32() -> Iterator[None]:
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+def stock_predict(predictor: Any, prompts: Prompts, multimask: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """What `predict` gives for each object, in one call: stock is slow to make many."""
+    scaled, size = dict(prompts), predictor.original_size
+    if "box" in prompts:
+        scaled["box"] = predictor.transform.apply_boxes(prompts["box"], size)
+    if "point_coords" in prompts:
+        scaled["point_coords"] = predictor.transform.apply_coords(prompts["point_coords"], size)
+    tensors = {key: torch.tensor(value).float().to(predictor.device) for key, value in scaled.items()}
+    arguments = map(tensors.get, ("point_coords", "point_labels", "box", "mask_input"))
+    return predictor.predict_torch(*arguments, multimask_output=multimask)
+
+
+def our_masks(predictor: Any, prompts: Prompts, multimask: bool) -> Tensor:
+    objects = (dict(zip(prompts, values, strict=True)) for values in zip(*prompts.values(), strict=True))
+    masks = (predictor.predict(**one, multimask_output=multimask)[0] for one in objects)
+    return torch.cat([torch.from_numpy(mask).to(predictor.device) for mask in masks])
+
+
+def prompts_of(entry: CocoImage, stock: Any) -> dict[str, Prompts]:
+    masks, random = entry.masks(), np.random.default_rng(0)
+    deepest = inner_points(masks)
+    point = {"point_coords": deepest[:, None], "point_labels": np.ones((len(masks), 1), int)}
+    inside = np.array([random.choice(np.argwhere(mask))[::-1] for mask in masks])
+    several = np.stack([deepest, inside, entry.boxes[:, :2] - 2], axis=1)  # the last is outside the box
+    _, scores, logits = stock_predict(stock, point, True)
+    best = logits[torch.arange(len(logits), device=logits.device), scores.argmax(1), None]
+    return {
+        "box": {"box": entry.boxes},
+        "point": point,
+        "points": {"point_coords": several, "point_labels": np.tile([1, 1, 0], (len(masks), 1))},
+        "mask": point | {"mask_input": best.cpu().numpy()},
+    }
+
+
+def compare_prompts(stock_sam: Sam, sam: Sam, entries: list[CocoImage]) -> Scores:
+    stock = segment_anything.SamPredictor(stock_sam)
+    given, own = freesam.SamPredictor(sam), freesam.SamPredictor(sam)
+    scores: Scores = defaultdict(list)
+    for entry in entries:
+        image = entry.read()
+        with true_fp32():
+            stock.set_image(image)
+            kinds = prompts_of(entry, stock)
+        own.set_image(image)
+        for name in ("features", "original_size", "input_size", "is_image_set"):
+            setattr(given, name, getattr(stock, name))
+        for kind, prompts in kinds.items():
+            arguments = prompts, kind == "point"
+            with true_fp32():
+                exact = stock_predict(stock, *arguments)[0].flatten(0, 1)
+            usual = stock_predict(stock, *arguments)[0].flatten(0, 1)
+            decoded = our_masks(given, *arguments)
+            scores["decoder", kind] += mask_iou(decoded, exact)
+            scores["decoder, defaults", kind] += mask_iou(decoded, usual)
+            if kind in ("box", "point"):
+                scores["end to end", kind] += mask_iou(our_masks(own, *arguments), exact)
+    return dict(sorted(scores.items()))
+
+
+def best_matches(a: list[Any], b: list[Any], device: torch.device) -> tuple[list[float], list[float]]:
+    """For each record of either list, its mask's best IoU with one of the other list."""
+    if not (a and b):
+        return [0.0] * len(a), [0.0] * len(b)
+    x, y = (
+        torch.from_numpy(np.stack([record["segmentation"] for record in side])).to(device).flatten(1).float()
+        for side in (a, b)
+    )
+    shared = x @ y.T
+    union = x.sum(1)[:, None] + y.sum(1) - shared
+    iou = torch.where(union > 0, shared / union, 1.0)
+    return iou.amax(1).tolist(), iou.amax(0).tolist()
+
+
+def compare_automatic(stock_sam: Sam, sam: Sam, entries: list[CocoImage], points_per_side: int) -> Scores:
+    stock = segment_anything.SamAutomaticMaskGenerator(stock_sam, points_per_side)
+    ours = freesam.SamAutomaticMaskGenerator(sam, points_per_side)
+    scores: Scores = defaultdict(list)
+    for entry in entries:
+        image = entry.read()
+        with true_fp32():
+            reference = stock.generate(image)
+        found, confirmed = best_matches(reference, ours.generate(image), sam.device)
+        scores["automatic", "stock's masks"] += found
+        scores["automatic", "freesam's masks"] += confirmed
+    return scores
+
+
+def summary(comparison: str, kind: str, ious: list[float]) -> dict[str, Any]:
+    row = {"comparison": comparison, "kind": kind, "masks": len(ious)}
+    if not ious:
+        return row
+    return row | {"mean": np.mean(ious), "worst": min(ious), "matched": np.mean(np.array(ious) >= MATCH)}
+
+
+def format_row(row: dict[str, Any]) -> str:
+    if "failure" in row:
+        return f"| {row['comparison']} | FAILED: {row['failure']}"
+    figures = (f"{row[key]:.5f}" if key in row else "-" for key in ("mean", "worst", "matched"))
+    return f"| {row['comparison']} | {row['kind']} | {row['masks']} | {' | '.join(figures)} |"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--coco", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--model", default="vit_b", metavar="SOURCE")
+    parser.add_argument("--limit", type=int, metavar="N", help="prompt only the first N images")
+    parser.add_argument("--automatic", type=int, default=10, metavar="N", help="images for automatic masks")
+    parser.add_argument("--points-per-side", type=int, default=32, metavar="N", help="for automatic masks")
+    parser.add_argument("--device", type=torch.device, default=routes.default_device())
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    return parser.parse_args()
+
+
+def main() -> int:
+    args = parse_arguments()
+    entries = read_coco(args.coco / "instances.json", args.coco / "images")
+    models = routes.real_sam(args.model).to(args.device), freesam.load(args.model, device=args.device)
+    machine, model = routes.describe_machine(args.device), Path(args.model).stem
+    print(f"{model}, {machine}\n\n| comparison | of | masks | mean IoU | worst IoU | share at {MATCH} |")
+    print("|---" * 6 + "|", flush=True)
+    steps = {
+        "prompts": lambda: compare_prompts(*models, entries[: args.limit]),
+        "automatic": lambda: compare_automatic(*models, entries[: args.automatic], args.points_per_side),
+    }
+    rows: list[dict[str, Any]] = []
+    for name, step in steps.items():
+        try:
+            new = [summary(*key, ious) for key, ious in step().items()]
+        except Exception as error:
+            traceback.print_exc()
+            new = [{"comparison": name, "failure": f"{type(error).__name__}: {first_line(error)}"}]
+        for row in new:
+            print(format_row(row), flush=True)
+        rows += new
+        if args.json:
+            report = {"machine": machine, "model": model, "results": rows}
+            args.json.write_text(json.dumps(report, indent=1) + "\n")
+    return int(any("failure" in row for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
