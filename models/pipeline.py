@@ -91,7 +91,7 @@ def automatic(sides: list[Side], image: np.ndarray, args: argparse.Namespace) ->
     def generate(name: str, generator: Any) -> None:
         row[f"{name}_masks"] = len(generator.generate(image))
 
-    calls = {}
+    calls: dict[str, Call] = {}
     for side in sides:
         generator = side.library.SamAutomaticMaskGenerator(side.sam, args.points_per_side)
         call = calls[side.name] = partial(generate, side.name, generator)
