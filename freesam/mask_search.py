@@ -80,7 +80,8 @@ def _encode(logits: Tensor, crop: Crop, threshold: float) -> list[np.ndarray]:
 def search(settings: SamAutomaticMaskGenerator, crop: Crop) -> list[Found]:
     """The crop's masks that pass the generator's filters and NMS, best first."""
     threshold = settings.predictor.model.mask_threshold
-    batches, held, runs = [], [], {}
+    batches, held = [], []
+    runs: dict[int, np.ndarray] = {}
     count = size = 0
     for logits, batch in _candidates(settings, crop):
         batches.append(batch)

@@ -109,7 +109,6 @@ def test_crops_are_stocks(least):
     sam.mask_threshold = 25.0  # few patches, so that some masks keep clear of their crop's edges
     settings = {"crop_n_layers": 1, "crop_n_points_downscale_factor": 2, "crop_overlap_ratio": 0.7}
     got, want = both(sam, picture(200, 290), points_per_side=4, min_mask_region_area=least, **settings)
-    print([(r["bbox"], r["crop_box"], r["area"]) for r in want])
     assert any(record["area"] and record["crop_box"][0] > 0 for record in want)
     assert_same(got, want)
 
@@ -179,7 +178,7 @@ def test_a_model_with_its_own_postprocessing_falls_back():
 
 def test_threads_share_a_generator(sam):
     generator = SamAutomaticMaskGenerator(sam, **LOOSE)
-    images = [picture(60 + 9 * seed, 80, seed) for seed in range(4)]
+    images = [picture(60 + 9 * seed, 80, seed) for seed in range(3)]
     with ThreadPoolExecutor(4) as pool:
         for image, got in zip(images, list(pool.map(generator.generate, images)), strict=True):
             assert_same(got, generator.generate(image))

@@ -30,7 +30,7 @@ def launch_on(
 
 
 @triton.jit
-def axis_of(inner: int, outer: int, SIDE: tl.constexpr) -> tl.tuple:
+def axis_of(inner: tl.tensor, outer: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
     """The last index before and after the second interpolation, and its step."""
     inner = tl.minimum(inner, SIDE)
     return inner - 1, outer - 1, tl.div_rn(inner.to(tl.float32), outer.to(tl.float32))
@@ -79,8 +79,8 @@ def survey(
     LOW_W: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """For each row of logits under a strip of columns [SPAN]: 1 if all are less than `under`, 2 if all are more
-    than `over`, else 3. Rows past `last_row` give 0."""
+    """For each row of logits under a strip of columns [SPAN]: 1 if all are less than `under`, 2 if all are
+    more than `over`, else 3. Rows past `last_row` give 0."""
     row = tl.arange(0, SPAN)
     start, last = tl.min(across[0]), tl.max(across[0]) + 2
     kinds = tl.full((SPAN, 8), 0, tl.int32)

@@ -33,7 +33,7 @@ def _ends(used: Tensor) -> tuple[Tensor, Tensor]:
 
 def measure(logits: Tensor, frame: Frame, threshold: float, offset: float) -> Tensor:
     """int64 [M, 7]: how many pixels are above threshold + offset, threshold and threshold - offset, then the
-    least and greatest X and Y above threshold as X0, Y0, X1, Y1, which are zeros if there is no such pixel."""
+    least and greatest X and Y above threshold as X0, Y0, X1, Y1, or zeros if there is no such pixel."""
     rows = []
     for piece in _pieces(logits, frame):
         areas = [(piece > level).sum((1, 2)) for level in (threshold + offset, threshold, threshold - offset)]
