@@ -17,9 +17,7 @@ def to_mask(lengths: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """A new H x W bool array, column-major as segment-anything's are. Columns beside the mask are never
     written, so the system need not give them memory."""
     flat = np.zeros(size[0] * size[1], bool)
-    ends = lengths[: len(lengths) // 2 * 2].cumsum().tolist()
-    target = flat.data.cast("B")  # a memoryview's slices are quicker than an array's
-    ones = memoryview(b"\1" * int(lengths[1::2].max(initial=0)))
-    for start, stop in zip(ends[::2], ends[1::2], strict=True):
-        target[start:stop] = ones[: stop - start]
+    inner = lengths[1 : len(lengths) // 2 * 2]  # from the first pixel of the mask to its last
+    span = np.repeat(np.arange(len(inner)) % 2 == 0, inner)
+    flat[lengths[0] : lengths[0] + len(span)] = span
     return flat.reshape(size[::-1]).T
