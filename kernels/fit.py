@@ -6,9 +6,13 @@ python kernels/fit.py [80 86 89 90 120]
 import argparse
 import importlib
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from decoder_workloads import decoder_workloads
+from mask_workloads import mask_workloads
 from offline import SHARED_MEMORY, compiling_for
+from resize_workloads import resize_workloads
 from workloads import workloads
 
 
@@ -22,18 +26,25 @@ def fits(kernel: Any, capability: int, label: str) -> bool:
     return not faults
 
 
-def misfits(capability: int) -> int:
-    """Print what each kernel needs on this GPU, and count those that do not fit."""
-    count = 0
+def calls_for(capability: int) -> Iterator[tuple[str, Callable[[], object]]]:
     for name in ("cuda", "cuda.hopper") if capability == 90 else ("cuda",):
         kernels = importlib.import_module(f"freesam.kernels.{name}")
         # ViT-H has the widest rows and heads. The Hopper kernels choose their tiles by the shape.
         for model in ("vit_h",) if name == "cuda" else ("vit_b", "vit_h"):
-            with compiling_for(capability) as compiled:
-                for label, (_, call) in workloads(kernels, model, "meta").items():
-                    call()
-                    count += sum(not fits(kernel, capability, f"{model} {label}") for kernel in compiled)
-                    compiled.clear()
+            for label, (_, call) in workloads(kernels, model, "meta").items():
+                yield f"{model} {label}", call
+    for around_encoder in (resize_workloads, decoder_workloads, mask_workloads):
+        yield from around_encoder("meta").items()
+
+
+def misfits(capability: int) -> int:
+    """Print what each kernel needs on this GPU, and count those that do not fit."""
+    count = 0
+    with compiling_for(capability) as compiled:
+        for label, call in calls_for(capability):
+            call()
+            count += sum(not fits(kernel, capability, label) for kernel in compiled)
+            compiled.clear()
     return count
 
 

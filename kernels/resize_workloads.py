@@ -9,7 +9,7 @@ import torch
 from freesam.kernels.cuda import resize
 
 
-def workloads(device: str) -> dict[str, Callable[[], object]]:
+def resize_workloads(device: str) -> dict[str, Callable[[], object]]:
     """By label, a call. Between them they launch both variants of the kernel."""
     pixels, size = np.zeros((1200, 1800, 3), np.uint8), (683, 1024)
     mean, std = torch.ones(2, 3, 1, 1, device=device)

@@ -27,7 +27,8 @@ def test_every_kernel_compiles_and_fits(capability):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]
     folder = ROOT / "freesam" / "kernels" / "cuda"
-    sources = "".join(file.read_text() for file in folder.glob("**/*.py" if capability == 90 else "*.py"))
+    files = [file for file in folder.rglob("*.py") if capability == 90 or file.parent.name != "hopper"]
+    sources = "".join(file.read_text() for file in files)
     launched = {
         line[4:].split("(")[0] for line in sources.splitlines() if "_kernel(" in line and line[:4] == "def "
     }
