@@ -28,7 +28,7 @@ def decoder_workloads(device: str, batch: int = 128, tokens: int = 8) -> dict[st
     )
     return {
         "prompt tokens": partial(decoder.embed, prompts, randn(2, 128), randn(10, 256)),
-        "token projection": partial(decoder.project, wide, layer(2048, 256), relu=True),
+        "token projection": partial(decoder.project, [wide] * 3, [layer(256, 256)] * 3),
         "among tokens": partial(decoder.attend_among_tokens, wide, wide, wide, prompts, 8),
         "tokens to image": partial(decoder.attend_to_image, narrow, image, inward, inward, 8),
         "image to tokens": partial(

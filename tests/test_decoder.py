@@ -73,7 +73,7 @@ def test_any_prompt_decodes_as_stock_does(batch, points, box, masks, multimask):
 
 
 @pytest.mark.parametrize(
-    ("size", "batch", "points", "box", "masks"), [(208, 1, 1, False, 0), (48, 2, 3, True, 2)]
+    ("size", "batch", "points", "box", "masks"), [(208, 1, 3, False, 0), (48, 2, None, True, 2)]
 )
 def test_the_triton_kernels(size, batch, points, box, masks):
     pytest.importorskip("triton")
@@ -97,7 +97,9 @@ def test_the_triton_kernels(size, batch, points, box, masks):
 def test_at_the_real_size(batch, points, box, masks):
     sam, features = model("cuda", **REAL_SIZE)
     for multimask in (True, False):
-        assert_stocks(sam, features, random_prompts(sam, batch, points, box, masks, multimask), multimask)
+        assert_stocks(
+            sam, features, random_prompts(sam, batch, points, box, masks, int(multimask)), multimask
+        )
 
 
 @pytest.fixture(params=["cpu", on_gpu("cuda")])
@@ -171,10 +173,11 @@ class Doubled(torch.nn.Linear):
     ],
 )
 def test_a_customised_decoder_is_run_as_it_is_and_says_so(change, cause):
-    sam, features = model()
+    sam, features = model(DEVICE)
     prompts = random_prompts(sam, 2, box=True)
     assert_stocks(sam, features, prompts)
     change(sam.mask_decoder.transformer.layers[1])
+    sam.to(DEVICE)
     with pytest.warns(FallbackWarning, match=cause):
         assert_stocks(sam, features, prompts)
 

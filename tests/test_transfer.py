@@ -1,5 +1,8 @@
 """Copies to and from a device never share or overwrite memory, and pin a bounded amount of it."""
 
+import mmap
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -99,3 +102,25 @@ def test_a_pinned_array_may_be_overwritten_while_the_stream_is_busy(size):
         tensors.append(to_device(array, "cuda"))
     array[:] = -1
     assert all((tensor == index).all() for index, tensor in enumerate(tensors))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_has_its_own_copy_of_a_result(monkeypatch):
+    if DEVICE == "cuda":
+        (result,) = to_numpy(torch.full((5000,), 7, dtype=torch.uint8, device=DEVICE))
+    else:  # shared, as the driver maps pinned memory
+        monkeypatch.setattr(transfer, "_pin", lambda n: torch.frombuffer(mmap.mmap(-1, n), dtype=torch.uint8))
+        result, _ = transfer._results.lend((5000,), BYTE)
+        result[:] = 7
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        os.read(reader, 1)
+        intact = (result == 7).all()
+        result[:] = 9
+        os._exit(0 if intact else 1)
+    result[:] = 8
+    os.write(writer, b"x")
+    assert os.waitpid(child, 0)[1] == 0 and (result == 8).all()
+    os.close(reader)
+    os.close(writer)

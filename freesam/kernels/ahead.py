@@ -23,7 +23,7 @@ def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any)
         kernel[grid](*arguments, **constants)
         return
     # A guess at what Triton specializes on. A variant that it misses compiles at its own first launch.
-    kinds = [getattr(argument, "dtype", type(argument)) for argument in arguments]
+    kinds = [len(one) if isinstance(one, tuple) else getattr(one, "dtype", type(one)) for one in arguments]
     key = id(kernel), repr(kinds), repr(constants)
     noted.setdefault(key, partial(kernel.run, *arguments, grid=grid, warmup=True, **constants))
 

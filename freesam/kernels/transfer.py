@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from freesam.kernels.forking import keep_private_across_fork
+
 _MIB = 1 << 20
 _SMALL = 1 << 16  # the driver sends this much from any memory without waiting for the stream
 _PIECE = 16 * _MIB  # of an upload
@@ -41,6 +43,7 @@ class _Pool:
         self._held: defaultdict[int, int] = defaultdict(int)  # bytes, by the size of the block
         self._idle: defaultdict[int, list[_Block]] = defaultdict(list)
         self._lock = threading.Lock()
+        self.lent: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
     def lend(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, _Block] | None:
         """An array whose block comes back when its last view dies, or None if there is no room."""
@@ -52,6 +55,7 @@ class _Pool:
             idle = self._idle[block.memory.numel()]
         owner = block.memory.numpy()  # NumPy makes this the base of every view, and of their views
         weakref.finalize(owner, idle.append, block)  # no lock: the collector may run it under ours
+        self.lent[id(owner)] = owner
         return np.ndarray(shape, dtype, owner), block
 
     def _take(self, size: int) -> _Block | None:
@@ -80,6 +84,7 @@ class _Pool:
 
 _results = _Pool(256 * _MIB)  # held for as long as the caller likes
 _transit = _Pool(128 * _MIB)  # held during a copy
+keep_private_across_fork(lambda: [array for ref in _results.lent.valuerefs() if (array := ref()) is not None])
 
 
 def _mark(device: torch.device) -> torch.cuda.Event:

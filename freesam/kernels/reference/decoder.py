@@ -5,6 +5,7 @@ cells are applied, transposed, to the tokens, which halves the work and leaves n
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -23,12 +24,22 @@ def embed(prompts: Tensor, frequencies: Tensor, table: Tensor) -> Tensor:
 
 
 def project(
-    x: Tensor, layer: Affine, *, add: Tensor | None = None, relu: bool = False, residual: Tensor | None = None
-) -> Tensor:
-    """`relu(linear(x + add)) + residual` for tokens x [..., K]."""
-    y = F.linear(x if add is None else x + add, *layer)
-    y = y.relu() if relu else y
-    return y if residual is None else y + residual
+    inputs: Sequence[Tensor],
+    layers: Sequence[Affine],
+    *,
+    add: Tensor | None = None,
+    adding: int = 0,
+    relu: bool = False,
+    residual: Tensor | None = None,
+) -> Sequence[Tensor]:
+    """`relu(layer(x)) + residual` for each of several inputs [..., K] and layers, all of one shape. The first
+    `adding` inputs get `add` added beforehand."""
+    results = []
+    for index, (x, layer) in enumerate(zip(inputs, layers, strict=True)):
+        y = F.linear(x + add if add is not None and index < adding else x, *layer)
+        y = y.relu() if relu else y
+        results.append(y if residual is None else y + residual)
+    return results
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Decoding by our kernels, or with a warning by segment-anything's own code."""
 
+import contextlib
 import math
 import warnings
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
 from freesam.models.decoder.prompts import Prompts
-from freesam.models.decoder.runner import MOST_TOKENS, runner_of
+from freesam.models.decoder.runner import MOST_TOKENS, last_runner, length_of, runner_of
 from freesam.stock import Sam
 
 _STOCK_BATCH = 64
@@ -34,17 +35,28 @@ def decode(
     if prompts.size() == 0:
         scores = torch.empty((0, len(range(outputs)[masks])), device=device)
         return scores.new_empty((*scores.shape, *encoder.mask_input_size)), scores
+    # Launch first and ask afterwards: looking the modules over then costs no GPU time.
+    last = last_runner(sam)
+    with _without_autocast(device):
+        replayed = None if last is None else last.replay(sam, features, prompts, masks)
     runner = runner_of(sam)
+    if replayed is not None and runner is last:
+        return replayed
     obstacle = runner.obstacle
     if len(features) != 1:
         obstacle = "the embedding is of several images"
-    elif 1 + outputs + prompts.tokens() > MOST_TOKENS and dispatch.uses_triton(device):
+    elif length_of(sam, prompts) > MOST_TOKENS and dispatch.uses_triton(device):
         obstacle = f"a prompt has more than {MOST_TOKENS - outputs - 2} points"
     if obstacle is not None:
         warnings.warn(f"running segment-anything's slower decoder: {obstacle}", FallbackWarning, stacklevel=2)
         return _decode_by_stock(sam, features, prompts, multimask_output)
-    with torch.autocast(device.type, enabled=False):
+    with _without_autocast(device):
         return runner.decode(sam, features, prompts, masks, floor)
+
+
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    active = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else contextlib.nullcontext()
 
 
 def _decode_by_stock(

@@ -3,6 +3,7 @@
 The parameters are read where they are, at every call, so a decoder that is being trained is never stale.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,42 +35,44 @@ class _Pass:
         self.prompts, self.image = prompts, image
         self.tokens = self.first_tokens = tokens  # as they began, they are the tokens' positions
 
-    def project(self, layer: Any, x: Tensor, **options: Any) -> Tensor:
-        return self.kernels.project(x, _affine(layer), **options)
+    def project(self, layers: Sequence[Any], inputs: Sequence[Tensor], **options: Any) -> Sequence[Tensor]:
+        return self.kernels.project(inputs, [_affine(layer) for layer in layers], **options)
+
+    def project_tokens(self, *layers: Any, placed: int, relu: bool = False) -> Sequence[Tensor]:
+        """The first `placed` layers see the tokens with their positions."""
+        inputs = [self.tokens] * len(layers)
+        return self.project(layers, inputs, add=self.first_tokens, adding=placed, relu=relu)
 
     def update(self, layer: Any, x: Tensor, norm: Any, *, replace: bool = False) -> None:
-        sums = self.project(layer, x, residual=None if replace else self.tokens)
+        (sums,) = self.project([layer], [x], residual=None if replace else self.tokens)
         self.tokens = self.layer_norm(sums.flatten(0, 1), norm_of(norm)).view(sums.shape)
 
     def read_image(self, attention: Any, norm: Any) -> None:
-        q = self.project(attention.q_proj, self.tokens, add=self.first_tokens)
+        (q,) = self.project_tokens(attention.q_proj, placed=1)
         key, value = _affine(attention.k_proj), _affine(attention.v_proj)
         mixed = self.kernels.attend_to_image(q, self.image, key, value, attention.num_heads)
         self.update(attention.out_proj, mixed, norm)
 
     def block(self, block: Any) -> None:
-        own, plain = block.self_attn, block.skip_first_layer_pe
-        add = None if plain else self.first_tokens
-        q, k = (self.project(layer, self.tokens, add=add) for layer in (own.q_proj, own.k_proj))
-        v = self.project(own.v_proj, self.tokens)
+        own, back, plain = block.self_attn, block.cross_attn_image_to_token, block.skip_first_layer_pe
+        q, k, v = self.project_tokens(own.q_proj, own.k_proj, own.v_proj, placed=0 if plain else 2)
         mixed = self.kernels.attend_among_tokens(q, k, v, self.prompts, own.num_heads)
         self.update(own.out_proj, mixed, block.norm1, replace=plain)
         self.read_image(block.cross_attn_token_to_image, block.norm2)
-        self.update(block.mlp.lin2, self.project(block.mlp.lin1, self.tokens, relu=True), block.norm3)
-        back = block.cross_attn_image_to_token
-        k, v = (
-            self.project(back.k_proj, self.tokens, add=self.first_tokens),
-            self.project(back.v_proj, self.tokens),
-        )
+        (hidden,) = self.project_tokens(block.mlp.lin1, placed=0, relu=True)
+        self.update(block.mlp.lin2, hidden, block.norm3)
+        k, v = self.project_tokens(back.k_proj, back.v_proj, placed=1)
         layers = _affine(back.q_proj), _affine(back.out_proj), norm_of(block.norm4)
         cells = self.kernels.attend_to_tokens(self.image, k, v, self.prompts, *layers, back.num_heads)
         self.image = self.image._replace(cells=cells)
 
-    def head(self, mlp: Any, token: int) -> Tensor:
-        x = self.tokens[:, token]
-        for layer in mlp.layers:
-            x = self.project(layer, x, relu=layer is not mlp.layers[-1])
-        return x
+    def heads(self, mlps: Sequence[Any], first_token: int) -> Sequence[Tensor]:
+        """MLPs of one shape, each on a token of its own."""
+        xs: Sequence[Tensor] = self.tokens.unbind(1)[first_token : first_token + len(mlps)]
+        stages = list(zip(*(mlp.layers for mlp in mlps), strict=True))
+        for layers in stages:
+            xs = self.project(layers, xs, relu=layers is not stages[-1])
+        return xs
 
 
 def run(sam: Any, prompts: Tensor, image: Image, *, masks: slice, floor: float) -> tuple[Tensor, Tensor]:
@@ -79,9 +82,9 @@ def run(sam: Any, prompts: Tensor, image: Image, *, masks: slice, floor: float) 
     for block in transformer.layers:
         state.block(block)
     state.read_image(transformer.final_attn_token_to_image, transformer.norm_final_attn)
-    scores = state.head(decoder.iou_prediction_head, 0)[:, masks]
-    heads = list(enumerate(decoder.output_hypernetworks_mlps, 1))[masks]
-    filters = torch.stack([state.head(mlp, token) for token, mlp in heads], 1)
+    scores = state.heads([decoder.iou_prediction_head], 0)[0][:, masks]
+    mlps = list(decoder.output_hypernetworks_mlps)[masks]
+    filters = torch.stack(list(state.heads(mlps, 1 + (masks.start or 0))), 1)
     layers, grid = (
         Upscaling(_affine(first), norm_of(norm), _affine(second)),
         sam.prompt_encoder.image_embedding_size,

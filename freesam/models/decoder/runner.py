@@ -1,7 +1,9 @@
 """Running batches of prompts through the decoder: small ones as CUDA graphs, large ones in bounded parts."""
 
+import contextlib
 import math
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from freesam.kernels import dispatch
 from freesam.kernels.ahead import compile_kernels
 from freesam.kernels.decoder_operands import Image
-from freesam.layers.base import Layer, stamp
+from freesam.layers.base import Layer
 from freesam.layers.graph import CAPTURING, Capture, tensors_of
 from freesam.models.decoder import network, suitability
 from freesam.models.decoder.prompts import Prompts, cell_centres, pack
@@ -28,43 +30,78 @@ def _power_of_two(number: int) -> int:
 class Runner:
     """What is kept for one model's decoder while its modules and their tensors stay where they are."""
 
-    def __init__(self, sam: Any, parts: list[torch.nn.Module], fingerprint: list[object]) -> None:
+    def __init__(self, sam: Any, fingerprint: list[object]) -> None:
         self.fingerprint, self.obstacle = fingerprint, suitability.obstacle(sam)
-        self._alive = [tensor.detach() for tensor in tensors_of(parts)]  # so that no other takes an address
-        self._positions: tuple[object, Tensor] | None = None
-        self._graphs: dict[tuple[int, ...], Capture] = {}
+        # These keep the addresses valid and taken, so that even a stale graph is safe to replay.
+        self._alive = [tensor.detach() for tensor in tensors_of(suitability.parts_of(sam))]
+        self._positions: Tensor | None = None
+        self._graphs: dict[Hashable, Capture] = {}
         self._compiled: set[int] = set()
 
     def positions(self, sam: Any) -> Tensor:
         """The encoding [h w, C] of the cells' positions."""
-        encoder = sam.prompt_encoder
-        key = stamp(encoder.pe_layer.positional_encoding_gaussian_matrix), encoder.image_embedding_size
-        if self._positions is None or self._positions[0] != key:
-            with CAPTURING, torch.inference_mode(False), torch.no_grad():
-                encoded = network.embed(sam, cell_centres(encoder.image_embedding_size).to(sam.device))[0]
+        with CAPTURING if self._positions is None else contextlib.nullcontext():
+            if self._positions is None:
+                with torch.inference_mode(False), torch.no_grad():
+                    centres = cell_centres(sam.prompt_encoder.image_embedding_size)
+                    encoded = network.embed(sam, centres.to(sam.device))[0]
                 if encoded.is_cuda:
                     torch.cuda.current_stream(encoded.device).synchronize()  # other streams will read it
-                self._positions, self._graphs = (key, encoded), {}
-        return self._positions[1]
+                self._positions = encoded
+        return self._positions
+
+    def replay(
+        self, sam: Any, features: Tensor, prompts: Prompts, masks: slice, *, capture: bool = False
+    ) -> tuple[Tensor, Tensor] | None:
+        """`decode` by a CUDA graph, or None if there is none for this batch."""
+        batch, length = prompts.size(), _padded_length(sam, prompts)
+        rounded = _power_of_two(batch)
+        key = rounded, length, _own_masks(prompts) is not None, features.device, features.shape
+        graph = self._graphs.get(key)
+        if (graph is None and not capture) or rounded * length > _GRAPH_TOKENS:
+            return None
+        if torch.cuda.is_current_stream_capturing():
+            return None
+        packed, cells = pack(prompts, sam, length), _cells(sam, features, prompts.masks)
+        graph = graph or self._capture(sam, key, packed, cells)
+        with graph.turn():
+            # Spare rows keep an earlier prompt, and their results are dropped.
+            graph.inputs[0][:batch].copy_(packed, non_blocking=True)
+            graph.inputs[1][: len(cells)].copy_(cells)
+            graph.replay()
+            logits, scores = (
+                result[:batch, masks].clone(memory_format=torch.contiguous_format) for result in graph.outputs
+            )
+        return logits, scores
+
+    def _capture(self, sam: Any, key: Hashable, packed: Tensor, cells: Tensor) -> Capture:
+        def function(prompts: Tensor, cells: Tensor) -> tuple[Tensor, ...]:
+            return network.run(sam, prompts, Image(cells, positions), masks=slice(None), floor=-math.inf)
+
+        positions = self.positions(sam)
+        with CAPTURING:
+            if key not in self._graphs:
+                examples = [
+                    x[:1].to(cells.device).expand(_power_of_two(len(x)), -1, -1) for x in (packed, cells)
+                ]
+                kept = list(self._graphs.items())[1 - _GRAPHS :]
+                self._graphs = dict(kept) | {key: Capture(function, *examples)}
+            return self._graphs[key]
 
     def decode(
         self, sam: Any, features: Tensor, prompts: Prompts, masks: slice, floor: float
     ) -> tuple[Tensor, Tensor]:
         """As `network.run`, for features [1, C, h, w] and one prompt or more."""
         device, batch, positions = features.device, prompts.size(), self.positions(sam)
-        length, triton = 1 + sam.mask_decoder.num_mask_tokens + prompts.tokens(), dispatch.uses_triton(device)
-        length = max(8, _power_of_two(length)) if triton else length
-        packed = pack(prompts, sam, length)
-        on_gpu = triton and device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
-        if on_gpu and _power_of_two(batch) * length <= _GRAPH_TOKENS:
-            return self._replay(sam, packed, _cells(sam, features, prompts.masks), positions, masks)
+        triton = dispatch.uses_triton(device)
+        on_gpu = triton and device.type == "cuda"
+        if on_gpu and (replayed := self.replay(sam, features, prompts, masks, capture=True)):
+            return replayed
+        length = _padded_length(sam, prompts) if triton else length_of(sam, prompts)
         # One prompt at a time stays in a CPU's cache, and its products' sums keep their order.
         size = _PART_TOKENS // length if triton else 1 if device.type == "cpu" else 32
-        own_masks = (
-            prompts.masks if prompts.masks is not None and prompts.masks.shape[:-3].numel() > 1 else None
-        )
+        own_masks, packed = _own_masks(prompts), pack(prompts, sam, length).to(device)
         shared = _cells(sam, features, prompts.masks) if own_masks is None else None
-        packed = packed.to(device)
 
         def run(start: int) -> tuple[Tensor, Tensor]:
             part = slice(start, start + size)
@@ -79,37 +116,19 @@ class Runner:
         logits, scores = zip(*results, strict=True)
         return logits[0] if len(logits) == 1 else torch.cat(logits), torch.cat(scores)
 
-    def _replay(
-        self, sam: Any, packed: Tensor, cells: Tensor, positions: Tensor, masks: slice
-    ) -> tuple[Tensor, Tensor]:
-        batch, rounded = len(packed), _power_of_two(len(packed))
-        key = rounded, packed.shape[1], 1 if len(cells) == 1 else rounded
-        graph = self._graphs.get(key) or self._capture(sam, key, packed, cells, positions)
-        with graph.turn():
-            # Spare rows keep an earlier prompt, and their results are dropped.
-            graph.inputs[0][:batch].copy_(packed, non_blocking=True)
-            graph.inputs[1][: len(cells)].copy_(cells)
-            graph.replay()
-            logits, scores = (
-                result[:batch, masks].clone(memory_format=torch.contiguous_format) for result in graph.outputs
-            )
-        return logits, scores
 
-    def _capture(
-        self, sam: Any, key: tuple[int, ...], packed: Tensor, cells: Tensor, positions: Tensor
-    ) -> Capture:
-        def function(prompts: Tensor, cells: Tensor) -> tuple[Tensor, ...]:
-            return network.run(sam, prompts, Image(cells, positions), masks=slice(None), floor=-math.inf)
+def length_of(sam: Any, prompts: Prompts) -> int:
+    """A prompt's tokens, with the decoder's own."""
+    return 1 + sam.mask_decoder.num_mask_tokens + prompts.tokens()
 
-        with CAPTURING:
-            if key not in self._graphs:
-                examples = (
-                    packed[:1].to(cells.device).expand(key[0], -1, -1),
-                    cells[:1].expand(key[2], -1, -1),
-                )
-                kept = list(self._graphs.items())[1 - _GRAPHS :]
-                self._graphs = dict(kept) | {key: Capture(function, *examples)}
-            return self._graphs[key]
+
+def _padded_length(sam: Any, prompts: Prompts) -> int:
+    return max(8, _power_of_two(length_of(sam, prompts)))
+
+
+def _own_masks(prompts: Prompts) -> Tensor | None:
+    """The mask prompts, unless there are none or all prompts share one."""
+    return prompts.masks if prompts.masks is not None and prompts.masks.shape[:-3].numel() > 1 else None
 
 
 def _cells(sam: Any, features: Tensor, masks: Tensor | None) -> Tensor:
@@ -127,11 +146,18 @@ def _cells(sam: Any, features: Tensor, masks: Tensor | None) -> Tensor:
 _of_other_models: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
+def _cache_of(sam: Any) -> dict[Any, Any]:
+    return sam.cache if isinstance(sam, Layer) else _of_other_models.setdefault(sam, {})
+
+
+def last_runner(sam: Any) -> Runner | None:
+    """The model's runner as it was at the last call: the model may have changed since."""
+    return _cache_of(sam).get("decoder")
+
+
 def runner_of(sam: Any) -> Runner:
     """The model's runner, which all its predictors and threads share."""
-    cache = sam.cache if isinstance(sam, Layer) else _of_other_models.setdefault(sam, {})
-    parts = suitability.parts_of(sam)
-    runner, fingerprint = cache.get("decoder"), suitability.fingerprint(parts)
+    runner, fingerprint = last_runner(sam), suitability.fingerprint(sam)
     if runner is None or runner.fingerprint != fingerprint:
-        runner = cache["decoder"] = Runner(sam, parts, fingerprint)
+        runner = _cache_of(sam)["decoder"] = Runner(sam, fingerprint)
     return runner

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from freesam.layers.base import stamp
 from freesam.layers.graph import tensors_of, walk
 
 _TORCH_PARTS = ("Conv2d", "ConvTranspose2d", "Embedding", "LayerNorm", "Linear", "ModuleList", "Sequential")
@@ -22,13 +23,20 @@ def parts_of(sam: Any) -> list[nn.Module]:
     return walk(sam.prompt_encoder) + walk(sam.mask_decoder)
 
 
-def fingerprint(parts: list[nn.Module]) -> list[object]:
+def fingerprint(sam: Any) -> list[object]:
     """Equal for as long as `obstacle` need not be asked again and a CUDA graph's addresses hold."""
-    return [
-        parts,
-        [len(part.__dict__) + len(part._forward_hooks) + len(part._forward_pre_hooks) for part in parts],
-        [tensor.data_ptr() for tensor in tensors_of(parts)],
-    ]
+    parts: list[Any] = [sam.prompt_encoder, sam.mask_decoder]
+    marks: list[object] = [parts]
+    for part in parts:  # one pass, past nn.Module's attribute lookup: this runs for every click
+        own = {} if part is None else part.__dict__
+        if own:
+            parts += own["_modules"].values()
+            marks.append(len(own) + len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"]))
+            for tensor in own["_parameters"].values():
+                marks.append(tensor if tensor is None else tensor.data_ptr())
+            if own["_buffers"]:
+                marks += [stamp(tensor) for tensor in own["_buffers"].values() if tensor is not None]
+    return marks
 
 
 def obstacle(sam: Any) -> str | None:

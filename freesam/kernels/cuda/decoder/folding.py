@@ -12,7 +12,7 @@ from freesam.kernels.cuda.tiles import Tile
 _TILE = Tile(8, 0, 0, 4, 1)
 
 
-@triton.jit(do_not_specialize=["down", "across"])
+@triton.jit
 def fold_kernel(
     x: tl.tensor,
     weight: tl.tensor,
@@ -20,8 +20,8 @@ def fold_kernel(
     out: tl.tensor,
     shifts: tl.tensor,
     scale: float,
-    down: int,
-    across: int,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
     T: tl.constexpr,
     C: tl.constexpr,
     HEADS: tl.constexpr,
@@ -34,7 +34,7 @@ def fold_kernel(
     for i in tl.static_range(D):
         channel = head * D + i
         factors = tl.load(x + tokens * HEADS * D + channel) * scale
-        sums += factors[:, None] * tl.load(weight + channel * down + columns * across)
+        sums += factors[:, None] * tl.load(weight + channel * DOWN + columns * ACROSS)
         shift += factors * tl.load(bias + channel)
     prompt, row = tokens // T, head * T + tokens % T
     high, low = split(sums)
@@ -54,7 +54,9 @@ def fold(x: Tensor, weight: Tensor, bias: Tensor, heads: int, scale: float) -> t
         fold_kernel,
         (batch * count // _TILE.m, heads),
         _TILE,
-        *(x, weight, bias, out, shifts, scale, *weight.stride()),
+        *(x, weight, bias, out, shifts, scale),
+        DOWN=weight.stride(0),
+        ACROSS=weight.stride(1),
         T=count,
         C=width,
         HEADS=heads,

@@ -1,5 +1,7 @@
 """The tokens' side of the mask decoder: a few rows, so small tiles and many of them."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -37,26 +39,31 @@ def embed(prompts: Tensor, frequencies: Tensor, table: Tensor) -> Tensor:
     return out
 
 
-# The options are run-time values, so that one compilation serves all of the decoder's layers.
-@triton.jit(do_not_specialize=["M", "N", "adds", "rectifies", "has_residual"])
+# The options are run-time values, so that the decoder's layers share a few compilations.
+@triton.jit(do_not_specialize=["M", "N", "adding", "rectifies", "has_residual"])
 def project_kernel(
-    x: tl.tensor,
+    inputs: tl.tuple,
+    weights: tl.tuple,
+    biases: tl.tuple,
     add: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     pitch: int,
     M: int,
     N: int,
     K: int,
-    adds: int,
+    adding: int,
     rectifies: int,
     has_residual: int,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
+    layer = tl.program_id(2)
+    x, weight, bias = inputs[0], weights[0], biases[0]
+    for i in tl.static_range(1, len(inputs)):
+        if layer == i:
+            x, weight, bias = inputs[i], weights[i], biases[i]
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -64,32 +71,40 @@ def project_kernel(
         depth = start + tl.arange(0, STEP)
         inside = (rows < M) & (depth[None, :] < K)
         left = tl.load(x + rows * pitch + depth[None, :], inside, 0.0)
-        left += tl.load(add + rows * K + depth[None, :], inside & (adds != 0), 0.0)
+        left += tl.load(add + rows * K + depth[None, :], inside & (layer < adding), 0.0)
         right = tl.load(weight + columns * K + depth[:, None], (columns < N) & (depth[:, None] < K), 0.0)
         sums += tl.dot(left, right, input_precision="tf32x3")  # these rows need fp32's range
     sums += tl.load(bias + columns, columns < N, 0.0)
     sums = tl.where((rectifies != 0) & (sums < 0), 0.0, sums)
     inside = (rows < M) & (columns < N)
     sums += tl.load(residual + rows * N + columns, inside & (has_residual != 0), 0.0)
-    tl.store(out + rows * N + columns, sums, inside)
+    tl.store(out + (layer * M + rows) * N + columns, sums, inside)
 
 
 def project(
-    x: Tensor, layer: Affine, *, add: Tensor | None = None, relu: bool = False, residual: Tensor | None = None
-) -> Tensor:
-    (n, k), m = layer.weight.shape, x.shape[:-1].numel()
-    out = x.new_empty((*x.shape[:-1], n))
+    inputs: Sequence[Tensor],
+    layers: Sequence[Affine],
+    *,
+    add: Tensor | None = None,
+    adding: int = 0,
+    relu: bool = False,
+    residual: Tensor | None = None,
+) -> Sequence[Tensor]:
+    x = inputs[0]
+    (n, k), m = layers[0].weight.shape, x.shape[:-1].numel()
+    out = x.new_empty((len(layers), *x.shape[:-1], n))
     launch(
         project_kernel,
-        (triton.cdiv(m, _TILE.m), triton.cdiv(n, _TILE.n)),
+        (triton.cdiv(m, _TILE.m), triton.cdiv(n, _TILE.n), len(layers)),
         _TILE,
-        *(x, x if add is None else add, *layer, out if residual is None else residual, out, x.stride(-2)),
-        *(m, n, k, int(add is not None), int(relu), int(residual is not None)),
+        *(tuple(inputs), *zip(*layers, strict=True), x if add is None else add),
+        *(out if residual is None else residual, out, x.stride(-2)),
+        *(m, n, k, 0 if add is None else adding, int(relu), int(residual is not None)),
         ROWS=_TILE.m,
         COLUMNS=_TILE.n,
         STEP=_TILE.k,
     )
-    return out
+    return out.unbind()
 
 
 @triton.jit
