@@ -1,7 +1,7 @@
 """`freesam.SamAutomaticMaskGenerator`: segment-anything's generator, without its full-size float masks."""
 
-import copy
 import math
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +18,7 @@ from freesam.mask_search import Crop, search
 from freesam.mask_sets import Found, suppress, without_small_regions
 from freesam.mask_settings import check_settings, grids_for
 from freesam.models.preprocess import prepare_image
+from freesam.models.replaced import replaced_method, replaced_resize
 from freesam.predictor import SamPredictor
 
 _CROPS_AT_ONCE = 4
@@ -27,6 +28,7 @@ _BYPASSED = (
     ("set_image", "set_torch_image", "predict_torch"),
     ("postprocess_masks",),
 )
+_STOCK_RUNS = threading.RLock()  # it keeps the image in its predictor, which threads cannot share
 
 
 class SamAutomaticMaskGenerator(stock.SamAutomaticMaskGenerator):
@@ -77,6 +79,12 @@ class SamAutomaticMaskGenerator(stock.SamAutomaticMaskGenerator):
 
         image: an H x W x 3 uint8 RGB array, a PIL image or a path.
         """
+        if method := self._replaced_method():
+            message = f"{method} is replaced, so segment-anything's slower mask generator runs"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+            check_settings(self)
+            with _STOCK_RUNS:
+                return super().generate(as_array(image))
         records = self._records(image)
         for record in records:
             rle = record["segmentation"]
@@ -93,10 +101,6 @@ class SamAutomaticMaskGenerator(stock.SamAutomaticMaskGenerator):
         check_settings(self)  # the attributes are writable
         pixels = as_array(image)
         with torch.no_grad():
-            if method := self._replaced_method():
-                message = f"{method} is replaced, so segment-anything's slower mask generator runs"
-                warnings.warn(message, FallbackWarning, stacklevel=3)
-                return self._stock_records(pixels)
             masks = [found for crop in self._crops(pixels) for found in search(self, crop)]
         size = pixels.shape[0], pixels.shape[1]
         if self.crop_n_layers:  # masks from smaller crops win
@@ -125,20 +129,9 @@ class SamAutomaticMaskGenerator(stock.SamAutomaticMaskGenerator):
                 yield Crop(box, size, frame, features, self.point_grids[layer] * np.array([[width, height]]))
 
     def _replaced_method(self) -> str | None:
-        for owner, names in zip((self, self.predictor, self.predictor.model), _BYPASSED, strict=True):
-            for name in names:
-                module = getattr(getattr(owner, name), "__module__", None) or ""
-                if module.partition(".")[0] not in ("freesam", "segment_anything"):
-                    return f"{type(owner).__name__}.{name}"
-        return None
-
-    def _stock_records(self, pixels: np.ndarray) -> list[dict[str, Any]]:
-        private = copy.copy(self)  # stock keeps the image in its predictor, which threads cannot share
-        private.predictor, private.output_mode = copy.copy(self.predictor), "uncompressed_rle"
-        records = stock.SamAutomaticMaskGenerator.generate(private, pixels)
-        for record in records:
-            record["segmentation"]["counts"] = np.array(record["segmentation"]["counts"], np.int64)
-        return records
+        owners = zip((self, self.predictor, self.predictor.model), _BYPASSED, strict=True)
+        found = (replaced_method(owner, *names) for owner, names in owners)
+        return next(filter(None, found), None) or replaced_resize(self.predictor)
 
     def _process_crop(self, *args: Any, **kwargs: Any) -> Any:
         data = super()._process_crop(*args, **kwargs)

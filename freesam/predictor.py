@@ -15,6 +15,7 @@ from freesam.kernels.transfer import to_numpy
 from freesam.models.decoder import Prompts, decode
 from freesam.models.full_size import frame_of, full_size
 from freesam.models.preprocess import prepare_image
+from freesam.models.replaced import replaced_method, replaced_resize
 
 
 class _PillowResize(stock.ResizeLongestSide):
@@ -44,7 +45,7 @@ class SamPredictor(stock.SamPredictor):
         pixels = as_array(image)
         require_resizable(pixels, self.model.image_encoder.img_size)
         order = image_format if isinstance(image, np.ndarray) else "RGB"
-        if self._is_customised("set_torch_image", "apply_image"):
+        if _slowed_by(replaced_method(self, "set_torch_image") or replaced_resize(self)):
             super().set_image(pixels, order)
             return
         with torch.no_grad():
@@ -73,7 +74,7 @@ class SamPredictor(stock.SamPredictor):
         """
         self._require_image()
         prompts, many = self._read_prompts(point_coords, point_labels, box, mask_input)
-        if self._is_customised("predict_torch"):
+        if replaced_method(self, "predict_torch"):  # it may count on tensors that are on the device
             prompts = Prompts(*(None if part is None else part.to(self.device) for part in prompts))
         results = self.predict_torch(*prompts, multimask_output, return_logits=return_logits)
         masks, scores, logits = to_numpy(*results)
@@ -106,19 +107,6 @@ class SamPredictor(stock.SamPredictor):
     def _require_image(self) -> None:
         if not self.is_image_set:
             raise RuntimeError("no image is set: call set_image before predicting")  # stock's kind of error
-
-    def _is_customised(self, method: str, transform_method: str | None = None) -> bool:
-        """Whether the user has replaced a step that the fast path would skip."""
-        replaced = not _inherits(self, method, SamPredictor)
-        if transform_method is not None:
-            replaced |= not _inherits(
-                self.transform, transform_method, _PillowResize, stock.ResizeLongestSide
-            )
-            replaced |= getattr(self.transform, "target_length", None) != self.model.image_encoder.img_size
-        if replaced:
-            message = f"this predictor has its own {method} or transform, which takes a slower path"
-            warnings.warn(message, FallbackWarning, stacklevel=3)
-        return replaced
 
     def _read_prompts(self, *given: ArrayLike | None) -> tuple[Prompts, bool]:
         """`predict`'s four prompts as a batch on the CPU, and whether they came as one."""
@@ -153,9 +141,12 @@ class SamPredictor(stock.SamPredictor):
         return Prompts(tensor(points), tensor(labels, np.int32), tensor(boxes), tensor(masks)), bool(batch)
 
 
-def _inherits(instance: object, name: str, *owners: type) -> bool:
-    function = getattr(getattr(instance, name), "__func__", None)
-    return any(function is getattr(owner, name) for owner in owners)
+def _slowed_by(method: str | None) -> bool:
+    if method:
+        warnings.warn(
+            f"{method} is replaced, so the image takes a slower path", FallbackWarning, stacklevel=3
+        )
+    return method is not None
 
 
 def require_resizable(image: np.ndarray, size: int) -> None:

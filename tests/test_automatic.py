@@ -1,5 +1,6 @@
 """The automatic mask generator beside segment-anything's."""
 
+import functools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -249,3 +250,12 @@ def test_the_gpu_finds_the_cpus_masks(sam, layers):
     differences = np.array([[(a["segmentation"] != b["segmentation"]).mean() for b in want] for a in got])
     assert (differences.min(0) < 2e-3).mean() > 0.9 and (differences.min(1) < 2e-3).mean() > 0.9
     assert all(record["area"] == record["segmentation"].sum() for record in got)
+
+
+def test_a_wrapped_step_is_called_on_the_generator_itself():
+    generator, calls = SamAutomaticMaskGenerator(blob_sam(), 2, 3), []
+    step = generator._process_batch
+    generator._process_batch = functools.wraps(step)(lambda *args: calls.append(len(args[0])) or step(*args))
+    with pytest.warns(FallbackWarning, match="_process_batch"):
+        generator.generate(picture())
+    assert calls == [3, 1]

@@ -1,6 +1,7 @@
 """Our decoder against segment-anything's, on the same weights and the same embedding."""
 
 import copy
+import functools
 import importlib
 import math
 import pickle
@@ -217,5 +218,25 @@ def test_a_bad_batch_is_named(prompts, message):
 
 def test_an_embedding_of_another_shape_is_named():
     sam, features = model()
-    with pytest.raises(FreesamError, match=r"\(1, 32, 8, 8\), not \(32, 8, 8\)"):
-        decode(sam, features[0], Prompts(), True)
+    with pytest.raises(FreesamError, match=r"\(1, 32, 8, 8\), not \(1, 32, 8, 4\)"):
+        decode(sam, features[..., :4], Prompts(), True)
+
+
+def test_shapes_that_stock_broadcasts():
+    sam, features = model()
+    prompts = random_prompts(sam, 1, points=2, box=True, masks=3)
+    assert_stocks(sam, features, prompts)
+    assert torch.equal(decode(sam, features[0], prompts, True)[0], decode(sam, features, prompts, True)[0])
+
+
+def test_another_grid_and_a_patched_class_are_followed(monkeypatch):
+    sam, features = model()
+    prompts, kind = random_prompts(sam, 1, box=True), type(sam.mask_decoder)
+    assert_stocks(sam, features, prompts)
+    sam.prompt_encoder.image_embedding_size, features = (4, 4), features[..., :4, :4]
+    assert_stocks(sam, features, prompts)
+    original = kind.predict_masks
+    negated = functools.wraps(original)(lambda *args, **named: [-x for x in original(*args, **named)])
+    monkeypatch.setattr(kind, "predict_masks", negated)
+    with pytest.warns(FallbackWarning, match="replaced method"):
+        assert_stocks(sam, features, prompts)

@@ -172,8 +172,7 @@ def test_a_subclass_keeps_its_own_steps(both):
     with pytest.warns(FallbackWarning, match="set_torch_image"):
         predictor.set_image(IMAGE[:, ::-1])
     assert torch.equal(predictor.features, both[0].features)
-    with pytest.warns(FallbackWarning, match="predict_torch"):
-        assert not np.array_equal(predictor.predict(box=BOXES[0])[2], both[0].predict(box=BOXES[0])[2])
+    assert not np.array_equal(predictor.predict(box=BOXES[0])[2], both[0].predict(box=BOXES[0])[2])
 
 
 def test_forward_with_zero_to_many_prompts_an_image(both):
@@ -194,3 +193,17 @@ def test_forward_with_zero_to_many_prompts_an_image(both):
         assert list(got) == list(wanted)
         assert_same(got.values(), wanted.values())
     assert empty["masks"].shape == (0, 3, 75, 100) and sam([], True) == []
+
+
+def test_a_transform_of_another_shape_is_followed(both):
+    class Square(type(both[1].transform)):
+        @staticmethod
+        def get_preprocess_shape(height, width, side):
+            return side, side
+
+    ours, stock = both
+    ours.transform = stock.transform = Square(128)
+    stock.set_image(IMAGE)
+    with pytest.warns(FallbackWarning, match="get_preprocess_shape"):
+        ours.set_image(IMAGE)
+    assert_same(ours.predict(box=BOXES[0]), stock.predict(box=BOXES[0]))

@@ -127,7 +127,8 @@ class Inverting(Sam):
 )
 def test_a_model_keeps_its_own_preprocessing(sam, change):
     change(sam)
-    assert_same(prepare_image(sam, noise(9, 20)), stock(sam, noise(9, 20)))
+    with pytest.warns(UserWarning, match="own preprocess"):
+        assert_same(prepare_image(sam, noise(9, 20)), stock(sam, noise(9, 20)))
 
 
 def test_a_side_that_vanishes_is_refused(sam):

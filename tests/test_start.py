@@ -88,3 +88,19 @@ def test_kernels_are_compiled_once_each_on_other_threads_and_not_launched():
     assert Counter(compiled) == Counter((*variant, True, False) for variant in expected) and not launched
     function()
     assert launched == [1, 1, 2, 2]
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile():
+    script = """
+import threading, torch
+from freesam.kernels import ahead
+def serve():
+    threading.main_thread().join()
+    ahead.compile_kernels(lambda: ahead.start(threading.Thread(), (1,)), torch.device("cpu"))
+    print("done")
+threading.Thread(target=serve).start()
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True
+    )
+    assert result.stdout == b"done\n", result.stderr

@@ -5,7 +5,7 @@ import importlib
 import os
 import threading
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -50,5 +50,9 @@ def compile_kernels(function: Callable[[], object], device: torch.device) -> Non
             _ = compile_one().run  # builds the launcher
 
     hash_triton()  # or else every thread would
-    with ThreadPoolExecutor(os.cpu_count(), "freesam-compile") as pool:
+    # A pool refuses work once the main thread has ended. The kernels then compile at their launches.
+    with (
+        contextlib.suppress(RuntimeError),
+        futures.ThreadPoolExecutor(os.cpu_count(), "freesam-compile") as pool,
+    ):
         pool.map(build, noted.values())

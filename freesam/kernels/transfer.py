@@ -54,7 +54,10 @@ class _Pool:
                 return None
             idle = self._idle[block.memory.numel()]
         owner = block.memory.numpy()  # NumPy makes this the base of every view, and of their views
-        weakref.finalize(owner, idle.append, block)  # no lock: the collector may run it under ours
+        give_back = weakref.finalize(
+            owner, idle.append, block
+        )  # no lock: the collector may run it under ours
+        give_back.atexit = False  # the array is still alive then
         self.lent[id(owner)] = owner
         return np.ndarray(shape, dtype, owner), block
 

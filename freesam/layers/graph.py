@@ -44,7 +44,8 @@ class Capture:
             self.inputs = [example.clone(memory_format=torch.contiguous_format) for example in examples]
             compile_kernels(lambda: function(*self.inputs), self._device)
             function(*self.inputs)  # fills the layers' caches
-            with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+            stream = torch.cuda.Stream(priority=-1)  # torch hands out few streams, and seldom these
+            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
                 self.outputs = function(*self.inputs)
             self._idle = torch.cuda.Event()
 
@@ -60,6 +61,11 @@ class Capture:
 
     def replay(self) -> None:
         self._graph.replay()
+
+    def wait(self) -> None:
+        """Until the GPU is done with its tensors, on whichever stream."""
+        with self._lock:
+            self._idle.synchronize()
 
 
 class Graph(Capture):

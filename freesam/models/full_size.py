@@ -9,6 +9,7 @@ from torch import Tensor
 from freesam.errors import FallbackWarning
 from freesam.kernels import dispatch
 from freesam.kernels.mask_frame import Frame
+from freesam.models.replaced import replaced_method
 from freesam.stock import Sam
 
 
@@ -20,7 +21,7 @@ def frame_of(sam: Sam, input_size: Sequence[int], size: Sequence[int]) -> Frame:
 
 def full_size(sam: Sam, logits: Tensor, frame: Frame, threshold: float | None) -> Tensor:
     """Logits [B, M, h, w] as bool masks [B, M, H, W], or without a threshold as logits."""
-    own = getattr(sam.postprocess_masks, "__func__", None) is not Sam.postprocess_masks
+    own = replaced_method(sam, "postprocess_masks")
     if own:
         warnings.warn("running the model's own, slower postprocess_masks", FallbackWarning, stacklevel=2)
     if own or logits.dtype != torch.float32:  # a decoder of another dtype has had its warning

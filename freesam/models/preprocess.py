@@ -1,14 +1,15 @@
 """From a picture's pixels to the encoder's input."""
 
+import warnings
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from freesam.errors import FreesamError
+from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
+from freesam.models.replaced import replaced_method
 from freesam.stock import ResizeLongestSide, Sam
-
-_STOCK_PREPROCESS = Sam.preprocess
 
 
 def prepare_image(sam: Sam, pixels: np.ndarray, *, swap: bool = False) -> tuple[Tensor, tuple[int, int]]:
@@ -27,11 +28,12 @@ def prepare_image(sam: Sam, pixels: np.ndarray, *, swap: bool = False) -> tuple[
     kernels = dispatch.part("resize", sam.device)
     if _preprocesses_as_stock(sam):
         return kernels.encoder_input(pixels, size, sam.pixel_mean, sam.pixel_std, side), size
+    warnings.warn("running the model's own preprocess, which is slower", FallbackWarning, stacklevel=2)
     return sam.preprocess(kernels.resize(pixels, size, sam.device)), size
 
 
 def _preprocesses_as_stock(sam: Sam) -> bool:
-    return getattr(sam.preprocess, "__func__", None) is _STOCK_PREPROCESS and all(
+    return not replaced_method(sam, "preprocess") and all(
         values.dtype == torch.float32 and values.shape == (3, 1, 1) and values.device == sam.device
         for values in (sam.pixel_mean, sam.pixel_std)
     )

@@ -26,10 +26,12 @@ def decode(
     """
     encoder, device = sam.prompt_encoder, sam.device
     shape = (encoder.embed_dim, *encoder.image_embedding_size)
+    if isinstance(features, Tensor) and features.shape == shape:
+        features = features[None]
     if not isinstance(features, Tensor) or features.shape[1:] != shape:
         given = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
         raise FreesamError(f"the embedding must be a tensor of shape {(1, *shape)}, not {given}")
-    prompts.require_shapes(encoder.mask_input_size)
+    prompts = prompts.checked(encoder.mask_input_size)
     features, masks = features.to(device), slice(1, None) if multimask_output else slice(0, 1)
     outputs = sam.mask_decoder.num_mask_tokens
     if prompts.size() == 0:

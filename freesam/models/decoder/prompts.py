@@ -27,7 +27,8 @@ class Prompts(NamedTuple):
         points = 0 if self.points is None else self.points.shape[1]
         return points + (2 if self.boxes is not None else int(self.points is not None))
 
-    def require_shapes(self, mask_size: tuple[int, int]) -> None:
+    def checked(self, mask_size: tuple[int, int]) -> "Prompts":
+        """These prompts, if their shapes fit. One prompt with several masks is repeated for each."""
         points, labels, boxes, masks = self
         for name, part in zip(self._fields, self, strict=True):
             if not isinstance(part, Tensor | None) or (part is not None and part.ndim == 0):
@@ -43,6 +44,11 @@ class Prompts(NamedTuple):
                 raise FreesamError(f"point_labels must have shape {tuple(points.shape[:2])}, not {given}")
         if boxes is not None and boxes.numel() != 4 * batch:
             raise FreesamError(f"boxes must have shape (B, 4), one for each prompt, not {tuple(boxes.shape)}")
+        if masks is not None and batch == 1 and masks.shape[1:] == (1, *mask_size):
+            parts = points, labels, None if boxes is None else boxes.reshape(1, 4)
+            return Prompts._make(
+                [*(x if x is None else x.expand(len(masks), *x.shape[1:]) for x in parts), masks]
+            )
         if masks is not None and masks.shape not in (
             (1, *mask_size),
             *((n, 1, *mask_size) for n in (1, batch)),
@@ -50,6 +56,7 @@ class Prompts(NamedTuple):
             raise FreesamError(
                 f"the masks must have shape {(batch, 1, *mask_size)}, not {tuple(masks.shape)}"
             )
+        return self
 
 
 @functools.cache

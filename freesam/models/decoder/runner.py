@@ -84,8 +84,10 @@ class Runner:
                 examples = [
                     x[:1].to(cells.device).expand(_power_of_two(len(x)), -1, -1) for x in (packed, cells)
                 ]
-                kept = list(self._graphs.items())[1 - _GRAPHS :]
-                self._graphs = dict(kept) | {key: Capture(function, *examples)}
+                graphs = list(self._graphs.items())
+                self._graphs = dict(graphs[1 - _GRAPHS :]) | {key: Capture(function, *examples)}
+                for _, dropped in graphs[: 1 - _GRAPHS]:
+                    dropped.wait()
             return self._graphs[key]
 
     def decode(
@@ -138,7 +140,8 @@ def _cells(sam: Any, features: Tensor, masks: Tensor | None) -> Tensor:
         dense = encoder.no_mask_embed.weight[None]
     else:
         masks = masks.to(features.device, torch.float32).reshape(-1, 1, *masks.shape[-2:])
-        dense = encoder.mask_downscaling(masks).flatten(2).mT
+        # One at a time, since the batch would choose the convolutions' algorithm.
+        dense = torch.cat([encoder.mask_downscaling(one) for one in masks.split(1)]).flatten(2).mT
     rows = features.flatten(2).mT
     return torch.add(rows, dense, out=dense.new_empty((len(dense), *rows.shape[1:])))
 

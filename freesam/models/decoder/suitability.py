@@ -1,5 +1,6 @@
 """Whether a model's prompt encoder and mask decoder are the ones that our kernels compute."""
 
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 from freesam.layers.base import stamp
 from freesam.layers.graph import tensors_of, walk
+from freesam.models.replaced import is_users
 
 _TORCH_PARTS = ("Conv2d", "ConvTranspose2d", "Embedding", "LayerNorm", "Linear", "ModuleList", "Sequential")
 _SAM_PARTS = (
@@ -23,10 +25,14 @@ def parts_of(sam: Any) -> list[nn.Module]:
     return walk(sam.prompt_encoder) + walk(sam.mask_decoder)
 
 
+def _methods(kind: type) -> list[object]:
+    return [value for value in vars(kind).values() if type(value) is FunctionType]
+
+
 def fingerprint(sam: Any) -> list[object]:
     """Equal for as long as `obstacle` need not be asked again and a CUDA graph's addresses hold."""
     parts: list[Any] = [sam.prompt_encoder, sam.mask_decoder]
-    marks: list[object] = [parts]
+    marks: list[object] = [parts, tuple(sam.prompt_encoder.image_embedding_size)]
     for part in parts:  # one pass, past nn.Module's attribute lookup: this runs for every click
         own = {} if part is None else part.__dict__
         if own:
@@ -36,7 +42,7 @@ def fingerprint(sam: Any) -> list[object]:
                 marks.append(tensor if tensor is None else tensor.data_ptr())
             if own["_buffers"]:
                 marks += [stamp(tensor) for tensor in own["_buffers"].values() if tensor is not None]
-    return marks
+    return marks + [_methods(kind) for kind in dict.fromkeys(map(type, parts))]
 
 
 def obstacle(sam: Any) -> str | None:
@@ -46,7 +52,8 @@ def obstacle(sam: Any) -> str | None:
         kind = type(part)
         if (kind.__module__.partition(".")[0], kind.__name__) not in _PARTS:
             return f"it has a {kind.__name__} that is not segment-anything's"
-        if part._forward_hooks or part._forward_pre_hooks or any(map(callable, vars(part).values())):
+        patched = any(map(callable, vars(part).values())) or any(map(is_users, _methods(kind)))
+        if patched or part._forward_hooks or part._forward_pre_hooks:
             return f"a {kind.__name__} in it has a hook or a replaced method"
     if not all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors_of(parts)):
         return "its weights are not plain fp32"
