@@ -1,4 +1,4 @@
-"""Exact int8 products: three ways to compute them, and the probe that picks one for this CPU."""
+"""Exact int8 products: when the native library computes them, and otherwise three ways to do so by torch."""
 
 import functools
 import warnings
@@ -12,6 +12,8 @@ from torch import Tensor
 from freesam.errors import FallbackWarning, first_line
 from freesam.kernels import reference
 from freesam.kernels.cpu import floats
+from freesam.kernels.cpu.native import int8 as native
+from freesam.kernels.cpu.native import library
 from freesam.kernels.cpu.quantize import ROWS_AT_ONCE
 from freesam.kernels.operands import Weight
 
@@ -119,8 +121,15 @@ def product_of(weight: Weight) -> Product:
     return weight.packed["cpu"]
 
 
+def native_for(a: Tensor, b: Tensor) -> library.Library | None:
+    """The library that is to multiply a [M, K] by b [N, K], or None to leave that to torch."""
+    return library.current() if a.numel() and b.numel() else None
+
+
 def int8_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.T` in int32 for int8 a [M, K] and b [N, K]. Packing b for a single use would not pay."""
+    if built := native_for(a, b):
+        return native.int8_product(built, a, b)
     # torch's integer product is oneDNN's with AVX-512 VNNI, and a scalar loop without.
     fast = torch.backends.mkldnn.enabled and torch.cpu._is_vnni_supported() and method().make is DirectProduct
     if not fast or not a.numel() or not b.numel():

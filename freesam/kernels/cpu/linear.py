@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freesam.kernels.cpu import floats, int8
+from freesam.kernels.cpu.native import int8 as native
+from freesam.kernels.cpu.native.library import Library
 from freesam.kernels.cpu.quantize import quantize_slices, row_slices
 from freesam.kernels.operands import Quantized, Smoothing, Weight
 
@@ -38,6 +40,10 @@ def _int8_affine(x: Quantized, weight: Weight, bias: Tensor | None) -> Callable[
     return affine
 
 
+def _native_for(x: Quantized, weight: Weight) -> Library | None:
+    return int8.native_for(x.values, weight.values) if len(x.scales) == 1 else None
+
+
 @torch.no_grad()
 def linear(
     x: Tensor | Quantized,
@@ -49,6 +55,8 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`gelu(x @ weight.T + bias) + residual` for x [M, K] and residual [M, N], as `dtype`."""
+    if isinstance(x, Quantized) and (built := _native_for(x, weight)):
+        return native.linear(built, x, weight, bias, gelu, residual).to(dtype)
     if isinstance(x, Tensor):
         rows, affine = len(x), _float_affine(x, weight, bias)
     else:
@@ -66,5 +74,7 @@ def linear(
 @torch.no_grad()
 def linear_quantize(x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing) -> Quantized:
     """`quantize(gelu(x @ weight.T + bias))` with one scale a row. The fp32 result never exists whole."""
+    if built := _native_for(x, weight):
+        return native.linear_quantize(built, x, weight, bias, smoothing)
     affine = _int8_affine(x, weight, bias)
     return quantize_slices(lambda part: F.gelu(affine(part)), len(x.values), smoothing)

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freesam.kernels.cpu.floats import product
+from freesam.kernels.cpu.native import int8 as native
+from freesam.kernels.cpu.native import library
 from freesam.kernels.operands import ROTATION, Norm, Quantized, Smoothing, padded_width
 from freesam.kernels.reference import layer_norm
 from freesam.kernels.reference.quantize import hadamard
@@ -40,6 +42,8 @@ def quantize_slices(source: Callable[[slice], Tensor], rows: int, smoothing: Smo
 @torch.no_grad()
 def quantize(x: Tensor, smoothing: Smoothing, norm: Norm | None = None) -> Quantized:
     """Quantize x [M, K], after `norm` if given, with one scale a row."""
+    if x.numel() and (built := library.current()):
+        return native.quantize(built, x, smoothing, norm)
 
     def source(part: slice) -> Tensor:
         return x[part].float() if norm is None else layer_norm(x[part].float(), norm)

@@ -1,0 +1,72 @@
+"""Quantization and int8 products by the native library. The contracts are those of the twins."""
+
+import torch
+from torch import Tensor
+
+from freesam.kernels.cpu.native.library import Library, empty, plain
+from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight, padded_width
+
+
+def _quantized(rows: int, channels: int) -> Quantized:
+    width = padded_width(channels)
+    return Quantized(empty(rows, width, dtype=torch.int8), empty(1, rows), width)
+
+
+def _require(matches: bool) -> None:
+    """The library trusts its sizes, so a mismatch would read or write out of bounds."""
+    if not matches:
+        raise ValueError("the operands of a CPU kernel do not match in size")
+
+
+def _all_sized(size: int, *vectors: Tensor | None) -> bool:
+    return all(vector is None or vector.numel() == size for vector in vectors)
+
+
+def quantize(library: Library, x: Tensor, smoothing: Smoothing, norm: Norm | None) -> Quantized:
+    (rows, channels), threads = x.shape, torch.get_num_threads()
+    weight, bias, eps = norm or (None, None, 0.0)
+    _require(_all_sized(channels, weight, bias, *smoothing))
+    out = _quantized(rows, channels)
+    operands = map(plain, (x, weight, bias, *smoothing))
+    library.call(
+        "quantize", *operands, float(eps), *out[:2], empty(threads, out.group), rows, channels, threads
+    )
+    return out
+
+
+def _multiply(library: Library, function: str, a: Tensor, b: Tensor, *rest: Tensor | int | None) -> None:
+    _require(a.shape[1] == b.shape[1] and a.dtype == b.dtype == torch.int8)
+    sizes = len(a), len(b), a.shape[1], torch.get_num_threads()
+    workspace = empty(library.call("product_workspace", *sizes), dtype=torch.uint8)
+    library.call(function, a.contiguous(), b.contiguous(), *sizes, workspace, *rest)
+
+
+def int8_product(library: Library, a: Tensor, b: Tensor) -> Tensor:
+    out = empty(len(a), len(b), dtype=torch.int32)
+    _multiply(library, "int8_product", a, b, out)
+    return out
+
+
+def _dequantization(x: Quantized, weight: Weight, bias: Tensor | None) -> list[Tensor | None]:
+    _require(_all_sized(len(x.values), x.scales) and _all_sized(len(weight.values), weight.scales, bias))
+    _require(weight.scales is not None)
+    return [plain(part) for part in (x.scales, weight.scales, bias)]
+
+
+def linear(
+    library: Library, x: Quantized, weight: Weight, bias: Tensor | None, gelu: bool, residual: Tensor | None
+) -> Tensor:
+    """In fp32, for x with one scale a row."""
+    out = empty(len(x.values), len(weight.values))
+    added = None if residual is None else plain(residual.expand_as(out))
+    _multiply(library, "linear", x.values, weight.values, *_dequantization(x, weight, bias), gelu, added, out)
+    return out
+
+
+def linear_quantize(
+    library: Library, x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing
+) -> Quantized:
+    _require(_all_sized(len(weight.values), *smoothing))
+    out, vectors = _quantized(len(x.values), len(weight.values)), _dequantization(x, weight, bias)
+    _multiply(library, "linear_quantize", x.values, weight.values, *vectors, *map(plain, smoothing), *out[:2])
+    return out

@@ -1,0 +1,134 @@
+"""Finding the best build of the native library for this CPU, and calling it."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import platform
+import sys
+import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from freesam.errors import FallbackWarning, FreesamError, first_line
+from freesam.kernels.cpu.native.variants import INTERFACE, VARIANTS
+
+SETTING = "FREESAM_CPU"
+
+
+class Library:
+    """One build. Its functions take pointers, int64_t and float, in any order, and give an int64_t."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        # Torch has loaded its OpenMP by now, so the library gets that one: both use one pool of threads.
+        self.name, self._library = name, ctypes.CDLL(str(path))
+        if self.call("interface") != INTERFACE:
+            raise OSError("it was built from other sources")
+
+    def call(self, function: str, *arguments: Tensor | int | float | None) -> int:
+        """Call `freesam_<function>`, without the GIL. The caller answers for each tensor's dtype and layout."""
+        target = getattr(self._library, f"freesam_{function}")
+        target.restype = ctypes.c_int64
+        return target(*map(_to_c, arguments))
+
+
+def _to_c(value: Tensor | int | float | None) -> object:
+    if isinstance(value, float):
+        return ctypes.c_float(value)
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
+    return ctypes.c_void_p(None if value is None else value.data_ptr())
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """`torch.empty`. NumPy asks for huge pages, which saves a large output most of its page faults."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    if size < 4 << 20:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
+
+
+def plain(x: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor | None:
+    """x as the contiguous array of `dtype` that a pointer stands for."""
+    return None if x is None else x.detach().to(dtype).contiguous()
+
+
+@functools.cache
+def cpu_flags() -> frozenset[str]:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
+    return frozenset()
+
+
+def runnable() -> list[str]:
+    """The builds whose instructions this CPU has, the best first."""
+    return [name for name, variant in VARIANTS.items() if cpu_flags().issuperset(variant.needs)]
+
+
+def path_of(name: str) -> Path:
+    return Path(__file__).with_name(f"_{name}.abi3.so")
+
+
+class Choice(NamedTuple):
+    library: Library | None
+    reason: str  # why it is not the best build for this CPU; empty if it is
+
+
+@functools.cache
+def choose() -> Choice:
+    names, wanted = runnable(), os.environ.get(SETTING)
+    if wanted == "torch":
+        return Choice(None, f"{SETTING} asks for torch's")
+    if wanted and wanted not in names:
+        raise FreesamError(f"{SETTING} is {wanted!r}, and this CPU can run {', '.join([*names, 'torch'])}")
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        return Choice(
+            None, f"they are for Linux on x86-64, and this is {sys.platform} on {platform.machine()}"
+        )
+    reason = f"{SETTING} asks for it" if wanted else "" if names else "this CPU has no AVX2"
+    for name in [wanted] if wanted else names:
+        try:
+            if not path_of(name).exists():
+                raise OSError("the install found no C++ compiler that could build it")
+            return Choice(Library(name, path_of(name)), reason)
+        except (OSError, AttributeError) as error:
+            reason = f"the {name} build cannot be used ({first_line(error)}): install freesam again"
+    return Choice(None, reason)
+
+
+_forced: ContextVar[tuple[Library | None] | None] = ContextVar("freesam_native", default=None)
+
+
+@functools.cache
+def _chosen() -> Library | None:
+    library, reason = choose()
+    if reason and not os.environ.get(SETTING):
+        running = (
+            "torch's CPU kernels, not freesam's own" if library is None else f"{library.name} CPU kernels"
+        )
+        warnings.warn(f"running slower {running}: {reason}", FallbackWarning, stacklevel=2)
+    return library
+
+
+def current() -> Library | None:
+    """The library to use, or None for torch's kernels. Warns, once, if that is not the fastest way."""
+    forced = _forced.get()
+    return _chosen() if forced is None else forced[0]
+
+
+@contextlib.contextmanager
+def using(library: Library | None) -> Iterator[None]:
+    """Run this thread's CPU kernels on the given build, or with None on torch."""
+    token = _forced.set((library,))
+    try:
+        yield
+    finally:
+        _forced.reset(token)

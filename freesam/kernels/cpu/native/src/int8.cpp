@@ -1,0 +1,79 @@
+// The C interface to quantization and int8 products. Arrays are contiguous, sizes are positive, and an
+// optional operand is null when absent. Nothing is allocated here.
+#include "product.h"
+#include "rows.h"
+
+using namespace freesam;
+
+namespace {
+
+struct Dequantization {
+  const float *row_scales, *column_scales, *bias;
+
+  // LANES values of a row, from column `at` on, of which `count` exist.
+  FREESAM_INLINE Floats operator()(const int32_t* sums, int64_t row, int64_t at, int64_t count) const {
+    const Floats y = __builtin_convertvector(load<Words>(sums + at, count), Floats) *
+                     load<Floats>(column_scales + at, count) * row_scales[row];
+    return bias ? y + load<Floats>(bias + at, count) : y;
+  }
+};
+
+}  // namespace
+
+FREESAM_API freesam_interface() { return 1; }
+
+// x [rows, channels] to values [rows, padded channels] and scales [rows]. work: [threads, padded channels].
+FREESAM_API freesam_quantize(const float* x, const float* norm_weight, const float* norm_bias, const float* gain,
+                             const float* offset, float eps, int8_t* values, float* scales, float* work,
+                             int64_t rows, int64_t channels, int64_t threads) {
+  const int64_t width = round_up(channels, ROTATION);
+#pragma omp parallel for num_threads(threads) schedule(static) if (rows > 1)
+  for (int64_t row = 0; row < rows; row++) {
+    float* own = work + omp_get_thread_num() * width;
+    const float* source = x + row * channels;
+    if (norm_weight) normalise(source, norm_weight, norm_bias, eps, own, channels), source = own;
+    scales[row] = quantize(source, gain, offset, own, values + row * width, channels);
+  }
+  return 0;
+}
+
+// The bytes of workspace that each product below needs.
+FREESAM_API freesam_product_workspace(int64_t m, int64_t n, int64_t k, int64_t threads) {
+  return Product{m, n, k, threads}.workspace_bytes();
+}
+
+FREESAM_API freesam_int8_product(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t k, int64_t threads,
+                                 int32_t* workspace, int32_t* out) {
+  multiply({m, n, k, threads}, a, b, workspace,
+           [=](int64_t row, int32_t* sums) { std::memcpy(out + row * n, sums, 4 * n); });
+  return 0;
+}
+
+FREESAM_API freesam_linear(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t k, int64_t threads,
+                           int32_t* workspace, const float* row_scales, const float* column_scales,
+                           const float* bias, int64_t with_gelu, const float* residual, float* out) {
+  const Dequantization values{row_scales, column_scales, bias};
+  multiply({m, n, k, threads}, a, b, workspace, [=](int64_t row, int32_t* sums) {
+    for (int64_t at = 0; at < n; at += LANES) {
+      Floats y = values(sums, row, at, n - at);
+      if (with_gelu) y = gelu(y);
+      if (residual) y += load<Floats>(residual + row * n + at, n - at);
+      store(out + row * n + at, y, n - at);
+    }
+  });
+  return 0;
+}
+
+// The product's GELU, quantized for the next one: out [m, padded n] and out_scales [m].
+FREESAM_API freesam_linear_quantize(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t k,
+                                    int64_t threads, int32_t* workspace, const float* row_scales,
+                                    const float* column_scales, const float* bias, const float* gain,
+                                    const float* offset, int8_t* out, float* out_scales) {
+  const Dequantization values{row_scales, column_scales, bias};
+  multiply({m, n, k, threads}, a, b, workspace, [=](int64_t row, int32_t* sums) {
+    for (int64_t at = 0; at < n; at += LANES) store(sums + at, gelu(values(sums, row, at, n - at)));
+    float* y = reinterpret_cast<float*>(sums);
+    out_scales[row] = quantize(y, gain, offset, y, out + row * round_up(n, ROTATION), n);
+  });
+  return 0;
+}

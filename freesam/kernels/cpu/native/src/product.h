@@ -1,0 +1,177 @@
+// Exact products of int8 matrices: a [M, K] times the transpose of b [N, K], in int32.
+//
+// With VNNI a word holds four channels, and a's get 128 added to make them unsigned. Without it a word holds
+// two, widened to int16: AVX2's own 8-bit product saturates, and is no faster.
+//
+// b is packed once in each call and not kept. For an image that is under 1% of the time, and it halves a
+// model's memory.
+#pragma once
+
+#include <omp.h>
+
+#include "simd.h"
+
+namespace freesam {
+
+#ifdef FREESAM_VNNI
+constexpr int CHANNELS = 4;  // in a word
+#else
+constexpr int CHANNELS = 2;
+#endif
+// A tile of sums and its operands fill the registers: 16 of them, or 32 with AVX-512.
+constexpr int TILE_ROWS = 6, TILE_VECTORS = LANES / 4, PANEL = TILE_VECTORS * LANES;
+constexpr int RUN = LANES == 8 ? 256 : 192;  // words of depth at a time: a panel's then stay in or near L1
+constexpr int PITCH = RUN + 16;              // between a's packed rows; not a power of two, for the cache's sets
+constexpr int BLOCK_ROWS = 8 * TILE_ROWS;    // that a thread takes at a time
+constexpr int FEW_ROWS = 8;                  // up to which packing b would cost more than it saves
+
+struct Product {
+  int64_t m, n, k, threads;
+
+  int64_t words() const { return round_up(k, CHANNELS) / CHANNELS; }
+  int64_t columns() const { return round_up(n, 64); }  // whole panels, and whole rotations
+  int64_t block_rows() const {
+    return smaller<int64_t>(BLOCK_ROWS, round_up(round_up(m, threads) / threads, TILE_ROWS));
+  }
+  int64_t shared_words() const { return m <= FEW_ROWS ? m * columns() : columns() * (words() + 1); }
+  int64_t thread_words() const {
+    return m <= FEW_ROWS ? m * round_up(k, 2 * LANES) / 2 : block_rows() * (PITCH + columns());
+  }
+  int64_t workspace_bytes() const { return 4 * (shared_words() + threads * thread_words()); }
+};
+
+// The first `count` channels at `from`, or if there are more a word's worth.
+FREESAM_INLINE int32_t word_of(const int8_t* from, int64_t count) {
+  const auto bytes = load<Vector<int8_t, CHANNELS>>(from, count);
+#ifdef FREESAM_VNNI
+  return load<int32_t>(&bytes);
+#else
+  return int32_t(uint16_t(bytes[0]) | uint32_t(bytes[1]) << 16);
+#endif
+}
+
+FREESAM_INLINE Words dot(Words sums, Words a, Words b) {
+  return CHANNELS == 4 ? dot_int8(sums, a, b) : dot_int16(sums, a, b);
+}
+
+// 2 * LANES channels as int16, of which those from `count` on are zero.
+FREESAM_INLINE Words widen(const int8_t* from, int64_t count) {
+  const auto bytes = load<Vector<int8_t, 2 * LANES>>(from, count);
+#if defined(__AVX512BW__)
+  return Words(_mm512_cvtepi8_epi16(__m256i(bytes)));
+#elif !defined(FREESAM_WIDE)
+  return Words(_mm256_cvtepi8_epi16(__m128i(bytes)));
+#else
+  return Words(__builtin_convertvector(bytes, Vector<int16_t, 2 * LANES>));
+#endif
+}
+
+// PANEL rows of b as [1 + words][PANEL]. The first words are where the sums start: they undo a's 128.
+inline void pack_panel(const Product& p, const int8_t* b, int64_t first, int32_t* panel) {
+  const int64_t words = p.words(), rows = smaller<int64_t>(PANEL, p.n - first);
+  if (rows < PANEL) std::memset(panel, 0, 4 * PANEL * (words + 1));
+  for (int64_t start = 0; start < words; start += 64)
+    for (int64_t row = 0; row < rows; row++)
+      for (int64_t word = start; word < smaller(start + 64, words); word++)
+        panel[(1 + word) * PANEL + row] = word_of(b + (first + row) * p.k + word * CHANNELS, p.k - word * CHANNELS);
+  for (int column = 0; column < PANEL; column += LANES) {
+    Words excess = {};
+    for (int64_t word = 1; CHANNELS == 4 && word <= words; word++)
+      excess = dot(excess, all<Words>(int32_t(0x80808080)), load<Words>(panel + word * PANEL + column));
+    store(panel + column, -Bits(excess));
+  }
+}
+
+// `words` words of a row of a that has `count` channels left.
+inline void pack_row(const int8_t* from, int64_t count, int64_t words, int32_t* to) {
+  for (int64_t word = 0; word < words; word += LANES) {
+    const int64_t at = word * CHANNELS;
+    store(to + word, CHANNELS == 4 ? load<Words>(from + at, count - at) ^ int32_t(0x80808080) : widen(from + at, count - at));
+  }
+}
+
+__attribute__((noinline)) inline void multiply_tile(const int32_t* a, const int32_t* b, int64_t words,
+                                                    const int32_t* start, int64_t start_pitch, int32_t* out,
+                                                    int64_t pitch) {
+  Words sums[TILE_ROWS][TILE_VECTORS];
+  FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++)
+    FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = load<Words>(start + i * start_pitch + j * LANES);
+#pragma GCC unroll 4
+  for (int64_t word = 0; word < words; word++) {
+    Words right[TILE_VECTORS];
+    FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) right[j] = load<Words>(b + word * PANEL + j * LANES);
+    FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+      const Words left = all<Words>(a[i * PITCH + word]);
+      FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = dot(sums[i][j], left, right[j]);
+    }
+  }
+  FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++)
+    FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) store(out + i * pitch + j * LANES, sums[i][j]);
+}
+
+// `rows` rows of a times all panels, into sums [block_rows][columns].
+inline void multiply_block(const Product& p, const int8_t* a, int64_t rows, const int32_t* panels, int32_t* packed,
+                           int32_t* sums) {
+  const int64_t pitch = p.columns(), whole = round_up(rows, TILE_ROWS);
+  for (int64_t first = 0; first < p.words(); first += RUN) {
+    const int64_t words = smaller<int64_t>(RUN, p.words() - first), at = first * CHANNELS;
+    for (int64_t row = 0; row < whole; row++)
+      pack_row(a + smaller(row, rows - 1) * p.k + at, p.k - at, words, packed + row * PITCH);
+    for (int64_t column = 0; column < p.n; column += PANEL) {
+      const int32_t* panel = panels + column * (p.words() + 1);
+      for (int64_t row = 0; row < whole; row += TILE_ROWS) {
+        int32_t* out = sums + row * pitch + column;
+        multiply_tile(packed + row * PITCH, panel + (1 + first) * PANEL, words, first ? out : panel,
+                      first ? pitch : 0, out, pitch);
+      }
+    }
+  }
+}
+
+// A row of a, already widened, times four rows of b as they lie in memory, from `first` on.
+inline void multiply_unpacked(const Product& p, const int32_t* a, const int8_t* b, int64_t first, int32_t* out) {
+  const int8_t* rows[4];
+  Words sums[4] = {};
+  FREESAM_UNROLL for (int j = 0; j < 4; j++) rows[j] = b + smaller(first + j, p.n - 1) * p.k;
+  auto step = [&](int64_t at, int64_t count) {
+    FREESAM_UNROLL for (int j = 0; j < 4; j++) sums[j] = dot_int16(sums[j], load<Words>(a + at / 2), widen(rows[j] + at, count));
+  };
+  int64_t at = 0;
+  for (; at + 2 * LANES <= p.k; at += 2 * LANES) step(at, 2 * LANES);
+  if (at < p.k) step(at, p.k - at);
+  FREESAM_UNROLL for (int j = 0; j < 4; j++) out[j] = int32_t(sum(Bits(sums[j])));
+}
+
+// Calls finish(row, its sums) for each row, on some thread. It may overwrite `columns()` words there.
+template <class Finish>
+void multiply(const Product& p, const int8_t* a, const int8_t* b, int32_t* workspace, Finish finish) {
+#pragma omp parallel num_threads(p.threads)
+  {
+    int32_t* own = workspace + p.shared_words() + omp_get_thread_num() * p.thread_words();
+    if (p.m <= FEW_ROWS) {
+      const int64_t pitch = round_up(p.k, 2 * LANES) / 2;
+      for (int64_t row = 0; row < p.m; row++)
+        for (int64_t at = 0; at < p.k; at += 2 * LANES)
+          store(own + row * pitch + at / 2, widen(a + row * p.k + at, p.k - at));
+#pragma omp for schedule(static)
+      for (int64_t column = 0; column < p.n; column += 4)
+        for (int64_t row = 0; row < p.m; row++)
+          multiply_unpacked(p, own + row * pitch, b, column, workspace + row * p.columns() + column);
+#pragma omp for nowait
+      for (int64_t row = 0; row < p.m; row++) finish(row, workspace + row * p.columns());
+    } else {
+#pragma omp for schedule(static)
+      for (int64_t column = 0; column < p.n; column += PANEL)
+        pack_panel(p, b, column, workspace + column * (p.words() + 1));
+      int32_t* sums = own + p.block_rows() * PITCH;
+#pragma omp for schedule(dynamic) nowait
+      for (int64_t first = 0; first < p.m; first += p.block_rows()) {
+        const int64_t rows = smaller(p.block_rows(), p.m - first);
+        multiply_block(p, a + first * p.k, rows, workspace, own, sums);
+        for (int64_t row = 0; row < rows; row++) finish(first + row, sums + row * p.columns());
+      }
+    }
+  }
+}
+
+}  // namespace freesam

@@ -1,0 +1,111 @@
+// Vectors of the build's width, and the few operations that C++ has no operator for.
+//
+// FREESAM_WIDE, FREESAM_VNNI and FREESAM_BF16 choose the algorithms. Where the compiler's flags lack the
+// instruction that one of them stands for, it is emulated, so that any AVX2 machine can test every build.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+#define FREESAM_API extern "C" __attribute__((visibility("default"))) int64_t
+#define FREESAM_INLINE inline __attribute__((always_inline))
+#define FREESAM_UNROLL _Pragma("GCC unroll 16")  // so that an array of vectors stays in registers
+
+namespace freesam {
+
+#ifdef FREESAM_WIDE
+constexpr int LANES = 16;
+#else
+constexpr int LANES = 8;
+#endif
+
+template <class T, int COUNT>
+using Vector __attribute__((vector_size(COUNT * sizeof(T)))) = T;
+using Floats = Vector<float, LANES>;
+using Words = Vector<int32_t, LANES>;  // also pairs of int16 or bf16, and fours of int8
+using Bits = Vector<uint32_t, LANES>;
+
+constexpr int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
+template <class T> FREESAM_INLINE T smaller(T a, T b) { return a < b ? a : b; }
+template <class T> FREESAM_INLINE T larger(T a, T b) { return a > b ? a : b; }
+
+template <class V> struct __attribute__((packed, may_alias)) Unaligned { V value; };
+template <class V> FREESAM_INLINE V load(const void* from) { return static_cast<const Unaligned<V>*>(from)->value; }
+template <class V> FREESAM_INLINE void store(void* to, V value) { static_cast<Unaligned<V>*>(to)->value = value; }
+
+// For the end of a row: only the first `count` values, if that is fewer than all. The others load as zero.
+template <class V, class T> FREESAM_INLINE V load(const T* from, int64_t count) {
+  if (count * int64_t(sizeof(T)) >= int64_t(sizeof(V))) return load<V>(from);
+  V value = {};
+  if (count > 0) std::memcpy(&value, from, count * sizeof(T));
+  return value;
+}
+
+template <class V, class T> FREESAM_INLINE void store(T* to, V value, int64_t count) {
+  if (count * int64_t(sizeof(T)) >= int64_t(sizeof(V))) return store(to, value);
+  V copy = value;  // so that only this branch needs it in memory
+  if (count > 0) std::memcpy(to, &copy, count * sizeof(T));
+}
+
+template <class V, class T> FREESAM_INLINE V all(T value) { return value - V{}; }
+
+template <class V> FREESAM_INLINE auto sum(V values) {
+  auto total = values[0];
+  for (int i = 1; i < LANES; i++) total += values[i];
+  return total;
+}
+
+// sums + the dot product of each word's two int16.
+FREESAM_INLINE Words dot_int16(Words sums, Words a, Words b) {
+#if defined(__AVX512VNNI__)
+  return Words(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+#elif defined(__AVXVNNI__)
+  return Words(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+#elif !defined(FREESAM_WIDE)
+  sums = Words(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))));
+  asm("" : "+x"(sums));  // or the compiler puts off the additions, and runs out of registers
+  return sums;
+#else
+  auto low = [](Words x) { return Words(Bits(x) << 16) >> 16; };
+  return Words(Bits(sums) + Bits(low(a) * low(b)) + Bits((a >> 16) * (b >> 16)));
+#endif
+}
+
+// sums + the dot product of each word's four uint8 in a and four int8 in b. Only with FREESAM_VNNI.
+FREESAM_INLINE Words dot_int8(Words sums, Words a, Words b) {
+#if defined(__AVX512VNNI__)
+  return Words(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+#elif defined(__AVXVNNI__)
+  return Words(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+#else
+  for (int shift = 0; shift < 32; shift += 8)
+    sums = Words(Bits(sums) + Bits((a >> shift & 255) * (Words(Bits(b) << (24 - shift)) >> 24)));
+  return sums;
+#endif
+}
+
+// sums + the dot product of each word's two bf16. Only with FREESAM_BF16.
+FREESAM_INLINE Floats dot_bf16(Floats sums, Words a, Words b) {
+#if defined(__AVX512BF16__)
+  return Floats(_mm512_dpbf16_ps(__m512(sums), __m512bh(a), __m512bh(b)));
+#else
+  return sums + Floats(a & -65536) * Floats(b & -65536) + Floats(Bits(a) << 16) * Floats(Bits(b) << 16);
+#endif
+}
+
+// Adding this to a float of magnitude under 2^22 leaves the nearest integer, ties to even, in its low bits.
+constexpr float ROUNDER = 12582912.0f;
+
+// 2^x within 2e-7, for x up to 127. Anything under -126 counts as that, and NaN stays NaN.
+FREESAM_INLINE Floats exp2(Floats x) {
+  x = larger(all<Floats>(-126.0f), x);
+  const Floats shifted = x + ROUNDER, f = x - (shifted - ROUNDER);
+  const Floats fraction =
+      ((((1.32764720e-3f * f + 9.67554133e-3f) * f + 5.55071327e-2f) * f + 2.40221197e-1f) * f + 6.93146967e-1f) * f +
+      1.00000007f;
+  return fraction * Floats((Bits(shifted) + 127) << 23);
+}
+
+}  // namespace freesam

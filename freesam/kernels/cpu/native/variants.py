@@ -1,0 +1,40 @@
+"""The builds of the native library, one for each instruction set. `setup.py` reads this file by itself."""
+
+from typing import NamedTuple
+
+INTERFACE = 1
+"""Must equal `freesam_interface()`, so that a checkout never calls a library built from older sources."""
+
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-fopenmp",
+    "-fvisibility=hidden",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+]
+
+
+class Variant(NamedTuple):
+    needs: tuple[str, ...]  # flags in /proc/cpuinfo
+    defines: tuple[str, ...]  # with these and AVX2's flags, the same code runs on emulated instructions
+    flags: tuple[str, ...]
+
+
+_AVX2 = Variant(("avx2", "fma", "f16c"), (), ("-mavx2", "-mfma", "-mf16c", "-mtune=haswell"))
+_AVX512 = Variant(
+    (*_AVX2.needs, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"),
+    ("-DFREESAM_VNNI", "-DFREESAM_WIDE"),
+    (*_AVX2.flags, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"),
+)
+VARIANTS = {  # the best first
+    "avx512_bf16": Variant(
+        (*_AVX512.needs, "avx512_bf16"),
+        (*_AVX512.defines, "-DFREESAM_BF16"),
+        (*_AVX512.flags, "-mavx512bf16"),
+    ),
+    "avx512_vnni": _AVX512,
+    "avx_vnni": Variant((*_AVX2.needs, "avx_vnni"), ("-DFREESAM_VNNI",), (*_AVX2.flags, "-mavxvnni")),
+    "avx2": _AVX2,
+}
