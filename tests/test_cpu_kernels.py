@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from freesam.errors import FallbackWarning
 from freesam.kernels import cpu, reference
 from freesam.kernels.cpu import floats, int8
+from freesam.kernels.cpu.native import library
 from freesam.kernels.operands import Norm, Positions, Quantized, Smoothing, Weight, padded_width
 
 # The largest and the RMS error, relative to the expected result's largest and RMS value.
@@ -28,6 +29,21 @@ needs_onednn = pytest.mark.skipif(bool(floats.onednn_missing()), reason="needs o
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module", autouse=True, params=["best", "torch"])
+def kernels(request):
+    """Every test runs on the native library, where there is one, and on torch."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "torch":
+            patch.setenv(library.SETTING, "torch")
+        library.choose.cache_clear()
+        with library.using(library.choose().library):
+            yield
+    library.choose.cache_clear()
+
+
+on_torch = pytest.mark.parametrize("kernels", ["torch"], indirect=True)
 
 
 def assert_close(actual, expected):
@@ -131,9 +147,10 @@ def test_int8_products_are_exact_on_extreme_values(make, rows):
 
 
 @needs_onednn
+@on_torch
 def test_int8_products_without_vnni():
     """The int8 tests again, where oneDNN's 16-bit sums saturate."""
-    tests = f"['-qx', '-p', 'no:cacheprovider', '-k', 'int8 and not without_vnni', {__file__!r}]"
+    tests = f"['-qx', '-p', 'no:cacheprovider', '-k', 'int8 and not best and not without_vnni', {__file__!r}]"
     program = (
         "import pytest; from freesam.kernels.cpu import int8;"
         "assert int8.method().make is int8.SplitProduct, int8.method();"
@@ -168,6 +185,7 @@ def unprobed():
         pytest.param(int8, "_is_exact", lambda make: False, "not exact", marks=needs_onednn),
     ],
 )
+@on_torch
 def test_a_fallback_is_correct_and_says_so_once(unprobed, monkeypatch, owner, name, replacement, reason):
     monkeypatch.setattr(owner, name, replacement)
     assert reason in dict(cpu.describe())["int8 products"]

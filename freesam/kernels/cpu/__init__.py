@@ -1,4 +1,4 @@
-"""The CPU back end: oneDNN's products through torch, on slices small enough to stay in the cache."""
+"""The CPU back end: our own library in `native`, and for the rest, or without it, oneDNN through torch."""
 
 from freesam.kernels.cpu.attention import attention, grid_attention
 from freesam.kernels.cpu.int8 import int8_product

@@ -32,7 +32,7 @@ class Library:
             raise OSError("it was built from other sources")
 
     def call(self, function: str, *arguments: Tensor | int | float | None) -> int:
-        """Call `freesam_<function>`, without the GIL. The caller answers for each tensor's dtype and layout."""
+        """Call `freesam_<function>`, without the GIL. The caller answers for dtypes and layouts."""
         target = getattr(self._library, f"freesam_{function}")
         target.restype = ctypes.c_int64
         return target(*map(_to_c, arguments))

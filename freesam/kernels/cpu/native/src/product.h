@@ -1,7 +1,10 @@
 // Exact products of int8 matrices: a [M, K] times the transpose of b [N, K], in int32.
 //
 // With VNNI a word holds four channels, and a's get 128 added to make them unsigned. Without it a word holds
-// two, widened to int16: AVX2's own 8-bit product saturates, and is no faster.
+// two, widened to int16, because AVX2's own 8-bit product saturates. Winograd's identity
+//   a0 b0 + a1 b1 = (a0 + b1) (a1 + b0) - a0 a1 - b0 b1
+// then trades half of the multiplications for additions, which more of a core's units can do. Either way a
+// sum has an excess that depends on its row or its column alone, and starts from minus that.
 //
 // b is packed once in each call and not kept. For an image that is under 1% of the time, and it halves a
 // model's memory.
@@ -13,22 +16,25 @@
 
 namespace freesam {
 
-#ifdef FREESAM_VNNI
-constexpr int CHANNELS = 4;  // in a word
-#else
-constexpr int CHANNELS = 2;
-#endif
 // A tile of sums and its operands fill the registers: 16 of them, or 32 with AVX-512.
-constexpr int TILE_ROWS = 6, TILE_VECTORS = LANES / 4, PANEL = TILE_VECTORS * LANES;
-constexpr int RUN = LANES == 8 ? 256 : 192;  // words of depth at a time: a panel's then stay in or near L1
+#ifdef FREESAM_VNNI
+constexpr int CHANNELS = 4, TILE_ROWS = 6;  // CHANNELS in a word
+#else
+constexpr int CHANNELS = 2, TILE_ROWS = 4;
+#endif
+constexpr int STEP = 4 / CHANNELS;  // words at a time
+constexpr int TILE_VECTORS = LANES / 4, PANEL = TILE_VECTORS * LANES;
+constexpr int RUN = LANES == 8 ? 384 : 192;  // words of depth at a time: a panel's then stay in or near L1
 constexpr int PITCH = RUN + 16;              // between a's packed rows; not a power of two, for the cache's sets
-constexpr int BLOCK_ROWS = 8 * TILE_ROWS;    // that a thread takes at a time
+constexpr int BLOCK_ROWS = 48;              // that a thread takes at a time
 constexpr int FEW_ROWS = 8;                  // up to which packing b would cost more than it saves
+
+constexpr Words UNSIGNED = int32_t(0x80808080) - Words{};
 
 struct Product {
   int64_t m, n, k, threads;
 
-  int64_t words() const { return round_up(k, CHANNELS) / CHANNELS; }
+  int64_t words() const { return round_up(k, 4) / CHANNELS; }
   int64_t columns() const { return round_up(n, 64); }  // whole panels, and whole rotations
   int64_t block_rows() const {
     return smaller<int64_t>(BLOCK_ROWS, round_up(round_up(m, threads) / threads, TILE_ROWS));
@@ -48,10 +54,6 @@ FREESAM_INLINE int32_t word_of(const int8_t* from, int64_t count) {
 #else
   return int32_t(uint16_t(bytes[0]) | uint32_t(bytes[1]) << 16);
 #endif
-}
-
-FREESAM_INLINE Words dot(Words sums, Words a, Words b) {
-  return CHANNELS == 4 ? dot_int8(sums, a, b) : dot_int16(sums, a, b);
 }
 
 // 2 * LANES channels as int16, of which those from `count` on are zero.
@@ -76,34 +78,54 @@ inline void pack_panel(const Product& p, const int8_t* b, int64_t first, int32_t
         panel[(1 + word) * PANEL + row] = word_of(b + (first + row) * p.k + word * CHANNELS, p.k - word * CHANNELS);
   for (int column = 0; column < PANEL; column += LANES) {
     Words excess = {};
-    for (int64_t word = 1; CHANNELS == 4 && word <= words; word++)
-      excess = dot(excess, all<Words>(int32_t(0x80808080)), load<Words>(panel + word * PANEL + column));
+    for (const int32_t* at = panel + PANEL + column; at < panel + PANEL * (words + 1); at += STEP * PANEL)
+      excess = CHANNELS == 4 ? dot_int8(excess, UNSIGNED, load<Words>(at))
+                             : dot_int16(excess, load<Words>(at), load<Words>(at + PANEL));
     store(panel + column, -Bits(excess));
   }
 }
 
-// `words` words of a row of a that has `count` channels left.
+// `words` words of a row of a that has `count` channels left, and at [RUN] their excess.
 inline void pack_row(const int8_t* from, int64_t count, int64_t words, int32_t* to) {
+  Words excess = {};
   for (int64_t word = 0; word < words; word += LANES) {
     const int64_t at = word * CHANNELS;
-    store(to + word, CHANNELS == 4 ? load<Words>(from + at, count - at) ^ int32_t(0x80808080) : widen(from + at, count - at));
+    const Words x = CHANNELS == 4 ? load<Words>(from + at, count - at) ^ UNSIGNED : widen(from + at, count - at);
+    store(to + word, x);
+    if (CHANNELS == 2) excess = dot_int16(excess, x, Words(Vector<uint64_t, LANES / 2>(x) >> 32));
   }
+  to[RUN] = sum(excess);
+}
+
+// Adds one step of a row of a to its sums.
+FREESAM_INLINE void multiply_step(const int32_t* a, const Words (&b)[STEP][TILE_VECTORS], Words* sums) {
+#ifdef FREESAM_VNNI
+  FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[j] = dot_int8(sums[j], all<Words>(*a), b[0][j]);
+#else
+  // Spelled out, since the compiler adds a fifth more instructions, which only move registers.
+  Words first = all<Words>(a[0]), second = all<Words>(a[1]), x, y;
+  asm("vpaddw %[b10], %[first], %[x]\n  vpaddw %[b00], %[second], %[y]\n"
+      "vpaddw %[b11], %[first], %[first]\n  vpaddw %[b01], %[second], %[second]\n"
+      "vpmaddwd %[x], %[y], %[x]\n  vpmaddwd %[first], %[second], %[y]\n"
+      "vpaddd %[x], %[left], %[left]\n  vpaddd %[y], %[right], %[right]"
+      : [left] "+x"(sums[0]), [right] "+x"(sums[1]), [first] "+&x"(first), [second] "+&x"(second), [x] "=&x"(x),
+        [y] "=&x"(y)
+      : [b00] "x"(b[0][0]), [b01] "x"(b[0][1]), [b10] "x"(b[1][0]), [b11] "x"(b[1][1]));
+#endif
 }
 
 __attribute__((noinline)) inline void multiply_tile(const int32_t* a, const int32_t* b, int64_t words,
                                                     const int32_t* start, int64_t start_pitch, int32_t* out,
                                                     int64_t pitch) {
-  Words sums[TILE_ROWS][TILE_VECTORS];
+  Words sums[TILE_ROWS][TILE_VECTORS], right[STEP][TILE_VECTORS];
   FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++)
-    FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = load<Words>(start + i * start_pitch + j * LANES);
+    FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++)
+      sums[i][j] = Words(load<Bits>(start + i * start_pitch + j * LANES) - uint32_t(a[i * PITCH + RUN]));
 #pragma GCC unroll 4
-  for (int64_t word = 0; word < words; word++) {
-    Words right[TILE_VECTORS];
-    FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) right[j] = load<Words>(b + word * PANEL + j * LANES);
-    FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-      const Words left = all<Words>(a[i * PITCH + word]);
-      FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = dot(sums[i][j], left, right[j]);
-    }
+  for (int64_t word = 0; word < words; word += STEP) {
+    FREESAM_UNROLL for (int i = 0; i < STEP; i++)
+      FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) right[i][j] = load<Words>(b + (word + i) * PANEL + j * LANES);
+    FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++) multiply_step(a + i * PITCH + word, right, sums[i]);
   }
   FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++)
     FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) store(out + i * pitch + j * LANES, sums[i][j]);
