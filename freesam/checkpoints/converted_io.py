@@ -1,5 +1,6 @@
 """Writing a converted file, and reading one straight onto a device."""
 
+import json
 import os
 import re
 import zlib
@@ -15,6 +16,7 @@ from freesam.checkpoints.converted import Header, Record, read_header
 from freesam.checkpoints.converted_model import architecture_of, blank_sam, recipes_of
 from freesam.errors import FreesamError, first_line
 from freesam.io.files import atomic_path
+from freesam.io.headers import header_bytes
 from freesam.models.sam import FusedImageEncoder, FusedSam
 from freesam.stock import Sam
 
@@ -51,19 +53,32 @@ def read_converted(path: Path, device: torch.device) -> tuple[Sam, Header]:
         _require_recipes(header.recipes, recipes_of(sam))
         tensors = load_file(path)
         _require_match(tensors, _tensors_of(sam))
+        if device.type == "cpu":
+            tensors = _read_unmapped(path, tensors)
         _require_finite(tensors)
         damaged = [name for name, crc in _checksums(tensors).items() if header.checksums.get(name) != crc]
         if damaged:
             raise FreesamError(f"the file is damaged: wrong checksum for tensor {_some(damaged)}")
     except (FreesamError, OSError, SafetensorError) as error:
         raise FreesamError(f"{path}: {first_line(error)}") from error
-    for name, mapped in tensors.items():
+    for name, read in tensors.items():
         owner, _, attribute = name.rpartition(".")
-        module, tensor = sam.get_submodule(owner), mapped.to(device, copy=True)
+        module, tensor = sam.get_submodule(owner), read.to(device)
         if isinstance(blank := getattr(module, attribute), nn.Parameter):
             tensor = nn.Parameter(tensor, blank.requires_grad)
         setattr(module, attribute, tensor)
     return sam, header
+
+
+def _read_unmapped(path: Path, mapped: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of the file's tensors. Copying from the map would hold the model in memory twice."""
+    length, text = header_bytes(path)
+    entries, copies = json.loads(text), {name: torch.empty_like(like) for name, like in mapped.items()}
+    with path.open("rb") as file:
+        for name, copy in copies.items():
+            file.seek(8 + length + entries[name]["data_offsets"][0])
+            file.readinto(copy.flatten().view(torch.uint8).numpy().data)  # a short read fails the checksum
+    return copies
 
 
 def _describe(sam: Sam) -> Record:
