@@ -8,15 +8,21 @@ from pathlib import Path
 import baselines
 import numpy as np
 import torch
+from cpu_peers import PEERS
 from segment_anything import sam_model_registry
 from segment_anything.modeling import Sam
+from segment_anything.utils.transforms import ResizeLongestSide
 from torch import Tensor
+
+from freesam.data import SAMPLE_IMAGE
+from freesam.errors import FreesamError
+from freesam.io.images import read_image
 
 PRECISIONS = ("int8", "fp16", "bf16", "fp32")
 BASELINES = ("stock-fp32", "stock-fp16", "transformers", "compiled")
 OTHER_INT8 = {"plain-w8a8": 0.0, "llm-int8": 6.0}  # the threshold above which a channel is an outlier
 CALIBRATED = "freesam-calibrated"
-ROUTES = (*BASELINES, *OTHER_INT8, *(f"freesam-{precision}" for precision in PRECISIONS))
+ROUTES = (*BASELINES, *OTHER_INT8, *PEERS, *(f"freesam-{precision}" for precision in PRECISIONS))
 ARCHITECTURES = ("vit_b", "vit_l", "vit_h")
 
 
@@ -70,10 +76,23 @@ def random_images(sam: Sam, batch: int, device: torch.device) -> Tensor:
     return torch.randn(batch, 3, size, size, generator=torch.Generator().manual_seed(1)).to(device)
 
 
+def encoder_input(sam: Sam, image: np.ndarray) -> Tensor:
+    """A uint8 H x W x 3 image as stock gives it to the encoder: fp32 1 x 3 x S x S."""
+    resized = ResizeLongestSide(sam.image_encoder.img_size).apply_image(image)
+    return sam.preprocess(torch.from_numpy(resized).permute(2, 0, 1)[None].to(sam.device)).contiguous()
+
+
 def build(
-    route: str, sam: Sam, device: torch.device, calibration: Sequence[np.ndarray] = ()
+    route: str,
+    sam: Sam,
+    device: torch.device,
+    calibration: Sequence[np.ndarray] = (),
+    peer_cache: Path | None = None,
 ) -> baselines.Encoder:
-    """The route's encoder on `device`, with weights of its own. Only CALIBRATED uses the images."""
+    """The route's encoder on `device`, with weights of its own.
+
+    Only CALIBRATED and openvino-int8 use the images; without any, the latter takes the bundled photograph.
+    """
     if route == "stock-fp32":
         return baselines.stock(sam.image_encoder, device, torch.float32)
     if route == "stock-fp16":
@@ -85,6 +104,11 @@ def build(
         return baselines.Compiled(sam.image_encoder, device, torch.float16)
     if route in OTHER_INT8:
         return baselines.llm_int8(sam.image_encoder, device, OTHER_INT8[route])
+    if route in PEERS:
+        if device.type != "cpu":
+            raise FreesamError(f"{route} runs only with --device cpu")
+        photographs = (calibration or [read_image(SAMPLE_IMAGE)]) if PEERS[route].calibrates else []
+        return PEERS[route](sam.image_encoder, [encoder_input(sam, one) for one in photographs], peer_cache)
     # Imported late, so that the baselines can still be measured when freesam is broken.
     from freesam.quantize.convert import convert_sam
 

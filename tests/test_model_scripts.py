@@ -10,6 +10,9 @@ import torch
 from PIL import Image
 from tiny import tiny_sam
 
+from freesam.data import SAMPLE_IMAGE
+from freesam.io.images import read_image
+
 CPU = torch.device("cpu")
 
 
@@ -89,6 +92,84 @@ def test_a_failing_route_keeps_the_other_results(script):
     assert 0 < fp16.error < 3e-3
     assert compiled.ms is None
     assert "FAILED: ValueError: the compiled baseline needs a CUDA device" in benchmark.format_table(results)
+
+
+def require_peer(script, route):
+    # Not importorskip: cpu_peers must turn off the packages' telemetry before they are imported.
+    peer = script("cpu_peers").PEERS[route]
+    if peer.missing():
+        pytest.skip("needs the extra `peers`")
+    return peer
+
+
+# Where the CPU has bf16, OpenVINO uses it. NNCF has one fixed scale for each tensor.
+@pytest.mark.parametrize(
+    ("route", "bound"), [("openvino", 0.02), ("openvino-int8", 0.1), ("onnxruntime-int8", 0.03)]
+)
+def test_peers_agree_with_stock_and_convert_once(script, route, bound, tmp_path, monkeypatch):
+    peer, routes, sam = require_peer(script, route), script("routes"), tiny_sam()
+    photograph = read_image(SAMPLE_IMAGE)
+    inputs = torch.cat([routes.encoder_input(sam, image) for image in (photograph, photograph[::-1].copy())])
+    first = routes.build(route, sam, CPU, peer_cache=tmp_path)
+    output = first(inputs)
+    assert output.dtype == torch.float32
+    assert error(output, sam.image_encoder(inputs)) < bound
+    assert f"{torch.get_num_threads()} threads" in first.describe()
+
+    monkeypatch.setattr(peer, "convert", lambda *_: pytest.fail("converted again"))
+    second = routes.build(route, sam, CPU, peer_cache=tmp_path)
+    assert torch.equal(second(inputs), output)
+    assert first.saved_s == 0 < second.saved_s
+
+
+def test_peer_cache_tells_models_apart_and_keeps_no_failed_conversion(script, tmp_path):
+    class Recorder(script("cpu_peers").Peer):
+        packages = ("numpy",)
+
+        def convert(self, folder):
+            (folder / "model").touch()
+            if len(self.calibration) > 1:
+                raise MemoryError
+
+        def open(self, folder, threads):
+            return np.negative
+
+    one, other = tiny_sam().image_encoder, tiny_sam(seed=1).image_encoder
+    cases = [(one, [], 1), (one, [], 1), (other, [], 2), (one, [images(1)], 3), (one, [-images(1)], 4)]
+    for encoder, calibration, entries in cases:
+        assert torch.equal(Recorder(encoder, calibration, tmp_path)(images()), -images())
+        assert len(list(tmp_path.iterdir())) == entries
+    with pytest.raises(MemoryError):
+        Recorder(one, images().split(1), tmp_path)(images())
+    assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_a_missing_peer_is_named(script, monkeypatch, capsys):
+    benchmark = script("benchmark")
+    monkeypatch.setattr(benchmark.PEERS["openvino"], "packages", ("not_installed",))
+    assert "openvino" not in benchmark.default_routes(CPU)
+    assert "leaving out openvino" in capsys.readouterr().err
+    results = benchmark.compare("tiny", tiny_sam(), images(), ["stock-fp32", "openvino"], 1)
+    assert results[0].ms > 0
+    assert "needs not_installed: pip install 'freesam[peers]'" in benchmark.format_table(results)
+
+
+def test_benchmark_takes_a_photograph_but_not_one_that_it_calibrates_on(
+    script, tmp_path, monkeypatch, capsys
+):
+    benchmark = script("benchmark")
+    monkeypatch.setattr(benchmark.routes, "real_sam", lambda source: tiny_sam())
+    arguments = ["benchmark.py", "--device", "cpu", "--weights", "tiny", "--image", str(SAMPLE_IMAGE)]
+    arguments += ["--rounds", "1", "--json", str(tmp_path / "out.json"), "--routes"]
+    monkeypatch.setattr("sys.argv", [*arguments, "stock-fp16"])
+    assert benchmark.main() == 0
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["input"] == SAMPLE_IMAGE.name and 0 < report["results"][0]["error"] < 3e-3
+
+    monkeypatch.setattr("sys.argv", [*arguments, "openvino-int8"])
+    with pytest.raises(SystemExit):
+        benchmark.main()
+    assert "openvino-int8 is calibrated on" in capsys.readouterr().err
 
 
 @pytest.fixture
