@@ -9,6 +9,8 @@ if not torch.cuda.is_available():
     # Triton reads this when it is imported: its kernels then run on the CPU, in NumPy.
     os.environ["TRITON_INTERPRET"] = "1"
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("repeatable")
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from freesam.kernels import dispatch
 from freesam.kernels.operands import Norm, Positions
 from freesam.layers.base import Layer, frozen
-from freesam.layers.linear import Linear
+from freesam.layers.linear import Int8Linear, Linear
 
 
 class FusedRelAttention(Layer):
@@ -40,6 +40,7 @@ class FusedRelAttention(Layer):
             self._positions(qkv),
             self.scale,
             self.qkv.bias.detach()[2 * self.proj.in_features :],
+            rounded=isinstance(self.qkv, Int8Linear),
         )
         return self.proj(mixed, residual=residual)
 

@@ -9,7 +9,7 @@ from freesam.kernels import dispatch
 from freesam.kernels.operands import Norm, Positions
 from freesam.layers.attention import FusedRelAttention
 from freesam.layers.base import Layer
-from freesam.layers.linear import Linear
+from freesam.layers.linear import Int8Linear, Linear
 
 
 class FusedAttention(Layer):
@@ -45,7 +45,8 @@ class FusedAttention(Layer):
         if self.k_norm is not None:
             k = self.k_norm(k)
         if mask is None:
-            mixed, _ = dispatch.backend(x.device).attention(q, k, v, self.scale, causal=causal)
+            options = {"causal": causal, "rounded": isinstance(self.qkv, Int8Linear)}
+            mixed, _ = dispatch.backend(x.device).attention(q, k, v, self.scale, **options)
         elif causal:
             raise FreesamError("give an attention mask or is_causal, not both")
         else:

@@ -1,4 +1,4 @@
-"""Attention in fp32 that holds the scores and the bias of only a slice of queries at a time."""
+"""Attention by the native library, or else by torch in fp32, for a slice of queries at a time."""
 
 import itertools
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freesam.kernels.cpu import floats
+from freesam.kernels.cpu.native import flash, library
 from freesam.kernels.operands import Positions
 
 # 4 MiB of fp32 stays in the cache between the products, the bias and the softmax.
@@ -68,12 +69,15 @@ def attention(
     *,
     bias: Bias | None = None,
     causal: bool = False,
+    rounded: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Softmax attention of q [B, heads, N, D] on k and v [B, heads, T, D]: see the twin."""
     out = torch.zeros_like(q)
     lse = q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
     if not q.numel() or not k.numel():  # The flash kernel would divide by zero.
         return out, lse
+    if built := library.current():
+        return flash.attention(built, q, k, v, scale, bias, causal, rounded)
     if bias is not None:
         bias = bias[0].expand(*q.shape[:3], -1), bias[1].expand(*q.shape[:3], -1)
     k, v = (x.expand(*q.shape[:2], -1, -1) for x in (k, v))
@@ -114,8 +118,12 @@ def _attend_in_window(qkv: Tensor, row_vectors: Tensor, column_vectors: Tensor, 
 
 
 @torch.no_grad()
-def grid_attention(qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor) -> Tensor:
+def grid_attention(
+    qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor, *, rounded: bool = False
+) -> Tensor:
     """SAM's attention on qkv [B, H, W, 3, heads, D], one window at a time; gives [B, H, W, C]."""
+    if qkv.numel() and (built := library.current()):
+        return flash.grid_attention(built, qkv, positions, scale, value_bias, rounded)
     batch, height, width, _, heads, depth = qkv.shape
     window = positions.window
     rows = [slice(top, top + window[0]) for top in range(0, height, window[0])]

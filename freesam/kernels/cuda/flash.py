@@ -200,6 +200,7 @@ def attention(
     *,
     bias: tuple[Tensor, Tensor] | None = None,
     causal: bool = False,
+    rounded: bool = False,
 ) -> tuple[Tensor, Tensor]:
     (batch, heads, n, size), t = q.shape, k.shape[2]
     if q.stride(1) < q.stride(2):

@@ -105,7 +105,9 @@ def grid_attention_kernel(
     finish(state, out + (corner + token) * C + head * D, asks, value_bias + head * D, D, TAIL)
 
 
-def grid_attention(qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor) -> Tensor:
+def grid_attention(
+    qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor, *, rounded: bool = False
+) -> Tensor:
     batch, height, width, _, heads, size = qkv.shape
     sh, sw = positions.window
     ph, pw = (max(16, triton.next_power_of_2(side)) for side in (sh, sw))

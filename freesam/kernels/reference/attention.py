@@ -17,11 +17,13 @@ def attention(
     *,
     bias: tuple[Tensor, Tensor] | None = None,
     causal: bool = False,
+    rounded: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Softmax attention of q [B, heads, N, D] on k and v [B, heads, T, D], a slice of queries at a time.
 
     `bias` is ([B, heads, N, Sh], [B, heads, N, Sw]) for keys on a grid of Sh x Sw = T. With `causal`,
     query i sees keys 0 to i. Gives the output, in q's dtype, and the fp32 log-sum-exp [B, heads, N].
+    `rounded` allows a back end to multiply fp32 operands in 16 bits, as an int8 model can afford.
     """
     out = torch.empty_like(q)
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
@@ -67,7 +69,9 @@ def position_terms(q: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:
     return term(positions.height, token // width, height), term(positions.width, token % width, width)
 
 
-def grid_attention(qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor) -> Tensor:
+def grid_attention(
+    qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor, *, rounded: bool = False
+) -> Tensor:
     """SAM's attention on qkv [B, H, W, 3, heads, D], in windows of the tables' size; gives [B, H, W, C].
 
     Windows that overhang the grid are filled with tokens whose k and v are zero, and these take part in

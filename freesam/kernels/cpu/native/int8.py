@@ -3,19 +3,13 @@
 import torch
 from torch import Tensor
 
-from freesam.kernels.cpu.native.library import Library, empty, plain
+from freesam.kernels.cpu.native.library import Library, empty, plain, require
 from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight, padded_width
 
 
 def _quantized(rows: int, channels: int) -> Quantized:
     width = padded_width(channels)
     return Quantized(empty(rows, width, dtype=torch.int8), empty(1, rows), width)
-
-
-def _require(matches: bool) -> None:
-    """The library trusts its sizes, so a mismatch would read or write out of bounds."""
-    if not matches:
-        raise ValueError("the operands of a CPU kernel do not match in size")
 
 
 def _all_sized(size: int, *vectors: Tensor | None) -> bool:
@@ -25,7 +19,7 @@ def _all_sized(size: int, *vectors: Tensor | None) -> bool:
 def quantize(library: Library, x: Tensor, smoothing: Smoothing, norm: Norm | None) -> Quantized:
     (rows, channels), threads = x.shape, torch.get_num_threads()
     weight, bias, eps = norm or (None, None, 0.0)
-    _require(_all_sized(channels, weight, bias, *smoothing))
+    require(_all_sized(channels, weight, bias, *smoothing))
     out = _quantized(rows, channels)
     operands = map(plain, (x, weight, bias, *smoothing))
     library.call(
@@ -35,7 +29,7 @@ def quantize(library: Library, x: Tensor, smoothing: Smoothing, norm: Norm | Non
 
 
 def _multiply(library: Library, function: str, a: Tensor, b: Tensor, *rest: Tensor | int | None) -> None:
-    _require(a.shape[1] == b.shape[1] and a.dtype == b.dtype == torch.int8)
+    require(a.shape[1] == b.shape[1] and a.dtype == b.dtype == torch.int8)
     sizes = len(a), len(b), a.shape[1], torch.get_num_threads()
     workspace = empty(library.call("product_workspace", *sizes), dtype=torch.uint8)
     library.call(function, a.contiguous(), b.contiguous(), *sizes, workspace, *rest)
@@ -48,8 +42,8 @@ def int8_product(library: Library, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _dequantization(x: Quantized, weight: Weight, bias: Tensor | None) -> list[Tensor | None]:
-    _require(_all_sized(len(x.values), x.scales) and _all_sized(len(weight.values), weight.scales, bias))
-    _require(weight.scales is not None)
+    require(_all_sized(len(x.values), x.scales) and _all_sized(len(weight.values), weight.scales, bias))
+    require(weight.scales is not None)
     return [plain(part) for part in (x.scales, weight.scales, bias)]
 
 
@@ -66,7 +60,7 @@ def linear(
 def linear_quantize(
     library: Library, x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing
 ) -> Quantized:
-    _require(_all_sized(len(weight.values), *smoothing))
+    require(_all_sized(len(weight.values), *smoothing))
     out, vectors = _quantized(len(x.values), len(weight.values)), _dequantization(x, weight, bias)
     _multiply(library, "linear_quantize", x.values, weight.values, *vectors, *map(plain, smoothing), *out[:2])
     return out

@@ -43,7 +43,15 @@ def _to_c(value: Tensor | int | float | None) -> object:
         return ctypes.c_float(value)
     if isinstance(value, int):
         return ctypes.c_int64(value)
+    if value is not None and not value.is_cpu:
+        raise ValueError(f"a CPU kernel was given a tensor on {value.device}")
     return ctypes.c_void_p(None if value is None else value.data_ptr())
+
+
+def require(matches: bool) -> None:
+    """The library trusts its sizes, so a mismatch would read or write out of bounds."""
+    if not matches:
+        raise ValueError("the operands of a CPU kernel do not match in size")
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

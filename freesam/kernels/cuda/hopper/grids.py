@@ -8,7 +8,9 @@ from freesam.kernels.cuda.hopper.common import aligned
 from freesam.kernels.operands import Positions
 
 
-def grid_attention(qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor) -> Tensor:
+def grid_attention(
+    qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor, *, rounded: bool = False
+) -> Tensor:
     qkv = qkv.contiguous()
     half = qkv.element_size() == 2 and positions.height.dtype == qkv.dtype
     if half and qkv.shape[5] in heads.SIZES and qkv.numel() and scale > 0 and aligned(qkv):

@@ -23,9 +23,9 @@ struct Dequantization {
 FREESAM_API freesam_interface() { return 1; }
 
 // x [rows, channels] to values [rows, padded channels] and scales [rows]. work: [threads, padded channels].
-FREESAM_API freesam_quantize(const float* x, const float* norm_weight, const float* norm_bias, const float* gain,
-                             const float* offset, float eps, int8_t* values, float* scales, float* work,
-                             int64_t rows, int64_t channels, int64_t threads) {
+FREESAM_API freesam_quantize(const float* x, const float* norm_weight, const float* norm_bias,
+                             const float* gain, const float* offset, float eps, int8_t* values, float* scales,
+                             float* work, int64_t rows, int64_t channels, int64_t threads) {
   const int64_t width = round_up(channels, ROTATION);
 #pragma omp parallel for num_threads(threads) schedule(static) if (rows > 1)
   for (int64_t row = 0; row < rows; row++) {
@@ -42,8 +42,8 @@ FREESAM_API freesam_product_workspace(int64_t m, int64_t n, int64_t k, int64_t t
   return Product{m, n, k, threads}.workspace_bytes();
 }
 
-FREESAM_API freesam_int8_product(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t k, int64_t threads,
-                                 int32_t* workspace, int32_t* out) {
+FREESAM_API freesam_int8_product(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t k,
+                                 int64_t threads, int32_t* workspace, int32_t* out) {
   multiply({m, n, k, threads}, a, b, workspace,
            [=](int64_t row, int32_t* sums) { std::memcpy(out + row * n, sums, 4 * n); });
   return 0;

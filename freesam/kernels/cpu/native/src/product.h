@@ -1,10 +1,8 @@
 // Exact products of int8 matrices: a [M, K] times the transpose of b [N, K], in int32.
 //
 // With VNNI a word holds four channels, and a's get 128 added to make them unsigned. Without it a word holds
-// two, widened to int16, because AVX2's own 8-bit product saturates. Winograd's identity
-//   a0 b0 + a1 b1 = (a0 + b1) (a1 + b0) - a0 a1 - b0 b1
-// then trades half of the multiplications for additions, which more of a core's units can do. Either way a
-// sum has an excess that depends on its row or its column alone, and starts from minus that.
+// two, widened to int16, because AVX2's own 8-bit product saturates. Either way a sum has an
+// excess (see `winograd_step`) that depends on its row or its column alone, and starts from minus that.
 //
 // b is packed once in each call and not kept. For an image that is under 1% of the time, and it halves a
 // model's memory.
@@ -25,9 +23,9 @@ constexpr int CHANNELS = 2, TILE_ROWS = 4;
 constexpr int STEP = 4 / CHANNELS;  // words at a time
 constexpr int TILE_VECTORS = LANES / 4, PANEL = TILE_VECTORS * LANES;
 constexpr int RUN = LANES == 8 ? 384 : 192;  // words of depth at a time: a panel's then stay in or near L1
-constexpr int PITCH = RUN + 16;              // between a's packed rows; not a power of two, for the cache's sets
-constexpr int BLOCK_ROWS = 48;              // that a thread takes at a time
-constexpr int FEW_ROWS = 8;                  // up to which packing b would cost more than it saves
+constexpr int PITCH = RUN + 16;  // between a's packed rows; not a power of two, for the cache's sets
+constexpr int BLOCK_ROWS = 48;   // that a thread takes at a time
+constexpr int FEW_ROWS = 8;      // up to which packing b would cost more than it saves
 
 constexpr Words UNSIGNED = int32_t(0x80808080) - Words{};
 
@@ -75,7 +73,8 @@ inline void pack_panel(const Product& p, const int8_t* b, int64_t first, int32_t
   for (int64_t start = 0; start < words; start += 64)
     for (int64_t row = 0; row < rows; row++)
       for (int64_t word = start; word < smaller(start + 64, words); word++)
-        panel[(1 + word) * PANEL + row] = word_of(b + (first + row) * p.k + word * CHANNELS, p.k - word * CHANNELS);
+        panel[(1 + word) * PANEL + row] =
+            word_of(b + (first + row) * p.k + word * CHANNELS, p.k - word * CHANNELS);
   for (int column = 0; column < PANEL; column += LANES) {
     Words excess = {};
     for (const int32_t* at = panel + PANEL + column; at < panel + PANEL * (words + 1); at += STEP * PANEL)
@@ -90,50 +89,40 @@ inline void pack_row(const int8_t* from, int64_t count, int64_t words, int32_t* 
   Words excess = {};
   for (int64_t word = 0; word < words; word += LANES) {
     const int64_t at = word * CHANNELS;
-    const Words x = CHANNELS == 4 ? load<Words>(from + at, count - at) ^ UNSIGNED : widen(from + at, count - at);
+    const Words x =
+        CHANNELS == 4 ? load<Words>(from + at, count - at) ^ UNSIGNED : widen(from + at, count - at);
     store(to + word, x);
     if (CHANNELS == 2) excess = dot_int16(excess, x, Words(Vector<uint64_t, LANES / 2>(x) >> 32));
   }
   to[RUN] = sum(excess);
 }
 
-// Adds one step of a row of a to its sums.
-FREESAM_INLINE void multiply_step(const int32_t* a, const Words (&b)[STEP][TILE_VECTORS], Words* sums) {
-#ifdef FREESAM_VNNI
-  FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[j] = dot_int8(sums[j], all<Words>(*a), b[0][j]);
-#else
-  // Spelled out, since the compiler adds a fifth more instructions, which only move registers.
-  Words first = all<Words>(a[0]), second = all<Words>(a[1]), x, y;
-  asm("vpaddw %[b10], %[first], %[x]\n  vpaddw %[b00], %[second], %[y]\n"
-      "vpaddw %[b11], %[first], %[first]\n  vpaddw %[b01], %[second], %[second]\n"
-      "vpmaddwd %[x], %[y], %[x]\n  vpmaddwd %[first], %[second], %[y]\n"
-      "vpaddd %[x], %[left], %[left]\n  vpaddd %[y], %[right], %[right]"
-      : [left] "+x"(sums[0]), [right] "+x"(sums[1]), [first] "+&x"(first), [second] "+&x"(second), [x] "=&x"(x),
-        [y] "=&x"(y)
-      : [b00] "x"(b[0][0]), [b01] "x"(b[0][1]), [b10] "x"(b[1][0]), [b11] "x"(b[1][1]));
-#endif
-}
-
 __attribute__((noinline)) inline void multiply_tile(const int32_t* a, const int32_t* b, int64_t words,
                                                     const int32_t* start, int64_t start_pitch, int32_t* out,
                                                     int64_t pitch) {
   Words sums[TILE_ROWS][TILE_VECTORS], right[STEP][TILE_VECTORS];
-  FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++)
-    FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++)
+  FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++) FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++)
       sums[i][j] = Words(load<Bits>(start + i * start_pitch + j * LANES) - uint32_t(a[i * PITCH + RUN]));
 #pragma GCC unroll 4
   for (int64_t word = 0; word < words; word += STEP) {
-    FREESAM_UNROLL for (int i = 0; i < STEP; i++)
-      FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) right[i][j] = load<Words>(b + (word + i) * PANEL + j * LANES);
-    FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++) multiply_step(a + i * PITCH + word, right, sums[i]);
+    FREESAM_UNROLL for (int i = 0; i < STEP; i++) FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++)
+        right[i][j] = load<Words>(b + (word + i) * PANEL + j * LANES);
+    FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+#ifdef FREESAM_VNNI
+      FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] =
+          dot_int8(sums[i][j], all<Words>(a[i * PITCH + word]), right[0][j]);
+#else
+      winograd_step(a + i * PITCH + word, right, sums[i]);
+#endif
+    }
   }
-  FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++)
-    FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) store(out + i * pitch + j * LANES, sums[i][j]);
+  FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++) FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++)
+      store(out + i * pitch + j * LANES, sums[i][j]);
 }
 
 // `rows` rows of a times all panels, into sums [block_rows][columns].
-inline void multiply_block(const Product& p, const int8_t* a, int64_t rows, const int32_t* panels, int32_t* packed,
-                           int32_t* sums) {
+inline void multiply_block(const Product& p, const int8_t* a, int64_t rows, const int32_t* panels,
+                           int32_t* packed, int32_t* sums) {
   const int64_t pitch = p.columns(), whole = round_up(rows, TILE_ROWS);
   for (int64_t first = 0; first < p.words(); first += RUN) {
     const int64_t words = smaller<int64_t>(RUN, p.words() - first), at = first * CHANNELS;
@@ -151,12 +140,14 @@ inline void multiply_block(const Product& p, const int8_t* a, int64_t rows, cons
 }
 
 // A row of a, already widened, times four rows of b as they lie in memory, from `first` on.
-inline void multiply_unpacked(const Product& p, const int32_t* a, const int8_t* b, int64_t first, int32_t* out) {
+inline void multiply_unpacked(const Product& p, const int32_t* a, const int8_t* b, int64_t first,
+                              int32_t* out) {
   const int8_t* rows[4];
   Words sums[4] = {};
   FREESAM_UNROLL for (int j = 0; j < 4; j++) rows[j] = b + smaller(first + j, p.n - 1) * p.k;
   auto step = [&](int64_t at, int64_t count) {
-    FREESAM_UNROLL for (int j = 0; j < 4; j++) sums[j] = dot_int16(sums[j], load<Words>(a + at / 2), widen(rows[j] + at, count));
+    FREESAM_UNROLL for (int j = 0; j < 4; j++) sums[j] =
+        dot_int16(sums[j], load<Words>(a + at / 2), widen(rows[j] + at, count));
   };
   int64_t at = 0;
   for (; at + 2 * LANES <= p.k; at += 2 * LANES) step(at, 2 * LANES);

@@ -19,7 +19,8 @@ FREESAM_INLINE Floats gelu(Floats x) {
 }
 
 // `to` gets x, centred and scaled to unit variance, times weight plus bias.
-inline void normalise(const float* x, const float* weight, const float* bias, float eps, float* to, int64_t count) {
+inline void normalise(const float* x, const float* weight, const float* bias, float eps, float* to,
+                      int64_t count) {
   Floats total = {}, squares = {}, lane = {};
   for (int i = 0; i < LANES; i++) lane[i] = i;
   for (int64_t i = 0; i < count; i += LANES) total += load<Floats>(x + i, count - i);
@@ -31,7 +32,8 @@ inline void normalise(const float* x, const float* weight, const float* bias, fl
   }
   const float scale = 1 / std::sqrt(sum(squares) / count + eps);
   for (int64_t i = 0; i < count; i += LANES)
-    store(to + i, load<Floats>(to + i) * scale * load<Floats>(weight + i, count - i) + load<Floats>(bias + i, count - i));
+    store(to + i, load<Floats>(to + i) * scale * load<Floats>(weight + i, count - i) +
+                      load<Floats>(bias + i, count - i));
 }
 
 // 64 channels times the regular Hadamard matrix, which is the third Kronecker power of the 4 x 4 matrix that
@@ -40,7 +42,8 @@ FREESAM_INLINE void rotate(float* block) {
   using Four = Vector<float, 4>;
   Four x[16];
   FREESAM_UNROLL for (int i = 0; i < 16; i++) {
-    const Four own = load<Four>(block + 4 * i), mirror = Four(_mm_permute_ps(own, 0x1b)), pairs = own + mirror;
+    const Four own = load<Four>(block + 4 * i), mirror = Four(_mm_permute_ps(own, 0x1b)),
+               pairs = own + mirror;
     x[i] = (pairs + Four(_mm_permute_ps(pairs, 0xb1))) * 0.5f - mirror;
   }
   auto mix = [](Four* y, int step) {
@@ -53,11 +56,13 @@ FREESAM_INLINE void rotate(float* block) {
 }
 
 // Smooth, rotate and round x, and give its scale. `work`, which may be x, and `out` have the padded width.
-inline float quantize(const float* x, const float* gain, const float* offset, float* work, int8_t* __restrict out, int64_t count) {
+inline float quantize(const float* x, const float* gain, const float* offset, float* work,
+                      int8_t* __restrict out, int64_t count) {
   const int64_t width = round_up(count, ROTATION);
   int64_t i = 0;
   for (; i < count; i += LANES)
-    store(work + i, load<Floats>(x + i, count - i) * load<Floats>(gain + i, count - i) + load<Floats>(offset + i, count - i));
+    store(work + i, load<Floats>(x + i, count - i) * load<Floats>(gain + i, count - i) +
+                        load<Floats>(offset + i, count - i));
   for (; i < width; i += LANES) store(work + i, Floats{});
   for (i = 0; i < width; i += ROTATION) rotate(work + i);
   Words peaks = {};  // as integers, among which NaN is the largest and so reaches the scale

@@ -28,30 +28,51 @@ using Words = Vector<int32_t, LANES>;  // also pairs of int16 or bf16, and fours
 using Bits = Vector<uint32_t, LANES>;
 
 constexpr int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
-template <class T> FREESAM_INLINE T smaller(T a, T b) { return a < b ? a : b; }
-template <class T> FREESAM_INLINE T larger(T a, T b) { return a > b ? a : b; }
+template <class T>
+FREESAM_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+FREESAM_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
 
-template <class V> struct __attribute__((packed, may_alias)) Unaligned { V value; };
-template <class V> FREESAM_INLINE V load(const void* from) { return static_cast<const Unaligned<V>*>(from)->value; }
-template <class V> FREESAM_INLINE void store(void* to, V value) { static_cast<Unaligned<V>*>(to)->value = value; }
+template <class V>
+struct __attribute__((packed, may_alias)) Unaligned {
+  V value;
+};
+template <class V>
+FREESAM_INLINE V load(const void* from) {
+  return static_cast<const Unaligned<V>*>(from)->value;
+}
+template <class V>
+FREESAM_INLINE void store(void* to, V value) {
+  static_cast<Unaligned<V>*>(to)->value = value;
+}
 
 // For the end of a row: only the first `count` values, if that is fewer than all. The others load as zero.
-template <class V, class T> FREESAM_INLINE V load(const T* from, int64_t count) {
+template <class V, class T>
+FREESAM_INLINE V load(const T* from, int64_t count) {
   if (count * int64_t(sizeof(T)) >= int64_t(sizeof(V))) return load<V>(from);
   V value = {};
   if (count > 0) std::memcpy(&value, from, count * sizeof(T));
   return value;
 }
 
-template <class V, class T> FREESAM_INLINE void store(T* to, V value, int64_t count) {
+template <class V, class T>
+FREESAM_INLINE void store(T* to, V value, int64_t count) {
   if (count * int64_t(sizeof(T)) >= int64_t(sizeof(V))) return store(to, value);
   V copy = value;  // so that only this branch needs it in memory
   if (count > 0) std::memcpy(to, &copy, count * sizeof(T));
 }
 
-template <class V, class T> FREESAM_INLINE V all(T value) { return value - V{}; }
+template <class V, class T>
+FREESAM_INLINE V all(T value) {
+  return value - V{};
+}
 
-template <class V> FREESAM_INLINE auto sum(V values) {
+template <class V>
+FREESAM_INLINE auto sum(V values) {
   auto total = values[0];
   for (int i = 1; i < LANES; i++) total += values[i];
   return total;
@@ -71,6 +92,22 @@ FREESAM_INLINE Words dot_int16(Words sums, Words a, Words b) {
   auto low = [](Words x) { return Words(Bits(x) << 16) >> 16; };
   return Words(Bits(sums) + Bits(low(a) * low(b)) + Bits((a >> 16) * (b >> 16)));
 #endif
+}
+
+// Two words of a, broadcast, times two rows of two vectors of b, in int16 and by Winograd's identity
+//   a0 b0 + a1 b1 = (a0 + b1) (a1 + b0) - a0 a1 - b0 b1,
+// which trades half of the multiplications for additions, for which a core has more units. The caller
+// subtracts the excess, a0 a1 + b0 b1. In assembly, since the compiler adds a fifth more instructions.
+template <class V>
+FREESAM_INLINE void winograd_step(const int32_t* a, const V (&b)[2][2], V* sums) {
+  V first = all<V>(a[0]), second = all<V>(a[1]), x, y;
+  asm("vpaddw %[b10], %[first], %[x]\n  vpaddw %[b00], %[second], %[y]\n"
+      "vpaddw %[b11], %[first], %[first]\n  vpaddw %[b01], %[second], %[second]\n"
+      "vpmaddwd %[x], %[y], %[x]\n  vpmaddwd %[first], %[second], %[y]\n"
+      "vpaddd %[x], %[left], %[left]\n  vpaddd %[y], %[right], %[right]"
+      : [left] "+x"(sums[0]), [right] "+x"(sums[1]), [first] "+&x"(first), [second] "+&x"(second),
+        [x] "=&x"(x), [y] "=&x"(y)
+      : [b00] "x"(b[0][0]), [b01] "x"(b[0][1]), [b10] "x"(b[1][0]), [b11] "x"(b[1][1]));
 }
 
 // sums + the dot product of each word's four uint8 in a and four int8 in b. Only with FREESAM_VNNI.
@@ -103,7 +140,9 @@ FREESAM_INLINE Floats exp2(Floats x) {
   x = larger(all<Floats>(-126.0f), x);
   const Floats shifted = x + ROUNDER, f = x - (shifted - ROUNDER);
   const Floats fraction =
-      ((((1.32764720e-3f * f + 9.67554133e-3f) * f + 5.55071327e-2f) * f + 2.40221197e-1f) * f + 6.93146967e-1f) * f +
+      ((((1.32764720e-3f * f + 9.67554133e-3f) * f + 5.55071327e-2f) * f + 2.40221197e-1f) * f +
+       6.93146967e-1f) *
+          f +
       1.00000007f;
   return fraction * Floats((Bits(shifted) + 127) << 23);
 }

@@ -1,0 +1,187 @@
+// Flash attention for one head and one tile of queries, with a bias that is a row term plus a column term.
+#pragma once
+
+#include "tiles.h"
+
+namespace freesam {
+
+constexpr int KEYS = 128;  // in a block, whose scores stay in L1
+// With these limits no sum over a block can overflow 32 bits, and none of two operands 16.
+constexpr float WEIGHT_OF_PEAK = 8189.16f, VALUE_LIMIT = 2047;
+constexpr float LOWEST = -1e30f;  // in place of a maximum of -inf, which would make NaN of every score
+
+// Hands out parts of a thread's workspace. With a null base it only measures.
+struct Arena {
+  char* base;
+  int64_t used = 0;
+
+  template <class T>
+  T* take(int64_t count) {
+    T* part = base ? reinterpret_cast<T*>(base + used) : nullptr;
+    used += round_up(count * sizeof(T), 64);
+    return part;
+  }
+  Rows rows(int64_t count, int64_t pitch) {
+    return {take<int32_t>(count * pitch), take<float>(count), take<int32_t>(count)};
+  }
+};
+
+template <class Kind>
+struct Head {
+  int64_t size, count, height, width;  // channels; keys; and the sides of their grid, or 0 without a bias
+  int64_t depth = round_up(size, ROWS), words = depth / Kind::CHANNELS, blocks = round_up(count, KEYS) / KEYS;
+  float limit = smaller(16383.0f, std::floor(std::sqrt(2.1e9f / depth)));
+  Rows keys, values;
+  Columns queries, weights;
+  float *staged, *scores, *sums, *terms;
+  int32_t* work;
+
+  Head(Arena& arena, int64_t size, int64_t count, int64_t height, int64_t width)
+      : size(size), count(count), height(height), width(width) {
+    const int64_t longest = larger<int64_t>(depth, KEYS) * QUERIES;
+    keys = arena.rows(blocks * KEYS, words), values = arena.rows(blocks * depth, KEYS / Kind::CHANNELS);
+    queries.words = arena.take<int32_t>(words * QUERIES), weights.words = arena.take<int32_t>(KEYS * QUERIES);
+    staged = arena.take<float>(longest), work = arena.take<int32_t>(longest);
+    scores = arena.take<float>(KEYS * QUERIES), sums = arena.take<float>(depth * QUERIES);
+    terms = arena.take<float>((height + width) * QUERIES);
+  }
+
+  // `staged` gets QUERIES vectors as its columns. vector(i) is null for one of zeros.
+  template <class Source>
+  void stage(Source vector) {
+    std::memset(staged, 0, 4 * depth * QUERIES);
+    for (int lane = 0; lane < QUERIES; lane++)
+      if (const float* from = vector(lane))
+        for (int64_t i = 0; i < size; i++) staged[i * QUERIES + lane] = from[i];
+  }
+
+  template <class Source>
+  void pack_vectors(Rows to, int64_t rows, Source vector) {
+    for (int64_t first = 0; first < rows; first += QUERIES) {
+      stage([&](int lane) { return first + lane < rows ? vector(first + lane) : nullptr; });
+      pack_rows<Kind>(staged, depth, limit, work, to, first,
+                      smaller<int64_t>(QUERIES, round_up(rows - first, ROWS)), words);
+    }
+  }
+
+  template <class Keys, class Values>
+  void set_keys(Keys key, Values value) {
+    pack_vectors(keys, count, key);
+    for (int64_t block = 0; block < blocks; block++)
+      for (int64_t first = 0; first < depth; first += QUERIES) {
+        for (int64_t i = 0; i < KEYS; i++) {
+          const float* from = block * KEYS + i < count ? value(block * KEYS + i) : nullptr;
+          for (int64_t at = first; at < first + QUERIES; at += LANES)
+            store(staged + i * QUERIES + at - first,
+                  from && at < size ? load<Floats>(from + at, size - at) : Floats{});
+        }
+        pack_rows<Kind>(staged, KEYS, VALUE_LIMIT, work, values, block * depth + first,
+                        smaller<int64_t>(QUERIES, depth - first), KEYS / Kind::CHANNELS);
+      }
+  }
+
+  template <class Source>
+  void set_queries(Source query) {
+    stage(query);
+    pack_columns<Kind>(staged, depth, limit, queries);
+  }
+
+  // to [rows][QUERIES] gets the queries' products with some packed vectors.
+  void score(Rows vectors, int64_t first, int64_t rows, float* to) const {
+    multiply<Kind>(vectors, first, round_up(rows, ROWS), words, queries, words,
+                   [=](int64_t row, int half, Floats y) { store(to + row * QUERIES + half * LANES, y); });
+  }
+
+  // Leaves the output in `sums` [depth][QUERIES] and the log-sum-exp in lse. `terms` is [height +
+  // width][QUERIES]. With `diagonal` >= 0, the query in lane i sees the keys up to diagonal + i.
+  void attend(float scale, int64_t diagonal, float* lse) {
+    // Whole blocks, since the excess of the values is that of a whole block.
+    const int64_t seen = diagonal < 0 ? count : smaller(count, round_up(diagonal + QUERIES, KEYS));
+    Floats peak[2] = {all<Floats>(LOWEST), all<Floats>(LOWEST)}, total[2] = {};
+    std::memset(sums, 0, 4 * depth * QUERIES);
+    for (int64_t first = 0; first < seen; first += KEYS) {
+      const int64_t present = smaller<int64_t>(KEYS, seen - first), padded = round_up(present, 4);
+      Floats fade[2];
+      score(keys, first, present, scores);
+      for (int half = 0; half < 2; half++) {
+        // Weights are relative to the block's own largest, so that rounding loses no mass of a long, flat
+        // row.
+        const Floats own = add_bias(first, present, half, scale, diagonal), highest = larger(peak[half], own);
+        const Floats share = exp(own - highest) / (Kind::SCALED ? WEIGHT_OF_PEAK : 1.0f);
+        fade[half] = exp(peak[half] - highest), peak[half] = highest, weights.scales[half] = share;
+        total[half] = total[half] * fade[half] + weigh(present, padded, half, own) * share;
+      }
+      multiply<Kind>(values, first / KEYS * depth, depth, KEYS / Kind::CHANNELS, weights,
+                     padded / Kind::CHANNELS, [&](int64_t row, int half, Floats y) {
+                       float* at = sums + row * QUERIES + half * LANES;
+                       store(at,
+                             load<Floats>(at) * fade[half] + (Kind::SCALED ? y : y * weights.scales[half]));
+                     });
+    }
+    for (int half = 0; half < 2; half++) {
+      const Floats mass = peak[half] > LOWEST ? total[half] : total[half] * 0;  // a row of -inf, as in torch
+      for (int64_t i = 0; i < depth; i++) {
+        float* at = sums + i * QUERIES + half * LANES;
+        store(at, load<Floats>(at) * (peak[half] > LOWEST ? 1 / mass : all<Floats>(NAN)));
+      }
+      for (int i = 0; lse && i < LANES; i++) lse[half * LANES + i] = peak[half][i] + std::log(mass[i]);
+    }
+  }
+
+ private:
+  // Stops at 2^-60, which is nothing beside 1 and keeps the products clear of slow subnormal numbers.
+  static FREESAM_INLINE Floats exp(Floats x) { return exp2(larger(all<Floats>(-60.0f), x * float(M_LOG2E))); }
+
+  // Completes the scores, and gives each query's largest.
+  FREESAM_INLINE Floats add_bias(int64_t first, int64_t present, int half, float scale, int64_t diagonal) {
+    Floats peak = all<Floats>(LOWEST);
+    Words query = {};
+    for (int i = 0; i < LANES; i++) query[i] = int32_t(diagonal - first) + half * LANES + i;
+    const bool masked = diagonal >= 0 && first + present > diagonal;
+    int64_t row = width ? first / width : 0, column = width ? first % width : 0;
+    for (int32_t key = 0; key < present; key++) {
+      float* at = scores + key * QUERIES + half * LANES;
+      Floats x = load<Floats>(at) * scale;
+      if (width) {
+        x += load<Floats>(terms + row * QUERIES + half * LANES) +
+             load<Floats>(terms + (height + column) * QUERIES + half * LANES);
+        if (++column == width) column = 0, row++;
+      }
+      if (masked) x = query < key ? all<Floats>(-INFINITY) : x;
+      store(at, x);
+      peak = larger(x, peak);
+    }
+    return peak;
+  }
+
+  // Packs the exponentials of the scores as `weights`, and gives their sum.
+  FREESAM_INLINE Floats weigh(int64_t present, int64_t padded, int half, Floats peak) {
+    auto weight = [&](int64_t key) {
+      if (key >= present) return Floats{};
+      const Floats x = load<Floats>(scores + key * QUERIES + half * LANES) - peak;
+      if (!Kind::SCALED) return exp(x);
+      // WEIGHT_OF_PEAK, which is 2^12.9995, times e^x, within 1e-4.
+      const Floats power = larger(all<Floats>(-20.0f), x * float(M_LOG2E) + 12.9995f);
+      const Floats shifted = power + ROUNDER, f = power - (shifted - ROUNDER);
+      const Floats fraction = ((0.05517167f * f + 0.24261112f) * f + 0.69326099f) * f + 0.99992807f;
+      return fraction * Floats((Bits(shifted) + 127) << 23);
+    };
+    Floats total = {};
+    Words excess = {};
+    for (int64_t key = 0; key < padded; key += 2 * Kind::CHANNELS) {
+      Words packed[2];
+      FREESAM_UNROLL for (int i = 0; i < 2; i++) {
+        const Floats low = weight(key + i * Kind::CHANNELS),
+                     high = Kind::CHANNELS == 2 ? weight(key + 2 * i + 1) : Floats{};
+        total += low + high;
+        packed[i] = Kind::pack(low, high);
+        store(weights.words + (key / Kind::CHANNELS + i) * QUERIES + half * LANES, packed[i]);
+      }
+      if (Kind::WINOGRAD) excess = dot_int16(excess, packed[0], packed[1]);
+    }
+    weights.excess[half] = excess;
+    return total;
+  }
+};
+
+}  // namespace freesam
