@@ -116,7 +116,7 @@ FREESAM_API freesam_grid_attention(const float* qkv, const float* tables, const 
           ys[lane] = query / wide, xs[lane] = query % wide;
         }
         head.set_queries([&](int lane) { return vector(0, ys[lane], xs[lane]); });
-        head.score(table, 0, offsets, by_offset);
+        head.score(table, offsets, by_offset);
         for (int lane = 0; lane < QUERIES; lane++) {
           const float* rows = by_offset + (ys[lane] + height - 1) * QUERIES + lane;
           const float* columns = by_offset + (2 * height - 1 + xs[lane] + width - 1) * QUERIES + lane;

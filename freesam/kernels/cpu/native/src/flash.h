@@ -87,9 +87,10 @@ struct Head {
   }
 
   // to [rows][QUERIES] gets the queries' products with some packed vectors.
-  void score(Rows vectors, int64_t first, int64_t rows, float* to) const {
-    multiply<Kind>(vectors, first, round_up(rows, ROWS), words, queries, words,
-                   [=](int64_t row, int half, Floats y) { store(to + row * QUERIES + half * LANES, y); });
+  void score(Rows vectors, int64_t rows, float* to) const {
+    multiply<Kind>(vectors, 0, round_up(rows, ROWS), words, queries, words, to);
+    for (int64_t i = 0; i < 2 * rows; i++)
+      store(to + i * LANES, product_at<Kind>(to + i * LANES, vectors.scales[i / 2]) * queries.scales[i % 2]);
   }
 
   // Leaves the output in `sums` [depth][QUERIES] and the log-sum-exp in lse. `terms` is [height +
@@ -102,7 +103,7 @@ struct Head {
     for (int64_t first = 0; first < seen; first += KEYS) {
       const int64_t present = smaller<int64_t>(KEYS, seen - first), padded = round_up(present, 4);
       Floats fade[2];
-      score(keys, first, present, scores);
+      multiply<Kind>(keys, first, round_up(present, ROWS), words, queries, words, scores);
       for (int half = 0; half < 2; half++) {
         // Weights are relative to the block's own largest, so that rounding loses no mass of a long, flat
         // row.
@@ -111,12 +112,9 @@ struct Head {
         fade[half] = exp(peak[half] - highest), peak[half] = highest, weights.scales[half] = share;
         total[half] = total[half] * fade[half] + weigh(present, padded, half, own) * share;
       }
-      multiply<Kind>(values, first / KEYS * depth, depth, KEYS / Kind::CHANNELS, weights,
-                     padded / Kind::CHANNELS, [&](int64_t row, int half, Floats y) {
-                       float* at = sums + row * QUERIES + half * LANES;
-                       store(at,
-                             load<Floats>(at) * fade[half] + (Kind::SCALED ? y : y * weights.scales[half]));
-                     });
+      const int64_t top = first / KEYS * depth;
+      multiply<Kind>(values, top, depth, KEYS / Kind::CHANNELS, weights, padded / Kind::CHANNELS, staged);
+      add_values(values.scales + top, fade[0], fade[1]);
     }
     for (int half = 0; half < 2; half++) {
       const Floats mass = peak[half] > LOWEST ? total[half] : total[half] * 0;  // a row of -inf, as in torch
@@ -132,23 +130,48 @@ struct Head {
   // Stops at 2^-60, which is nothing beside 1 and keeps the products clear of slow subnormal numbers.
   static FREESAM_INLINE Floats exp(Floats x) { return exp2(larger(all<Floats>(-60.0f), x * float(M_LOG2E))); }
 
+  FREESAM_INLINE void add_values(const float* scales, Floats fade, Floats other_fade) {
+    const Floats fades[2] = {fade, other_fade}, shares[2] = {weights.scales[0], weights.scales[1]};
+    const float *from = staged, *end = scales + depth;
+    for (float* to = sums; scales < end; scales++)
+      FREESAM_UNROLL for (int half = 0; half < 2; half++, to += LANES, from += LANES) {
+        store(to, load<Floats>(to) * fades[half] + product_at<Kind>(from, *scales) * shares[half]);
+      }
+  }
+
   // Completes the scores, and gives each query's largest.
   FREESAM_INLINE Floats add_bias(int64_t first, int64_t present, int half, float scale, int64_t diagonal) {
     Floats peak = all<Floats>(LOWEST);
-    Words query = {};
-    for (int i = 0; i < LANES; i++) query[i] = int32_t(diagonal - first) + half * LANES + i;
-    const bool masked = diagonal >= 0 && first + present > diagonal;
-    int64_t row = width ? first / width : 0, column = width ? first % width : 0;
-    for (int32_t key = 0; key < present; key++) {
-      float* at = scores + key * QUERIES + half * LANES;
-      Floats x = load<Floats>(at) * scale;
-      if (width) {
-        x += load<Floats>(terms + row * QUERIES + half * LANES) +
-             load<Floats>(terms + (height + column) * QUERIES + half * LANES);
-        if (++column == width) column = 0, row++;
+    const Floats factor = queries.scales[half] * scale;
+    float* const own = scores + half * LANES;
+    const float *const scales = keys.scales + first, *const own_terms = terms + half * LANES;
+    for (int64_t key = 0; key < present;) {  // a row of the grid at a time
+      const int64_t column = width ? (first + key) % width : 0;
+      const int64_t end = width ? smaller(present, key + width - column) : present;
+      const Floats by_row = width ? load<Floats>(own_terms + (first + key) / width * QUERIES) : Floats{};
+      const float* by_column = own_terms + (height + column) * QUERIES;
+      const bool biased = width;
+#pragma GCC unroll 2
+      for (; key < end; key++, by_column += biased ? QUERIES : 0) {
+        Floats x = product_at<Kind>(own + key * QUERIES, scales[key]) * factor + by_row;
+        if (biased) x += load<Floats>(by_column);
+        store(own + key * QUERIES, x);
+        peak = larger(x, peak);
       }
-      if (masked) x = query < key ? all<Floats>(-INFINITY) : x;
-      store(at, x);
+    }
+    return diagonal < 0 || first + present <= diagonal
+               ? peak
+               : hide_future(own, present, diagonal - first + half * LANES);
+  }
+
+  // The same again, where the query in lane i sees the keys up to last + i.
+  static Floats hide_future(float* own, int64_t present, int64_t last) {
+    Floats peak = all<Floats>(LOWEST);
+    Words limit = {};
+    for (int i = 0; i < LANES; i++) limit[i] = int32_t(last) + i;
+    for (int32_t key = 0; key < present; key++) {
+      const Floats x = limit < key ? all<Floats>(-INFINITY) : load<Floats>(own + key * QUERIES);
+      store(own + key * QUERIES, x);
       peak = larger(x, peak);
     }
     return peak;
@@ -156,9 +179,11 @@ struct Head {
 
   // Packs the exponentials of the scores as `weights`, and gives their sum.
   FREESAM_INLINE Floats weigh(int64_t present, int64_t padded, int half, Floats peak) {
-    auto weight = [&](int64_t key) {
-      if (key >= present) return Floats{};
-      const Floats x = load<Floats>(scores + key * QUERIES + half * LANES) - peak;
+    float* const own = scores + half * LANES;
+    int32_t* const to = weights.words + half * LANES;
+    for (int64_t key = present; key < padded; key++) store(own + key * QUERIES, all<Floats>(-INFINITY));
+    auto weight = [=](int64_t key) {
+      const Floats x = load<Floats>(own + key * QUERIES) - peak;
       if (!Kind::SCALED) return exp(x);
       // WEIGHT_OF_PEAK, which is 2^12.9995, times e^x, within 1e-4.
       const Floats power = larger(all<Floats>(-20.0f), x * float(M_LOG2E) + 12.9995f);
@@ -175,11 +200,11 @@ struct Head {
                      high = Kind::CHANNELS == 2 ? weight(key + 2 * i + 1) : Floats{};
         total += low + high;
         packed[i] = Kind::pack(low, high);
-        store(weights.words + (key / Kind::CHANNELS + i) * QUERIES + half * LANES, packed[i]);
+        store(to + (uint64_t(key) / Kind::CHANNELS + i) * QUERIES, packed[i]);
       }
       if (Kind::WINOGRAD) excess = dot_int16(excess, packed[0], packed[1]);
     }
-    weights.excess[half] = excess;
+    weights.start[half] = Words(-Bits(excess));
     return total;
   }
 };

@@ -147,9 +147,14 @@ inline void multiply_unpacked(const Product& p, const int32_t* a, const int8_t* 
   FREESAM_UNROLL for (int j = 0; j < 4; j++) rows[j] = b + smaller(first + j, p.n - 1) * p.k;
   auto step = [&](int64_t at, int64_t count) {
     FREESAM_UNROLL for (int j = 0; j < 4; j++) sums[j] =
-        dot_int16(sums[j], load<Words>(a + at / 2), widen(rows[j] + at, count));
+        dot_int16(sums[j], load<Words>(a + (at >> 1)), widen(rows[j] + at, count));
   };
   int64_t at = 0;
+  for (; at + 64 <= p.k; at += 64) {
+    // The hardware's prefetcher stops at the end of each page.
+    FREESAM_UNROLL for (int j = 0; j < 4; j++) __builtin_prefetch((void*)(uintptr_t(rows[j]) + at + 1024));
+    FREESAM_UNROLL for (int i = 0; i < 64; i += 2 * LANES) step(at + i, 2 * LANES);
+  }
   for (; at + 2 * LANES <= p.k; at += 2 * LANES) step(at, 2 * LANES);
   if (at < p.k) step(at, p.k - at);
   FREESAM_UNROLL for (int j = 0; j < 4; j++) out[j] = int32_t(sum(Bits(sums[j])));

@@ -37,6 +37,17 @@ FREESAM_INLINE T larger(T a, T b) {
   return a > b ? a : b;
 }
 
+// The same in one instruction, which the compiler does not find when a is a constant. NaN in b is kept.
+FREESAM_INLINE Floats larger(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif !defined(FREESAM_WIDE)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
 template <class V>
 struct __attribute__((packed, may_alias)) Unaligned {
   V value;

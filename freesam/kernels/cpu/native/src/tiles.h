@@ -52,11 +52,11 @@ struct Rows {
   int32_t* excess;
 };
 
-// The queries' side: [words][QUERIES] words, and for each query a scale and Winograd's excess.
+// The queries' side: [words][QUERIES] words, and for each query a scale and minus Winograd's excess.
 struct Columns {
   int32_t* words;
   Floats scales[2];
-  Words excess[2];
+  Words start[2];
 };
 
 FREESAM_INLINE Words magnitude(Floats x) { return Words(x) & INT32_MAX; }  // as integers, NaN is the largest
@@ -82,7 +82,7 @@ FREESAM_INLINE void pack_columns(const float* x, int64_t count, float limit, Col
       if (Kind::WINOGRAD && word % 2) excess = dot_int16(excess, previous, packed);
       previous = packed;
     }
-    to.excess[half] = excess;
+    to.start[half] = Words(-Bits(excess));
   }
 }
 
@@ -96,39 +96,49 @@ void pack_rows(const float* x, int64_t count, float limit, int32_t* work, Rows t
     for (int64_t word = 0; word < count / Kind::CHANNELS; word++)
       to.words[(first + row) * pitch + word] = work[word * QUERIES + row];
     to.scales[first + row] = packed.scales[row / LANES][row % LANES];
-    to.excess[first + row] = packed.excess[row / LANES][row % LANES];
+    to.excess[first + row] = int32_t(-uint32_t(packed.start[row / LANES][row % LANES]));
   }
 }
 
-// Calls finish(row, half, the products of that row with half of the queries) for `rows` rows of a from
-// `first` on. rows is a multiple of ROWS, and words of 2.
-template <class Kind, class Finish>
-FREESAM_INLINE void multiply(Rows a, int64_t first, int64_t rows, int64_t pitch, const Columns& b,
-                             int64_t words, Finish finish) {
-  for (int64_t top = first; top < first + rows; top += ROWS) {
-    typename Kind::Sums sums[ROWS][2] = {};
-    const int32_t *left = a.words + top * pitch, *from = b.words;
-#pragma GCC unroll 2
-    for (int64_t word = 0; word < words; word += 2, from += 2 * QUERIES) {
+// out [rows][QUERIES] gets the products of `rows` rows of a, from `first` on, with the queries. They are of
+// the kind's Sums, and still to be scaled. rows is a multiple of ROWS, and words of 2.
+template <class Kind>
+__attribute__((noinline)) void multiply(Rows a, int64_t first, int64_t rows, int64_t pitch, const Columns& b,
+                                        int64_t words, float* out) {
+  for (int64_t top = first; top < first + rows; top += ROWS, out += ROWS * QUERIES) {
+    typename Kind::Sums sums[ROWS][2];
+    FREESAM_UNROLL for (int i = 0; i < 2 * ROWS; i++) {
+      if constexpr (Kind::WINOGRAD) {
+        sums[i / 2][i % 2] = Words(Bits(b.start[i % 2]) - uint32_t(a.excess[top + i / 2]));
+      } else {
+        sums[i / 2][i % 2] = typename Kind::Sums{};
+      }
+    }
+    const int32_t *left = a.words + top * pitch, *end = left + words, *from = b.words;
+    do {
       Words right[2][2];
       FREESAM_UNROLL for (int i = 0; i < 4; i++) right[i / 2][i % 2] = load<Words>(from + i * LANES);
       FREESAM_UNROLL for (int i = 0; i < ROWS; i++) {
         if constexpr (Kind::WINOGRAD) {
-          winograd_step(left + i * pitch + word, right, sums[i]);
+          winograd_step(left + i * pitch, right, sums[i]);
         } else {
-          FREESAM_UNROLL for (int j = 0; j < 4; j++) sums[i][j % 2] =
-              Kind::dot(sums[i][j % 2], all<Words>(left[i * pitch + word + j / 2]), right[j / 2][j % 2]);
+          FREESAM_UNROLL for (int j = 0; j < 4; j++) {
+            const Words word = all<Words>(left[i * pitch + j / 2]);
+            sums[i][j % 2] = Kind::dot(sums[i][j % 2], word, right[j / 2][j % 2]);
+          }
         }
       }
-    }
-    FREESAM_UNROLL for (int i = 0; i < ROWS; i++) FREESAM_UNROLL for (int half = 0; half < 2; half++) {
-      auto exact = sums[i][half];
-      if constexpr (Kind::WINOGRAD)
-        exact = Words(Bits(exact) - Bits(b.excess[half]) - uint32_t(a.excess[top + i]));
-      const Floats y = __builtin_convertvector(exact, Floats);
-      finish(top + i - first, half, Kind::SCALED ? y * a.scales[top + i] * b.scales[half] : y);
-    }
+      left += 2, from += 2 * QUERIES;
+    } while (left < end);
+    FREESAM_UNROLL for (int i = 0; i < 2 * ROWS; i++) store(out + i * LANES, sums[i / 2][i % 2]);
   }
+}
+
+// Half a row of what `multiply` gave, times its row's scale.
+template <class Kind>
+FREESAM_INLINE Floats product_at(const float* at, float scale) {
+  const Floats y = __builtin_convertvector(load<typename Kind::Sums>(at), Floats);
+  return Kind::SCALED ? y * scale : y;
 }
 
 }  // namespace freesam
