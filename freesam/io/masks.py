@@ -1,15 +1,17 @@
-"""One image's masks as a folder, laid out as by segment-anything's `scripts/amg.py`."""
+"""One image's masks as segment-anything's `scripts/amg.py` writes them: PNG files with a table, or JSON."""
 
+import json
 import re
+import struct
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict
 
 import numpy as np
-from PIL import Image
 
 from freesam.errors import FreesamError
-from freesam.io.files import atomic_write
+from freesam.io.records import Mask, Prompt
+from freesam.io.rle import to_patch, to_strings
 
 METADATA = "metadata.csv"
 OVERLAY = "overlay.jpg"
@@ -18,56 +20,77 @@ _HEADER = (
     "crop_box_x0,crop_box_y0,crop_box_w,crop_box_h"
 )
 _OUTPUT_NAME = re.compile(rf"[0-9]+\.png|{re.escape(OVERLAY)}|{re.escape(METADATA)}")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-class MaskRecord(TypedDict):
-    """A mask as segment-anything's automatic mask generator describes it. Coordinates are image pixels."""
-
-    segmentation: np.ndarray  # H x W bool
-    area: int
-    bbox: list[int]  # XYWH
-    point_coords: list[list[float]]  # XY; empty if a box prompted the mask
-    predicted_iou: float
-    stability_score: float
-    crop_box: list[int]  # XYWH
-
-
-def require_replaceable(folder: Path, image: Path) -> None:
-    """Refuse a folder in which `write_masks` would destroy anything but an earlier run's results."""
-    outputs = _outputs(folder)
+def replaceable_results(folder: Path) -> list[Path]:
+    """The files of an earlier run in `folder`, the metadata last. Refuses mere look-alikes."""
+    found = [path for path in folder.glob("*") if _OUTPUT_NAME.fullmatch(path.name)]
+    found.sort(key=lambda path: (path.name == METADATA, path.name))
     metadata = folder / METADATA
-    if outputs and not (metadata.is_file() and metadata.read_bytes().startswith(_HEADER.encode())):
-        raise FreesamError(f"{outputs[0]} is not from an earlier run; choose another output folder")
-    if image.resolve() in (path.resolve() for path in outputs):
-        raise FreesamError(f"{image} would be overwritten by its own masks; choose another output folder")
+    if found and not (metadata.is_file() and metadata.read_bytes().startswith(_HEADER.encode())):
+        raise FreesamError(f"{found[0]} is not from an earlier run; choose another output folder")
+    return found
 
 
-def write_masks(folder: Path, records: Sequence[MaskRecord], overlay: Image.Image) -> None:
-    """Replace the results in `folder` by `<i>.png`, the overlay and the metadata. Other files stay."""
-    folder.mkdir(parents=True, exist_ok=True)
-    # Emptied first and filled last, so that wherever a run stops, the metadata lists no stale or absent mask.
-    _write_metadata(folder, [])
-    for path in _outputs(folder):
-        if path.name != METADATA:
-            path.unlink()
-    for index, record in enumerate(records):
-        with atomic_write(folder / f"{index}.png") as file:
-            Image.fromarray(record["segmentation"].astype(np.uint8) * 255).save(file, "PNG")
-    with atomic_write(folder / OVERLAY) as file:
-        overlay.save(file, "JPEG", quality=90)
-    _write_metadata(folder, records)
+def mask_png(mask: Mask, size: tuple[int, int]) -> bytes:
+    """An 8-bit PNG of H x W pixels, 255 on the mask. Pillow would spend most of its time trying row filters,
+    which a mask does not need."""
+    box, patch = to_patch(mask.runs, size[0])
+    rows = np.zeros((size[0], 1 + size[1]), np.uint8)  # each starts with its filter: 0, none
+    np.multiply(patch, np.uint8(255), out=rows[:, 1:][box])
+    deflate = zlib.compressobj(1, strategy=zlib.Z_RLE)
+    chunks = (
+        b"IHDR" + struct.pack(">IIB4x", size[1], size[0], 8),
+        b"IDAT" + deflate.compress(rows.data) + deflate.flush(),
+        b"IEND",
+    )
+    framed = (struct.pack(">I", len(one) - 4) + one + struct.pack(">I", zlib.crc32(one)) for one in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
-def _outputs(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*") if _OUTPUT_NAME.fullmatch(path.name))
+def metadata_csv(masks: Sequence[Mask], *, prompts: bool, labels: bool = False) -> bytes:
+    """amg.py's columns, then those of the masks' `prompts` and their `labels` in a label image, if asked."""
+    lines = [",".join([_HEADER, *(_facts(None) if prompts else ()), *(["label"] if labels else ())])]
+    for index, mask in enumerate(masks):
+        point = mask.point_coords[0] if mask.point_coords else (None, None)
+        row = [index, mask.area, *mask.bbox, *point, mask.predicted_iou, mask.stability_score, *mask.crop_box]
+        extra = [*(_facts(mask.prompt).values() if prompts else ()), *([index + 1] if labels else ())]
+        lines.append(",".join(map(_cell, [*row, *extra])))
+    return "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
 
 
-def _write_metadata(folder: Path, records: Sequence[MaskRecord]) -> None:
-    lines = [_HEADER]
-    for index, record in enumerate(records):
-        point = record["point_coords"][0] if record["point_coords"] else ("", "")
-        scores = record["predicted_iou"], record["stability_score"]
-        fields = index, record["area"], *record["bbox"], *point, *scores, *record["crop_box"]
-        lines.append(",".join(map(str, fields)))
-    with atomic_write(folder / METADATA) as file:
-        file.write("".join(f"{line}\n" for line in lines).encode())
+def records_json(masks: Sequence[Mask], size: tuple[int, int], *, prompts: bool) -> bytes:
+    """The mask generator's records in its mode `coco_rle`."""
+    records = [
+        {
+            "segmentation": {"size": size, "counts": counts},
+            "area": mask.area,
+            "bbox": mask.bbox,
+            "predicted_iou": mask.predicted_iou,
+            "point_coords": mask.point_coords,
+            "stability_score": mask.stability_score,
+            "crop_box": mask.crop_box,
+            **(_facts(mask.prompt) if prompts else {}),
+        }
+        for mask, counts in zip(masks, to_strings([mask.runs for mask in masks]), strict=True)
+    ]
+    return json.dumps(records).encode()
+
+
+def _facts(prompt: Prompt | None) -> dict[str, object]:
+    prompt = prompt or Prompt()
+    return {
+        "prompt_id": prompt.id,
+        "category_id": prompt.category_id,
+        "category": prompt.category,
+        "score": prompt.score,
+    }
+
+
+def _cell(value: object) -> str:
+    """Text is always quoted, and never a spreadsheet's formula."""
+    if not isinstance(value, str):
+        return "" if value is None else str(value)
+    text = f"'{value}" if value.startswith(_FORMULA_STARTS) else value
+    return '"' + text.replace('"', '""') + '"'

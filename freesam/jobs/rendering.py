@@ -1,0 +1,96 @@
+"""From masks to the bytes of a job's files, as docs/outputs.md specifies them. Nothing is written here."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from freesam.errors import FreesamError
+from freesam.io.coco_out import ANNOTATIONS, coco_part, merged
+from freesam.io.labels import labels_png, labels_tiff, paint
+from freesam.io.masks import METADATA, OVERLAY, mask_png, metadata_csv, records_json
+from freesam.io.overlay import draw_overlay
+from freesam.io.records import Mask
+from freesam.io.yolo_out import class_lines, yolo_text
+from freesam.jobs.work import Item, Outcome, Settings
+
+_NAMED = 5  # masks that a warning names
+
+
+def render(item: Item, pixels: np.ndarray, masks: list[Mask], settings: Settings) -> Outcome:
+    """pixels: H x W x 3 uint8. May be called from any thread."""
+    size, name = (pixels.shape[0], pixels.shape[1]), item.name
+    from_file = item.prompts is not None and all(prompt.origin for prompt in item.prompts)
+    files, part, warnings = {}, "", []
+    if settings.format in ("coco", "yolo"):
+        if empty := [index for index, mask in enumerate(masks) if not mask.area]:
+            warnings.append(f"left out for being empty: {_naming(masks, empty)}")
+            masks = [mask for mask in masks if mask.area]
+        if settings.format == "coco":
+            part = coco_part(masks, size, polygons=settings.polygons)
+        else:
+            files[f"{name}.txt"] = yolo_text(masks, size)
+    elif settings.format == "png":
+        files = {f"{name}/{index}.png": mask_png(mask, size) for index, mask in enumerate(masks)}
+        if settings.overlay:
+            files[f"{name}/{OVERLAY}"] = _overlay(pixels, masks)
+        files[f"{name}/{METADATA}"] = metadata_csv(masks, prompts=from_file)
+    elif settings.format == "rle":
+        files[f"{name}.json"] = records_json(masks, size, prompts=from_file)
+    elif settings.format == "labels":
+        files, warnings = _label_image(item, masks, size)
+        files[f"{name}.csv"] = metadata_csv(masks, prompts=from_file, labels=True)
+    else:
+        raise FreesamError(f"unknown format {settings.format!r}")
+    summary = "1 mask" if len(masks) == 1 else f"{len(masks)} masks"
+    return Outcome(item, summary, files, part, warnings=tuple(f"{item.path}: {text}" for text in warnings))
+
+
+def whole_job_files(
+    settings: Settings, header: Mapping[str, Any], parts: Callable[[], Iterator[tuple[Item, str]]]
+) -> Iterator[tuple[str, Iterable[str]]]:
+    """The name and the text of each file that all the images make together."""
+    if settings.format == "coco":
+        yield ANNOTATIONS, merged(header, lambda: ((_coco_image(item), part) for item, part in parts()))
+    elif settings.format == "yolo":
+        has_classes, name = False, "classes.txt"
+        for item, _ in parts():
+            has_classes |= any(prompt.category_id is not None for prompt in item.prompts or ())
+            if item.name.casefold() == "classes":
+                name = "classes.names"
+        if has_classes and (lines := class_lines(header.get("categories", ()))):
+            yield name, lines
+
+
+def _coco_image(item: Item) -> dict[str, Any]:
+    page = {} if item.page is None else {"page": item.page + 1}
+    return {"id": item.image_id, "file_name": item.file_name, **page}
+
+
+def _overlay(pixels: np.ndarray, masks: list[Mask]) -> bytes:
+    prompts = [mask.prompt for mask in masks if mask.prompt is not None]
+    points = list(dict.fromkeys(point for prompt in prompts for point in prompt.points))
+    boxes = [prompt.box for prompt in prompts if prompt.box is not None]
+    file = io.BytesIO()
+    draw_overlay(pixels, masks, points, boxes).save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
+def _label_image(item: Item, masks: list[Mask], size: tuple[int, int]) -> tuple[dict[str, bytes], list[str]]:
+    labels, unseen = paint(masks, size)
+    warnings = [f"empty, or wholly hidden in the label image: {_naming(masks, unseen)}"] if unseen else []
+    if item.path.suffix.lower() not in (".tif", ".tiff"):
+        return {f"{item.name}.png": labels_png(labels)}, warnings
+    content, lost = labels_tiff(labels, item.path, item.page or 0)
+    if lost is not None:
+        warnings.append(f"the label image has no georeferencing: {lost}")
+    return {f"{item.name}.tif": content}, warnings
+
+
+def _naming(masks: Sequence[Mask], indices: list[int]) -> str:
+    names = []
+    for index in indices[:_NAMED]:
+        prompt = masks[index].prompt
+        names.append(f"mask {index}" + (f" ({prompt.origin})" if prompt and prompt.origin else ""))
+    return ", ".join(names) + (f" and {len(indices) - _NAMED} more" if len(indices) > _NAMED else "")
