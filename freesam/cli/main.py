@@ -4,6 +4,7 @@ import typer
 
 from freesam.cli.check import check
 from freesam.cli.convert import convert
+from freesam.cli.demo import demo
 from freesam.cli.embed import embed
 from freesam.cli.info import info
 from freesam.cli.segment import segment
@@ -16,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (segment, embed, check, convert, info):
+for command in (segment, embed, demo, check, convert, info):
     app.command()(command)
 
 

@@ -1,0 +1,46 @@
+"""`freesam demo`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from freesam.cli.console import (
+    USAGE,
+    DeviceOption,
+    ModelOption,
+    PrecisionOption,
+    print_line,
+    print_result,
+    reporting,
+)
+
+
+def demo(
+    model: ModelOption = "vit_b",
+    precision: PrecisionOption = "int8",
+    device: DeviceOption = None,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. The default admits only this machine.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 7860,
+) -> None:
+    """Serve a local page for clicking on a picture and downloading the mask."""
+    from freesam.demo import server
+
+    with reporting(USAGE):
+        server.require_extra()
+        with server.listen(host, port) as listener:
+            if not server.is_loopback(listener.getsockname()[0]):
+                print_line("warning", f"there is no login: anyone who can reach {host} can use the page")
+
+            from freesam.demo.app import create_app
+            from freesam.loader import load
+
+            sam = load(model, device=device, precision=precision)
+            label = f"{Path(model).name} · {sam.image_encoder.precision} · {sam.device}"
+            logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # requests do wait for the model
+            running = server.create_server(create_app(sam, label, host), listener)
+            print_result(f"Open {server.url_of(listener)} in a browser. Ctrl-C stops the server.")
+            running.run()

@@ -1,0 +1,1 @@
+"""The page of `freesam demo`. Its server needs the `demo` extra."""
