@@ -40,7 +40,7 @@ FREESAM_INLINE T larger(T a, T b) {
 // The same in one instruction, which the compiler does not find when a is a constant. NaN in b is kept.
 FREESAM_INLINE Floats larger(Floats a, Floats b) {
 #if defined(__AVX512F__)
-  return _mm512_max_ps(a, b);
+  return _mm512_maskz_max_ps(0xffff, a, b);  // GCC 12 warns of its own header for the plain one
 #elif !defined(FREESAM_WIDE)
   return _mm256_max_ps(a, b);
 #else
