@@ -167,10 +167,11 @@ def test_a_geotiffs_labels_keep_the_georeferencing_of_their_page(tmp_path, byteo
     with tifffile.TiffWriter(path, byteorder=byteorder) as tiff:
         for tags in ([], [*GEO, (42113, "s", 0, "1")], [*GEO, (274, "H", 1, 3)]):
             tiff.write(np.zeros((3, 3), np.int16), extratags=tags, photometric="minisblack", metadata=None)
+            tiff.write(np.zeros((2, 2), np.int16), subfiletype=1, metadata=None)  # an overview, not a page
     plain, placed, turned = (rendered([EYE], "labels", replace(ITEM, path=path, page=i)) for i in range(3))
     with tifffile.TiffFile(path) as source, tifffile.TiffFile(io.BytesIO(placed.files["a.tif"])) as result:
         np.testing.assert_array_equal(result.asarray(), EYE.astype(np.uint16), strict=True)
-        was, now = source.pages[1].tags, result.pages[0].tags
+        was, now = source.pages[2].tags, result.pages[0].tags
         assert 42113 not in now and result.pages[0].compression == tifffile.COMPRESSION.ADOBE_DEFLATE
         for code, *_ in GEO:
             np.testing.assert_equal((now[code].count, now[code].value), (was[code].count, was[code].value))
@@ -182,3 +183,10 @@ def test_tiff_labels_name_the_extra_that_they_need(monkeypatch):
     monkeypatch.setitem(sys.modules, "tifffile", None)
     with pytest.raises(FreesamError, match=r"freesam\[tiff\]"):
         rendered([EYE], "labels", replace(ITEM, path=ITEM.path.with_suffix(".tif")))
+
+
+def test_another_kind_of_file_that_is_named_as_a_tiff_still_gets_labels(tmp_path):
+    Image.new("L", (3, 3)).save(tmp_path / "a.tif", "PNG")
+    outcome = rendered([EYE], "labels", replace(ITEM, path=tmp_path / "a.tif"))
+    np.testing.assert_array_equal(Image.open(io.BytesIO(outcome.files["a.tif"])), EYE)
+    assert "no georeferencing" in outcome.warnings[0]

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from freesam.errors import FreesamError, first_line
+from freesam.io.decoders.tiff_pages import pages
 from freesam.io.records import Mask
 from freesam.io.rle import to_patch
 
@@ -49,8 +50,8 @@ def labels_tiff(labels: np.ndarray, source: Path, page: int) -> tuple[bytes, str
 
     tags, lost = [], None
     try:
-        with tifffile.TiffFile(source) as tiff:
-            found = tiff.pages[page].aspage().tags
+        with tifffile.TiffFile(source) as tiff, source.open("rb") as stored:
+            found = tiff.pages[pages(stored)[page].directory].aspage().tags
             for tag in (found[code] for code in _GEO_TAGS if code in found):
                 if tag.dtype == tifffile.DATATYPE.ASCII:
                     # As stored: the keys point into this text, which tifffile would strip and decode.

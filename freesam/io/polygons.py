@@ -83,7 +83,8 @@ def _with_holes(rings: list[list[int]], count: int) -> list[list[int]]:
             after[edge] = next_edge
     paths = []
     for start in (2 * ring[0] for index, ring in enumerate(rings) if parents[index] == index):
-        path, corner = [], start
+        path: list[int] = []
+        corner = start
         while corner != start or not path:
             path.append(corner)
             if corner in cuts:
