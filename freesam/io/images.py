@@ -1,31 +1,66 @@
-"""Any picture as upright 8-bit RGB."""
+"""Any picture as upright 8-bit RGB: the front door, which chooses a decoder and words its failures."""
 
 import os
-import re
-import sys
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Integral
+from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from freesam.errors import FreesamError, first_line
+from freesam.io.decoders import heic, pillow, tiff
+from freesam.io.decoders.quiet import quiet
+from freesam.io.decoders.request import MAX_PIXELS, Request
 
 ImageLike = np.ndarray | Image.Image | str | os.PathLike[str]
 
 
-def read_image(path: str | os.PathLike[str]) -> np.ndarray:
-    """Read an image file as an H x W x 3 uint8 RGB array, turned upright by its EXIF orientation.
+def read_image(
+    path: str | os.PathLike[str],
+    *,
+    page: int = 0,
+    bands: Sequence[int] | None = None,
+    max_pixels: int | None = None,
+) -> np.ndarray:
+    """Read an image file as an upright H x W x 3 uint8 RGB array.
 
-    Transparent pixels are laid over white. Samples of more than 8 bits are stretched linearly, the darkest
-    to 0 and the brightest to 255. Of several pages or frames, the first is read.
+    Transparent pixels are laid over white. Samples of more than 8 bits are stretched linearly, the lowest
+    to 0 and the highest to 255.
+
+    page: of a TIFF or a HEIC, from 0.
+    bands: three for red, green and blue, or one for grey, from 1. By default the first three.
+    max_pixels: a larger image is refused before it is decoded. By default 2 ** 30.
     """
-    try:
-        with Image.open(path) as image:
-            deep = _deep_colour(path, image)
-            return _from_pillow(image) if deep is None else deep
-    except UnidentifiedImageError as error:
-        raise FreesamError(f"{path}: not an image, or in a format that Pillow cannot read") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise FreesamError(f"{path}: cannot read the image: {first_line(error)}") from error
+    return read_page(path, page=page, bands=bands, max_pixels=max_pixels)[0]
+
+
+def read_page(
+    path: str | os.PathLike[str],
+    *,
+    page: int = 0,
+    bands: Sequence[int] | None = None,
+    max_pixels: int | None = None,
+) -> tuple[np.ndarray, int]:
+    """What `read_image` returns, and how many pages the file has."""
+    with _opened(path) as (file, head):
+        request = _request(page, bands, max_pixels)
+        if tiff.accepts(head):
+            return tiff.read(file, request)
+        if heic.accepts(head):
+            return heic.read(file, request)
+        request.check_page(1)
+        return pillow.read(file, request), 1
+
+
+def count_pages(path: str | os.PathLike[str]) -> int:
+    """How many pages a file has, from its headers: 1 unless it is a TIFF or a HEIC."""
+    with _opened(path) as (file, head):
+        if tiff.accepts(head):
+            return tiff.count(file)
+        return heic.count(file) if heic.accepts(head) else 1
 
 
 def as_array(image: ImageLike) -> np.ndarray:
@@ -33,7 +68,7 @@ def as_array(image: ImageLike) -> np.ndarray:
     if isinstance(image, str | os.PathLike):
         return read_image(image)
     if isinstance(image, Image.Image):
-        image = _from_pillow(image)
+        image = pillow.convert(image)
     if not isinstance(image, np.ndarray):
         raise FreesamError(f"image must be a NumPy array, a PIL image or a path, not {type(image).__name__}")
     if image.ndim != 3 or image.shape[2] != 3 or image.dtype != np.uint8 or image.size == 0:
@@ -41,50 +76,42 @@ def as_array(image: ImageLike) -> np.ndarray:
     return image
 
 
-def _from_pillow(image: Image.Image) -> np.ndarray:
-    image = _upright(image)
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
-        return np.repeat(_stretch(np.asarray(image))[..., None], 3, axis=2)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(image.convert("RGB"))
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, bytes]]:
+    """The file and its first bytes. Whatever fails inside becomes one line that starts with the path."""
+    try:
+        mode = os.stat(path).st_mode
+        if not stat.S_ISREG(mode):  # opening a pipe would wait for a writer
+            kind = "a folder" if stat.S_ISDIR(mode) else "a pipe or a device"
+            raise FreesamError(f"not an image file, but {kind}")
+        with open(path, "rb") as file, quiet():
+            head = file.read(64)
+            if not head:
+                raise FreesamError("not an image: the file is empty")
+            file.seek(0)
+            yield file, head
+    except FreesamError as error:
+        raise FreesamError(f"{path}: {error}") from error.__cause__
+    except UnidentifiedImageError as error:
+        raise FreesamError(f"{path}: not an image, or damaged, or in an unknown format") from error
+    except MemoryError as error:
+        raise FreesamError(f"{path}: not enough memory to read the image") from error
+    except Exception as error:  # on a damaged file, decoders raise nearly every kind
+        raise FreesamError(f"{path}: cannot read the image: {first_line(error)}") from error
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    return ImageOps.exif_transpose(image) or image
+def _request(page: int, bands: Sequence[int] | None, max_pixels: int | None) -> Request:
+    if not _whole(page, 0):
+        raise FreesamError(f"page must be a whole number from 0, not {page!r}")
+    if max_pixels is not None and not (isinstance(max_pixels, Integral | float) and max_pixels >= 1):
+        raise FreesamError(f"max_pixels must be 1 or more, not {max_pixels!r}")
+    if bands is not None:
+        listed = isinstance(bands, Sequence | np.ndarray) and len(bands) in (1, 3)
+        if not (listed and all(_whole(band, 1) for band in bands)):
+            raise FreesamError(f"bands must list one or three whole numbers from 1, not {bands!r}")
+        bands = tuple(map(int, bands))
+    return Request(int(page), bands, max_pixels or MAX_PIXELS)
 
 
-def _stretch(samples: np.ndarray) -> np.ndarray:
-    """uint8 that spans the finite samples' range. NaN becomes 0, and so does a constant image."""
-    values = samples.astype(np.float64)
-    finite = values[np.isfinite(values)]
-    low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
-    values = np.nan_to_num(values, copy=False, nan=low, neginf=low, posinf=high)
-    return np.rint((values - low) * (255 / ((high - low) or 1))).astype(np.uint8)
-
-
-def _deep_colour(path: str | os.PathLike[str], image: Image.Image) -> np.ndarray | None:
-    """A PNG or TIFF with several 16-bit channels, stretched; None for any other image.
-
-    Pillow keeps only the high byte of these, which leaves a 12-bit camera's picture almost black. Decoding
-    a second time with the byte order reversed gives the low bytes.
-    """
-    tiles = getattr(image, "tile", None)
-    if image.format not in ("PNG", "TIFF") or not tiles:
-        return None
-    layout = tiles[0].args if image.format == "PNG" else tiles[0].args[0]
-    match = re.fullmatch(r"(RGB|RGBA|RGBX|LA);16([BLN])", layout)
-    if match is None:
-        return None
-    grey = match[1] == "LA"
-    big_endian = match[2] == "B" or (match[2] == "N" and sys.byteorder == "big")
-    # Grey with alpha has no reversed layout, but read as RGBA its second channel is the low byte.
-    other = "RGBA" if grey else f"{match[1]};16{'L' if big_endian else 'B'}"
-    with Image.open(path) as again:
-        again.tile = [
-            t._replace(args=other if image.format == "PNG" else (other, *t.args[1:])) for t in tiles
-        ]
-        low = np.asarray(_upright(again))[..., slice(1, 2) if grey else slice(0, 3)]
-    pixels = np.array(_upright(image))
-    pixels[..., :3] = _stretch(pixels[..., :3].astype(np.uint16) << 8 | low)
-    return _from_pillow(Image.fromarray(pixels))
+def _whole(value: object, least: int) -> bool:
+    return isinstance(value, Integral) and int(value) >= least

@@ -1,0 +1,29 @@
+"""What is asked of an image file, and the checks of it against the file's header."""
+
+from typing import NamedTuple
+
+from freesam.errors import FreesamError
+
+MAX_PIXELS = 2**30
+
+
+class Request(NamedTuple):
+    page: int = 0
+    bands: tuple[int, ...] | None = None  # from 1
+    max_pixels: int = MAX_PIXELS
+
+    def check_page(self, pages: int) -> None:
+        if self.page >= pages:
+            # Without the page's number, which the command line and Python may count differently.
+            raise FreesamError(f"no such page: the file has only {pages} page{'s' * (pages != 1)}")
+
+    def check_size(self, width: int, height: int) -> None:
+        if width < 1 or height < 1:
+            raise FreesamError("the image has no pixels")
+        if width * height > self.max_pixels:
+            raise self.too_large(f"{width} x {height} = {width * height:,} pixels")
+
+    def too_large(self, size: str) -> FreesamError:
+        return FreesamError(
+            f"{size} is over the limit of {self.max_pixels:,.0f}; --max-pixels (max_pixels) raises it"
+        )
