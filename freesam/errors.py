@@ -5,6 +5,10 @@ class FreesamError(ValueError):
     """Bad input: an image, a prompt, a checkpoint or a setting. The message is one line for the user."""
 
 
+class SettingError(FreesamError):
+    """A job's setting that turns out to be wrong only once the job has started."""
+
+
 class FallbackWarning(UserWarning):
     """A slower path is running in place of a fast one. The message says which, and why."""
 

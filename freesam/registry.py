@@ -1,7 +1,6 @@
 """`sam_model_registry` and `build_sam*`: segment-anything's ways to build a model, giving freesam's."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -17,7 +16,7 @@ from freesam.stock import Sam
 _SIZES = {"vit_b": (768, 12), "vit_l": (1024, 24), "vit_h": (1280, 32)}  # width and blocks
 
 
-def _require_size(name: str, path: Path, width: int, depth: int) -> None:
+def _require_size(name: str, path: Source, width: int, depth: int) -> None:
     # Pruning narrows an encoder and keeps its blocks: SlimSAM is a vit_b.
     found = next((key for key, size in _SIZES.items() if width <= size[0] and depth == size[1]), None)
     if found is None:
@@ -32,6 +31,11 @@ def _require_size(name: str, path: Path, width: int, depth: int) -> None:
         )
 
 
+def require_size(name: str, source: Source, sam: Sam) -> None:
+    """Refuse a model that is not of the registry's size `name`."""
+    _require_size(name, source, sam.image_encoder.pos_embed.shape[-1], len(sam.image_encoder.blocks))
+
+
 def _build(name: str, checkpoint: Source | None = None) -> Sam:
     """An int8 model on the CPU; without a checkpoint, an untrained fp32 one for `load_state_dict`."""
     if checkpoint is None:
@@ -41,7 +45,7 @@ def _build(name: str, checkpoint: Source | None = None) -> Sam:
     if not is_converted(path):
         _require_size(name, path, *read_encoder_size(path))  # before the slow conversion
     sam = load(path, device="cpu")
-    _require_size(name, path, sam.image_encoder.pos_embed.shape[-1], len(sam.image_encoder.blocks))
+    require_size(name, path, sam)
     return sam
 
 

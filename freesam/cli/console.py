@@ -1,5 +1,6 @@
 """What the commands share: options, one-line messages and exit statuses."""
 
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,16 +25,16 @@ DeviceOption = Annotated[
 
 def print_error(error: Exception) -> None:
     if isinstance(error, OSError) and error.filename:
-        _print("error", f"{error.filename}: {first_line(error)}")
+        print_line("error", f"{error.filename}: {first_line(error)}")
     else:
-        _print("error", error)
+        print_line("error", error)
 
 
 @contextmanager
 def reporting(status: int) -> Iterator[None]:
     """Print each warning as one line. Bad input prints as one line too, and exits with `status`."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *args, **kwargs: _print("warning", message)
+        warnings.showwarning = lambda message, *args, **kwargs: print_line("warning", message)
         try:
             yield
         except BrokenPipeError:  # as in `freesam ... | head`; typer ends quietly
@@ -43,5 +44,14 @@ def reporting(status: int) -> Iterator[None]:
             raise typer.Exit(status) from error
 
 
-def _print(kind: str, message: object) -> None:
-    typer.echo(f"freesam: {kind}: {' '.join(str(message).splitlines())}", err=True)
+def print_line(kind: str, message: object) -> None:
+    print(_one_line(f"freesam: {kind}: {message}"), file=sys.stderr, flush=True)
+
+
+def print_result(text: str) -> None:
+    print(_one_line(text), flush=True)
+
+
+def _one_line(text: str) -> str:
+    """A file's name may hold line breaks, and bytes that are no text."""
+    return " ".join(text.splitlines()).encode(errors="backslashreplace").decode()

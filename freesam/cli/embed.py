@@ -5,20 +5,8 @@ from typing import Annotated
 
 import typer
 
-import freesam
-from freesam.checkpoints.sources import identify
-from freesam.cli.console import (
-    FAILED,
-    USAGE,
-    DeviceOption,
-    ModelOption,
-    PrecisionOption,
-    print_error,
-    reporting,
-)
-from freesam.cli.start import load_predictor, require_folder
-from freesam.errors import FreesamError
-from freesam.io.files import find_images, output_names
+from freesam.cli import job
+from freesam.cli.console import USAGE, DeviceOption, ModelOption, PrecisionOption, reporting
 
 
 def embed(
@@ -29,32 +17,17 @@ def embed(
     model: ModelOption = "vit_b",
     precision: PrecisionOption = "int8",
     device: DeviceOption = None,
+    bands: job.BandsOption = None,
+    page: job.PageOption = None,
+    max_pixels: job.MaxPixelsOption = None,
+    workers: job.WorkersOption = None,
+    ray: job.RayOption = None,
+    overwrite: job.OverwriteOption = False,
 ) -> None:
-    """Store each image's embedding, for freesam.load_embedding."""
+    """Store each image's embedding, for freesam.load_embedding. Run it again to resume."""
+    from freesam.jobs.work import Machine, Settings
+
     with reporting(USAGE):
-        identify(model)
-        require_folder(output)
-    with reporting(FAILED):
-        paths = find_images(images)
-        predictor = None
-        done = 0
-        for path, name in zip(paths, output_names(paths), strict=True):
-            target = output / f"{name}.safetensors"
-            try:
-                image = freesam.read_image(path)
-            except FreesamError as error:
-                print_error(error)
-                continue
-            # Loaded only now, so that a mistake in the input is reported without the wait.
-            predictor = predictor or load_predictor(model, precision, device)
-            try:
-                predictor.set_image(image)
-                output.mkdir(parents=True, exist_ok=True)
-                freesam.save_embedding(predictor, target)
-            except FreesamError as error:
-                print_error(FreesamError(f"{path}: {error}"))
-                continue
-            typer.echo(f"{path}: embedding in {target}")
-            done += 1
-    if done < len(paths):
-        raise typer.Exit(FAILED)
+        settings = Settings("embedding", model, precision, bands=job.parse_bands(bands))
+    machine = Machine(device, max_pixels=max_pixels, workers=workers, ray=ray)
+    job.run_job(images, output, settings, machine, page=page, overwrite=overwrite)

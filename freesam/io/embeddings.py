@@ -56,13 +56,10 @@ def require_replaceable(path: Path) -> None:
         raise FreesamError(f"cannot write {path}: a safetensors file that is not an embedding is there")
 
 
-def write_embedding(path: Path, embedding: Embedding) -> None:
-    """`path` gets the whole file, or stays as it was. Any thread may call this."""
+def embedding_bytes(embedding: Embedding) -> bytes:
+    """The file's content, which is the same each time."""
     model, features = embedding.model, embedding.features
-    try:
-        _require_sound(embedding)
-    except FreesamError as error:
-        raise FreesamError(f"cannot write {path}: {error}") from error
+    _require_sound(embedding)
     tensors = {"features": np.ascontiguousarray(features), "model_sketch": np.ascontiguousarray(model.sketch)}
     records = {
         "model": {"source": model.source, "precision": model.precision, "digest": model.digest},
@@ -71,11 +68,22 @@ def write_embedding(path: Path, embedding: Embedding) -> None:
     }
     metadata = {f"freesam.{name}": json.dumps(record) for name, record in records.items()}
     metadata |= {_VERSION_KEY: str(FORMAT_VERSION), "freesam.written_by": __version__}
+    content = save(tensors, metadata)
+    # safetensors writes the metadata in an order that changes from run to run.
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join([len(header).to_bytes(8, "little"), header, memoryview(content)[end:]])
+
+
+def write_embedding(path: Path, embedding: Embedding) -> None:
+    """`path` gets the whole file, or stays as it was. Any thread may call this."""
+    require_replaceable(path)
     try:
-        require_replaceable(path)
+        content = embedding_bytes(embedding)
         with atomic_write(path) as file:
-            file.write(save(tensors, metadata))
-    except OSError as error:
+            file.write(content)
+    except (FreesamError, OSError) as error:
         raise FreesamError(f"cannot write {path}: {first_line(error)}") from error
 
 

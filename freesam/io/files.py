@@ -1,16 +1,28 @@
-"""Finding input files, naming their outputs, and writing a file all at once."""
+"""Finding input files, and writing a file all at once."""
 
+import hashlib
 import os
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import count
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from freesam.errors import FreesamError
 
-_IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+IMAGE_SUFFIXES = {
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".heic",
+    ".heif",
+    ".jpeg",
+    ".jpg",
+    ".png",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
 
 
 def find_images(inputs: Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -19,29 +31,12 @@ def find_images(inputs: Iterable[str | os.PathLike[str]]) -> list[Path]:
     for path in map(Path, inputs):
         files = [path]
         if os.path.isdir(path):
-            files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in _IMAGE_SUFFIXES)
+            files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in IMAGE_SUFFIXES)
             if not files:
                 raise FreesamError(f"{path}: the folder holds no images")
         for file in files:
             found.setdefault(os.path.abspath(file), file)
     return list(found.values())
-
-
-def output_names(paths: Iterable[Path]) -> list[str]:
-    """A folder name for each path: its stem, or `stem-2`, `stem-3`, ... if an earlier path has it."""
-    stems = [path.stem if path.stem.strip(".") else "image" for path in paths]
-    # Compared without case, as macOS and Windows compare file names.
-    reserved = {stem.casefold() for stem in stems}
-    seen: set[str] = set()
-    names = []
-    for stem in stems:
-        name = stem
-        if stem.casefold() in seen:
-            name = next(f"{stem}-{n}" for n in count(2) if f"{stem}-{n}".casefold() not in reserved)
-            reserved.add(name.casefold())
-        seen.add(name.casefold())
-        names.append(name)
-    return names
 
 
 @contextmanager
@@ -54,6 +49,30 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def resumable_write(path: Path) -> Iterator[BinaryIO]:
+    """`atomic_write`, with its folders, for the only writer of `path`. What a killed one leaves behind has a
+    fixed name, so the next one removes it."""
+    partial = partial_of(path)
+    try:
+        try:
+            file = partial.open("wb")
+        except FileNotFoundError:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = partial.open("wb")
+        with file:
+            yield file
+        partial.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        raise
+
+
+def partial_of(path: Path) -> Path:
+    return path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:32]}.partial")
 
 
 @contextmanager

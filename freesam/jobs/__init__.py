@@ -1,0 +1,1 @@
+"""Many images: finding them, their prompts, running them through a model, and resuming."""

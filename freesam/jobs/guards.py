@@ -1,0 +1,29 @@
+"""Keeping a job from overwriting files that are not a job's."""
+
+import os
+from pathlib import Path
+
+from freesam.errors import FreesamError
+from freesam.io.embeddings import is_embedding
+from freesam.io.masks import METADATA, replaceable_results
+
+
+def clear_the_way(output: Path, new: list[str], ours: list[str], image: Path | None) -> list[str]:
+    """Refuse the `new` names unless they are free, or hold results that are known by their content: a folder
+    of masks, or an embedding. Gives the names of those, which may be deleted."""
+    found: list[str] = []
+    for name in new:
+        if not ours and Path(name).name == METADATA:
+            found += [
+                path.relative_to(output).as_posix() for path in replaceable_results((output / name).parent)
+            ]
+        elif name.endswith(".safetensors") and is_embedding(output / name):
+            found.append(name)
+    for name in new:
+        if name not in found and os.path.lexists(output / name):
+            raise FreesamError(f"{output / name} is not from an earlier run; choose another output folder")
+    if image is not None and (ours or found):
+        source = os.path.realpath(image)
+        if any(os.path.realpath(output / name) == source for name in (*ours, *found)):
+            raise FreesamError("it would be overwritten by its own masks; choose another output folder")
+    return found

@@ -1,0 +1,192 @@
+"""An output folder's memory of its job, in OUT/.freesam, as docs/jobs.md specifies it.
+
+Nothing in it depends on when or in how many runs the work was done.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from freesam import __version__
+from freesam.errors import FreesamError, first_line
+from freesam.io.files import partial_of, resumable_write
+from freesam.jobs.guards import clear_the_way
+from freesam.jobs.work import Item, Outcome
+
+FOLDER = ".freesam"
+FORMAT_VERSION = 1
+
+Record = dict[str, Any]
+
+
+class Ledger:
+    def __init__(self, output: Path, settings: Record, *, casual: bool, overwrite: bool) -> None:
+        """`casual` runs may follow each other into one folder with any settings, each replacing its images'
+        results. The folder is not made before there is something to write."""
+        self.output, self._home = output, output / FOLDER
+        self._settings, self._casual, self._overwrite = json.loads(json.dumps(settings)), casual, overwrite
+        self._lock = FileLock(self._home / "lock", timeout=0, thread_local=False)
+        self._opening, self._is_open = threading.Lock(), False
+        if self._home.is_dir():
+            self.open()
+
+    def open(self) -> None:
+        with self._opening:
+            if self._is_open:
+                return
+            self._home.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise FreesamError(f"another job is writing to {self.output}") from None
+            try:
+                self._claim()
+            except BaseException:
+                self._lock.release()
+                raise
+            self._is_open = True
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _claim(self) -> None:
+        path, earlier = self._home / "job.json", None
+        if path.exists():
+            earlier = _read(path)
+            if earlier is None and not self._overwrite:
+                raise FreesamError(f"{path} is damaged: start again with --overwrite")
+            if earlier is not None and earlier.get("version") != FORMAT_VERSION:
+                found = f"{self.output} holds a job of format version {earlier.get('version')}"
+                raise FreesamError(
+                    f"{found}, and freesam {__version__} reads only {FORMAT_VERSION}: upgrade it"
+                )
+        if earlier is not None and not self._overwrite and not (self._casual and earlier["casual"]):
+            self._require_same(earlier["settings"])
+            self._casual = False
+        if self._overwrite:
+            self._forget()
+        record = {"version": FORMAT_VERSION, "casual": self._casual, "settings": self._settings}
+        with resumable_write(path) as file:
+            file.write(json.dumps(record, indent=1).encode())
+
+    def _require_same(self, earlier: Record) -> None:
+        for name in {**earlier, **self._settings}:
+            if (was := earlier.get(name)) != (now := self._settings.get(name)):
+                raise FreesamError(
+                    f"{self.output} holds a job with other settings ({name} was {json.dumps(was)}, and is "
+                    f"now {json.dumps(now)}): choose another output folder, or replace it with --overwrite"
+                )
+
+    def _forget(self) -> None:
+        """Delete what earlier runs wrote, and nothing else."""
+        for entry in self._home.glob("done/*/*.json"):
+            for folder in {path.parent for path in self._delete((_read(entry) or {}).get("files", ()))}:
+                with contextlib.suppress(OSError):  # it holds something else
+                    os.removedirs(folder)
+            entry.unlink()
+
+    def _delete(self, names: Iterable[str]) -> list[Path]:
+        # A record may have been edited, so none may lead out of the folder.
+        paths = [
+            self.output / name
+            for name in names
+            if not Path(name).is_absolute() and ".." not in Path(name).parts
+        ]
+        for path in paths:
+            path.unlink(missing_ok=True)
+            partial_of(path).unlink(missing_ok=True)
+        return paths
+
+    def _entry(self, name: str) -> Path:
+        key = hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
+        return self._home / "done" / key[:2] / f"{key[2:]}.json"
+
+    def _stamp(self, item: Item) -> str | None:
+        """Changes with the image's file, its prompts or the settings."""
+        try:
+            stat = item.path.stat()
+        except OSError:
+            return None
+        prompts = item.prompts and [replace(prompt, origin="") for prompt in item.prompts]
+        facts = item.file_name, item.page, item.size, stat.st_size, stat.st_mtime_ns, prompts, self._settings
+        return hashlib.sha256(json.dumps(facts, default=vars).encode()).hexdigest()[:32]
+
+    def recall(self, item: Item) -> Outcome | None:
+        """The item's outcome, without its files, if an earlier run finished it and they are all there."""
+        record = _read(self._entry(item.name)) if self._is_open else None
+        if record is None or record.get("stamp") is None or record["stamp"] != self._stamp(item):
+            return None
+        if any(_size(self.output / name) != size for name, size in record["files"].items()):
+            return None
+        return Outcome(
+            item, record["summary"], {}, record["part"], tuple(record["errors"]), tuple(record["warnings"])
+        )
+
+    def commit(self, outcome: Outcome) -> Outcome:
+        """Write an outcome's files, from any thread. Gives it back, or a failure if a file is in the way."""
+        if outcome.summary is None:
+            return outcome
+        try:
+            self._store(outcome)
+        except FreesamError as error:
+            if not self._is_open:
+                raise
+            return Outcome(outcome.item, errors=(f"{outcome.item.path}: {first_line(error)}",))
+        return replace(outcome, files=dict.fromkeys(outcome.files, b""))
+
+    def require_free(self, names: Iterable[str]) -> None:
+        """Refuse now what `store_whole` would refuse at the end."""
+        clear_the_way(self.output, [name for name in names if not self._entry(f"/{name}").exists()], [], None)
+
+    def store_whole(self, name: str, pieces: Iterable[str]) -> Path:
+        """Write a file that the whole job makes."""
+        self._reserve(f"/{name}", [name])  # no item has such a name
+        with resumable_write(self.output / name) as file:
+            file.writelines(piece.encode() for piece in pieces)
+        return self.output / name
+
+    def _store(self, outcome: Outcome) -> None:
+        name, stamp = outcome.item.name, self._stamp(outcome.item)
+        self._reserve(name, list(outcome.files), outcome.item.path)
+        for file_name, content in outcome.files.items():
+            with resumable_write(self.output / file_name) as file:
+                file.write(content)
+        sizes = {file_name: len(content) for file_name, content in outcome.files.items()}
+        told = {key: getattr(outcome, key) for key in ("summary", "part", "errors", "warnings")}
+        self._note(name, {"stamp": stamp, "files": sizes, **told})
+
+    def _reserve(self, name: str, files: list[str], image: Path | None = None) -> None:
+        """Record that `files` are about to be this job's, and delete those that `name` had before."""
+        self.open()
+        ours = list((_read(self._entry(name)) or {}).get("files", ()))
+        ours += clear_the_way(self.output, [file for file in files if file not in ours], ours, image)
+        if ours or files:
+            self._note(name, {"files": dict.fromkeys([*ours, *files])})
+            self._delete(file for file in reversed(ours) if file not in files or len(files) > 1)
+
+    def _note(self, name: str, record: Record) -> None:
+        with resumable_write(self._entry(name)) as file:
+            file.write(json.dumps({"name": name, **record}).encode())
+
+
+def _size(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None
+
+
+def _read(path: Path) -> Record | None:
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return record if isinstance(record, dict) else None

@@ -1,0 +1,60 @@
+"""What a job's parts hand to each other. All of it can be pickled, and nothing here imports torch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from freesam.io.records import Prompt
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that decides a job's results, but for its images and their prompts."""
+
+    format: str  # png, rle (amg.py's JSON), coco, yolo, labels or embedding
+    model: str = "vit_b"
+    precision: str = "int8"
+    polygons: bool = False  # in coco, in place of run lengths
+    overlay: bool = False
+    bands: tuple[int, ...] | None = None  # as for `read_image`
+    tile: int | None = None
+    tile_overlap: int | None = None
+    generator: dict[str, Any] = field(default_factory=dict)  # arguments of SamAutomaticMaskGenerator
+
+
+@dataclass(frozen=True)
+class Machine:
+    """How a job is run. A job may be resumed with other values."""
+
+    device: str | None = None
+    model_type: str | None = None  # a key of `sam_model_registry` that the model must fit
+    max_pixels: int | None = None
+    workers: int | None = None
+    ray: str | None = None
+
+
+@dataclass(frozen=True)
+class Item:
+    """One image, or one page of a file."""
+
+    path: Path  # as the user would write it
+    name: str  # of its results inside the output folder, without a suffix; unique, and with / between folders
+    file_name: str  # inside its input folder, or as the prompt file gives it
+    image_id: int | str  # the prompt file's, or else its number in the job, from 1
+    prompts: tuple[Prompt, ...] | None = None  # None: find every object
+    page: int | None = None  # from 0; None if no page was asked for
+    size: tuple[int, int] | None = None  # the height and width that the prompts were made for
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of an item. If it failed, `summary` is None and there are no files."""
+
+    item: Item
+    summary: str | None = None  # "3 masks"
+    files: dict[str, bytes] = field(
+        default_factory=dict
+    )  # by path inside the output folder, in writing order
+    part: str = ""  # its share of a file that the whole job makes, such as COCO's
+    errors: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
