@@ -4,6 +4,7 @@ import os
 import struct
 import sys
 import warnings
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -88,6 +89,27 @@ def test_no_data_is_left_out_of_the_stretch(path, either, dtype, text):
     data[3], wanted[3] = float(text), 0
     tifffile.imwrite(path, data, extratags=[(42113, "s", 0, text)])
     np.testing.assert_array_equal(read_image(path), wanted)
+
+
+def test_deep_cmyk_and_white_is_zero(path, either):
+    inks = np.dstack([255 - RGB, np.zeros_like(RGB[..., 0])]).astype("u2") * 257
+    tifffile.imwrite(path, inks, photometric="separated")
+    np.testing.assert_array_equal(read_image(path), RGB)
+    tifffile.imwrite(path, scaled(LEVELS[..., 0], "u2"), photometric="miniswhite")
+    np.testing.assert_array_equal(read_image(path), 255 - GREY)
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+def test_a_deep_colour_key_is_white(tmp_path, bands):
+    data = scaled(LEVELS[..., :bands], "u2")
+    data[2] = 301
+    write_deep_png(tmp_path / "a.png", data)
+    chunk, png = b"tRNS" + struct.pack(">H", 301) * bands, (tmp_path / "a.png").read_bytes()
+    key = struct.pack(">I", 2 * bands) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    (tmp_path / "a.png").write_bytes(png[:33] + key + png[33:])
+    wanted = (RGB if bands == 3 else GREY).copy()
+    wanted[2] = 255
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png"), wanted)
 
 
 @pytest.mark.parametrize("size", [5e-324, 1.7e308])

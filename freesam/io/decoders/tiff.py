@@ -128,7 +128,7 @@ def _by_tifffile(file: BinaryIO, page: Page, tags: Tags) -> np.ndarray:
 
 
 def _by_pillow(file: BinaryIO, page: Page, tags: Tags) -> np.ndarray:
-    """The same without the extra, for the layouts of which Pillow keeps every bit."""
+    """The same without the extra, for the layouts of which Pillow keeps every bit that is used."""
     bits, kind = values(tags, Tiff.BITSPERSAMPLE, 1)[0], values(tags, Tiff.SAMPLEFORMAT, 1)[0]
     bands, planar = tags.get(Tiff.SAMPLESPERPIXEL, 1), tags.get(Tiff.PLANAR_CONFIGURATION, 1) != 1
     # Pillow swaps the bytes of these once more after libtiff has.
@@ -144,6 +144,8 @@ def _by_pillow(file: BinaryIO, page: Page, tags: Tags) -> np.ndarray:
                     return samples.view(np.int8)
                 return samples.view(np.uint32) if bits == 32 and kind == UNSIGNED else samples
             if bits == 8 and image.mode in ("RGB", "RGBA", "RGBX") and _alpha(tags) in (None, 3):
+                return pillow.pixels(image)
+            if not planar and image.mode == "CMYK":
                 return pillow.pixels(image)
             if not planar and pillow.is_deep(image):
                 return pillow.deep_samples(image, _open(file, page, tags))
