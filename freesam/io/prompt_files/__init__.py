@@ -1,0 +1,26 @@
+"""Prompt files, known by their content and read as a stream of entries. docs/prompts.md describes them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from freesam.errors import FreesamError, first_line
+from freesam.io.prompt_files import json_files, tables, yolo
+from freesam.io.prompt_files.entries import Entry
+from freesam.io.prompt_files.values import open_text
+
+
+def read_prompts(path: Path) -> Iterator[Entry]:
+    """A bad prompt is a Note among the entries. A file that cannot be used at all raises FreesamError."""
+    try:
+        if path.is_dir():
+            yield from yolo.read(path)
+            return
+        if path.exists() and not path.is_file():
+            raise FreesamError(f"{path}: prompts cannot come from a pipe or a device: save them to a file")
+        with open_text(path) as file:
+            start = file.read(4096).lstrip()
+        if not start:
+            raise FreesamError(f"{path}: the prompt file is empty")
+        yield from json_files.read(path) if start[0] in "[{" else tables.read(path)
+    except (OSError, UnicodeError, RecursionError) as error:
+        raise FreesamError(f"cannot read {path}: {first_line(error)}") from error

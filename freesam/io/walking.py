@@ -1,0 +1,31 @@
+"""The files in a folder and below it, without holding a list of them."""
+
+import os
+from collections.abc import Callable, Container, Iterator
+from pathlib import Path
+
+
+def walk(
+    folder: Path, suffixes: Container[str], skip: Callable[[str], bool] = lambda path: False
+) -> Iterator[tuple[str, OSError | None]]:
+    """Paths inside `folder`, with / and in the disk's order. One with an error is a folder that cannot be
+    listed. Hidden names, links that lead round in a circle, and subfolders that `skip` names are left out."""
+
+    def below(path: str, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[str, OSError | None]]:
+        real = Path(os.path.realpath(path))
+        if any(earlier.is_relative_to(real) for earlier in above):
+            return
+        try:
+            with os.scandir(path) as entries:
+                for entry in entries:
+                    if entry.name.startswith("."):
+                        continue
+                    if os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir():
+                        if not skip(entry.path):
+                            yield from below(entry.path, f"{prefix}{entry.name}/", (*above, real))
+                    elif os.path.splitext(entry.name)[1].lower() in suffixes:
+                        yield prefix + entry.name, None
+        except OSError as error:
+            yield prefix, error
+
+    return below(str(folder), "", ())
