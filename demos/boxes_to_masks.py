@@ -9,7 +9,7 @@ from PIL import Image
 import freesam
 
 SAMPLE = Path(freesam.__file__).parent / "data" / "coffee.jpg"
-SAMPLE_BOXES = [[170, 16, 412, 306], [322, 66, 426, 328]]  # the cup and the spoon
+SAMPLE_BOXES = [[200, 92, 375, 198], [322, 66, 426, 328]]  # the coffee and the spoon
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -1,7 +1,7 @@
 """Fine-tune the mask decoder on int8 embeddings, save the model, and load it again.
 
-The lesson is a toy: a click on the sample's coffee is to select the whole cup. Put your own images, prompts
-and masks in its place.
+The lesson is a toy: a click on the sample's coffee is to select the cup instead. Put your own images,
+prompts and masks in its place.
 """
 
 import argparse
@@ -26,7 +26,7 @@ def train(sam: Sam, predictor: freesam.SamPredictor, target: np.ndarray, steps: 
     with torch.no_grad():
         sparse, dense = sam.prompt_encoder((coords, coords.new_ones(1, 1)), boxes=None, masks=None)
         positions = sam.prompt_encoder.get_dense_pe()
-    optimizer = torch.optim.Adam(sam.mask_decoder.parameters(), lr=1e-5)
+    optimizer = torch.optim.Adam(sam.mask_decoder.parameters(), lr=1e-4)
     for step in range(steps):
         logits, _ = sam.mask_decoder(embedding, positions, sparse, dense, multimask_output=False)
         logits = sam.postprocess_masks(logits, predictor.input_size, predictor.original_size)

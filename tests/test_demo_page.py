@@ -87,6 +87,11 @@ def test_a_bad_file_gets_one_line_without_the_servers_path(client, data):
     assert len(answer.json["error"].splitlines()) == 1 and "freesam-demo-" not in answer.json["error"]
 
 
+def test_too_many_pixels_are_refused(client, monkeypatch):
+    monkeypatch.setattr("freesam.demo.app._MAX_PIXELS", 1000)
+    assert client.post("/pictures", data=noise(0)).json["error"].endswith("over the limit of 1,000")
+
+
 @pytest.mark.parametrize(
     ("prompt", "cause"),
     [
@@ -147,7 +152,7 @@ def test_a_missing_extra_is_one_line(monkeypatch):
 
 @pytest.mark.parametrize("host", [None, "0.0.0.0"])
 def test_only_another_host_warns(tiny_checkpoint, monkeypatch, host):
-    monkeypatch.setattr(server, "create_server", lambda app, listener: SimpleNamespace(run=lambda: None))
+    monkeypatch.setattr(server, "build_server", lambda app, listener: SimpleNamespace(run=lambda: None))
     arguments = ["demo", "--model", str(tiny_checkpoint), "--port", "0", *(["--host", host] if host else [])]
     result = CliRunner().invoke(cli, arguments)
     assert result.exit_code == 0 and "Open http://127.0.0.1:" in result.output
@@ -157,7 +162,7 @@ def test_only_another_host_warns(tiny_checkpoint, monkeypatch, host):
 @pytest.fixture(scope="module")
 def url(sam):
     listener = server.listen("127.0.0.1", 0)
-    running = server.create_server(create_app(sam, "tiny", "127.0.0.1"), listener)
+    running = server.build_server(create_app(sam, "tiny", "127.0.0.1"), listener)
     thread = threading.Thread(target=running.run, daemon=True)
     thread.start()
     yield server.url_of(listener)

@@ -41,6 +41,6 @@ def demo(
             sam = load(model, device=device, precision=precision)
             label = f"{Path(model).name} · {sam.image_encoder.precision} · {sam.device}"
             logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # requests do wait for the model
-            running = server.create_server(create_app(sam, label, host), listener)
+            running = server.build_server(create_app(sam, label, host), listener)
             print_result(f"Open {server.url_of(listener)} in a browser. Ctrl-C stops the server.")
             running.run()

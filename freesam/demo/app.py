@@ -20,6 +20,7 @@ from freesam.errors import FreesamError
 from freesam.io.images import read_image
 from freesam.stock import Sam
 
+_MAX_PIXELS = 250_000_000  # every click makes a mask of the full size
 _MAX_PROMPT = 1 << 16  # bytes
 _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
 
@@ -110,7 +111,7 @@ def _read_upload(stream: IO[bytes]) -> np.ndarray:
         with path.open("wb") as file:
             shutil.copyfileobj(stream, file)
         try:
-            return read_image(path)
+            return read_image(path, max_pixels=_MAX_PIXELS)
         except FreesamError as error:
             message = str(error).removeprefix(f"{path}: ").replace(str(path), "the file")
-            raise FreesamError(message) from error
+            raise FreesamError(message.partition("; --max-pixels")[0]) from error

@@ -52,12 +52,12 @@ def is_own_name(header: str, host: str) -> bool:
     return not is_loopback(host) and (_address(name) is not None or name == socket.gethostname().lower())
 
 
-def create_server(app: Callable[..., Any], listener: socket.socket) -> Any:
+def build_server(app: Callable[..., Any], listener: socket.socket) -> Any:
     """A waitress server, whose `run()` returns on Ctrl-C."""
-    import waitress
+    from waitress.server import create_server
 
     # waitress refuses a body of exactly its limit.
-    return waitress.create_server(app, sockets=[listener], threads=8, max_request_body_size=MAX_UPLOAD + 1)
+    return create_server(app, sockets=[listener], threads=8, max_request_body_size=MAX_UPLOAD + 1)
 
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
