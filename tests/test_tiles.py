@@ -10,7 +10,7 @@ from tiny import decisive_sam
 import freesam
 from freesam.io.records import Mask, Prompt
 from freesam.io.rle import to_mask
-from freesam.jobs import spans, tiles
+from freesam.jobs import seams, spans, tiles
 from freesam.jobs.work import Settings
 
 
@@ -102,6 +102,22 @@ def test_parts_stay_apart_from_their_whole():
     check_scene(scene, 64, 16)
 
 
+def test_a_part_that_no_tile_sees_whole_is_no_scrap_of_its_whole():
+    scene = np.zeros((60, 100, 3), np.uint8)
+    scene[5:55, 5:95, 0] = 1
+    scene[13:49, 42:48, 1] = 1
+    check_scene(scene, 40, 12)
+
+
+def test_a_speck_at_a_tiles_edge_does_not_cut_a_mask():
+    mask = np.zeros((64, 64), bool)
+    mask[20:40, 20:40] = mask[63, 5] = True
+    [speckled] = seams.pieces_of([record(mask)], (0, 0, 64, 64), (200, 200))
+    mask[30:, 5:21] = True
+    [reaching] = seams.pieces_of([record(mask)], (0, 0, 64, 64), (200, 200))
+    assert (speckled.cut, reaching.cut) == (False, True)
+
+
 def test_an_object_that_fills_the_image_is_one_run():
     [mask] = tiles.segment(segmenter(32, 8), np.broadcast_to(np.uint8([1, 0, 0]), (70, 90, 3)), None)
     assert (mask.runs.tolist(), mask.crop_box) == ([0, 6300], [0, 0, 90, 70])
@@ -139,6 +155,12 @@ def test_a_joined_mask_describes_all_its_pieces():
         ),
         pytest.param(
             [(9, 5, 58, 15, 1)], [(40, 5, 90, 15, 1)], [[9, 5, 48, 9], [40, 5, 49, 9]], id="one ends here"
+        ),
+        pytest.param(
+            [(30, 5, 60, 15, 1), (9, 5, 60, 15, 1)],
+            [(40, 5, 90, 15, 1), (40, 5, 70, 15, 1)],
+            [[30, 5, 39, 9], [9, 5, 80, 9]],
+            id="a part and its whole, alike in the overlap",
         ),
         pytest.param([], [], [], id="nothing"),
     ],

@@ -49,7 +49,9 @@ def pieces_of(masks: list[Mask], tile: Rect, size: tuple[int, int]) -> Iterator[
             crop = [mask.crop_box[0] + left, mask.crop_box[1] + top, *mask.crop_box[2:]]
             moved = replace(mask, runs=_NO_RUNS, point_coords=points, crop_box=crop)
             box = spans.bounds(own)
-            yield Piece(moved, own, box, tile, is_cut(box, tile, size))
+            yield Piece(
+                moved, own, box, tile, is_cut(box, tile, size) and is_cut(spans.body(own), tile, size)
+            )
 
 
 def merge(tiles: dict[Rect, list[Piece]], size: tuple[int, int]) -> list[Mask]:
@@ -63,19 +65,27 @@ def merge(tiles: dict[Rect, list[Piece]], size: tuple[int, int]) -> list[Mask]:
             scraps.update(a.piece for a, b in ((one, other), (other, one)) if _is_scrap(a, b, common))
 
     groups = {piece: [piece] for pieces in tiles.values() for piece in pieces}
-    for link in sorted(links, key=lambda link: link.agreement, reverse=True):
+    for link in sorted(links, key=_Link.rank, reverse=True):
         small, large = sorted((groups[link.one], groups[link.other]), key=len)
         if small is not large and all(_can_be_one(a, b) for a in small for b in large):
             large += small
             groups.update(dict.fromkeys(small, large))
     objects = {group[0]: group for group in groups.values()}.values()
-    return [_mask_of(group, size) for group in objects if not scraps.issuperset(group)]
+    return [
+        _mask_of(group, size)
+        for group in objects
+        if not scraps.issuperset(group) or _is_complete(group, size)
+    ]
 
 
 class _Link(NamedTuple):
     agreement: tuple[float, int]  # the IoU, and between equals the pixels that bear it out
     one: Piece
     other: Piece
+
+    def rank(self) -> tuple[float, int, int]:
+        """If a part and its whole look the same in the overlap, the larger piece goes with the larger."""
+        return *self.agreement, self.one.mask.area * self.other.mask.area
 
 
 class _View:
@@ -130,6 +140,17 @@ def _is_scrap(view: _View, other: _View, common: int) -> bool:
     return view.piece.cut and view.area == area < other.piece.mask.area and common >= _AGREEMENT * area
 
 
+def _is_complete(group: list[Piece], size: tuple[int, int]) -> bool:
+    """Whether cut pieces together end inside their tiles."""
+    box, seen = _hull([piece.box for piece in group]), _hull([piece.tile for piece in group])
+    return not is_cut(box, seen, size)
+
+
+def _hull(rects: list[Rect]) -> Rect:
+    lefts, tops, rights, bottoms = zip(*rects, strict=True)
+    return min(lefts), min(tops), max(rights), max(bottoms)
+
+
 def _can_be_one(a: Piece, b: Piece) -> bool:
     if a.tile == b.tile:  # which told them apart, unless it could not see where they join
         return a.cut and b.cut and not spans.shared(a.spans, b.spans)
@@ -146,8 +167,7 @@ def _mask_of(group: list[Piece], size: tuple[int, int]) -> Mask:
     joined, masks = spans.union([piece.spans for piece in group]), [piece.mask for piece in group]
     scores = [(mask.predicted_iou, mask.stability_score) for mask in masks]
     predicted_iou, stability = np.average(scores, 0, [mask.area for mask in masks]).tolist()
-    crops = np.array([mask.crop_box for mask in masks])
-    corner, end = crops[:, :2].min(0), (crops[:, :2] + crops[:, 2:]).max(0)
+    left, top, right, bottom = _hull([piece.tile for piece in group])
     return Mask(
         spans.to_runs(joined, size),
         spans.area(joined),
@@ -155,5 +175,5 @@ def _mask_of(group: list[Piece], size: tuple[int, int]) -> Mask:
         predicted_iou,
         stability,
         point_coords=max(masks, key=lambda mask: mask.area).point_coords,
-        crop_box=[*corner.tolist(), *(end - corner).tolist()],
+        crop_box=[left, top, right - left, bottom - top],
     )

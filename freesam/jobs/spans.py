@@ -86,6 +86,13 @@ def islands(spans: np.ndarray) -> np.ndarray:
     return root
 
 
+def body(spans: np.ndarray) -> Rect:
+    """The bounds without the stray specks that SAM leaves: islands of under 1% of the largest."""
+    island = islands(spans)
+    areas = np.bincount(island, spans[:, 2] - spans[:, 1])
+    return bounds(spans[areas[island] * 100 >= areas.max()])
+
+
 def _flat(spans: np.ndarray) -> np.ndarray:
     return spans[:, 0] * _COLUMN + spans[:, 1:].T
 

@@ -118,9 +118,10 @@ def _prompted(sam: Sam, pixels: np.ndarray, prompts: Sequence[Prompt], grid: _Gr
         for index, mask in zip(indices, found, strict=True):
             if mask.area or index not in masks:
                 masks[index] = mask
-            x, y, wide, high = mask.bbox
-            box = x, y, x + wide + 1, y + high + 1
-            if mask.area and prompts[index].box is None and seams.is_cut(box, crop, grid.size):
+            if not mask.area or prompts[index].box is not None:
+                continue
+            box = spans.body(spans.from_runs(mask.runs, grid.size[0]))
+            if seams.is_cut(box, crop, grid.size):
                 x0, y0, x1, y1 = _extent(prompts[index], grid.size)
                 both = min(x0, box[0]), min(y0, box[1]), max(x1, box[2]), max(y1, box[3])
                 larger = grid.around(both, 2 * _side(crop))
