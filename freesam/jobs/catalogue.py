@@ -92,7 +92,7 @@ class Catalogue:
                     yield replace(one, image_id=f"{image_id}-page{number + 1}" if number else image_id)
         if unnamed:
             count = "1 image" if unnamed == 1 else f"{unnamed} images"
-            index.note(f"left out {count} that {prompts} does not name", problem=False)
+            index.note(f"left out {count} that {prompts} does not name", problem=not self._length)
 
     def _pages(self, item: Item, page: int | str | None) -> Iterator[Item]:
         if not isinstance(page, str):

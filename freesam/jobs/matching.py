@@ -28,7 +28,7 @@ class Match(NamedTuple):
 
 def index_aliases(index: Index) -> None:
     for file, absolute, inside in index.stream("SELECT id, absolute, inside FROM files"):
-        absolute, inside = _normal(decode(absolute).replace(os.sep, "/")), _normal(decode(inside))
+        absolute, inside = _normal(_as_utf8(absolute)), _normal(_as_utf8(inside))
         bare = posixpath.splitext(absolute)[0]
         aliases = {
             _Alias.EXACT: encode(inside),
@@ -45,7 +45,7 @@ def index_aliases(index: Index) -> None:
 
 def find(index: Index, image: Image) -> Match:
     """The first rule that finds any file decides."""
-    path = _normal(image.reference)
+    path = _normal(_as_utf8(encode(image.reference)) if image.mirrored else image.reference)
     parts = path.split("/")
 
     def between(kind: _Alias, low: bytes, high: bytes) -> list[int]:
@@ -71,6 +71,11 @@ def find(index: Index, image: Image) -> Match:
     if not files and not image.mirrored and (number := _NUMBER.fullmatch(path)):
         files = equal(_Alias.NUMBER, encode(number[1]))
     return Match(files)
+
+
+def _as_utf8(path: bytes) -> str:
+    """As a prompt file spells it, whatever the locale."""
+    return os.fsencode(decode(path)).decode(errors="surrogateescape")
 
 
 def _normal(path: str) -> str:

@@ -1,5 +1,6 @@
 """Prompt files, known by their content and read as a stream of entries. docs/prompts.md describes them."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from freesam.errors import FreesamError, first_line
 from freesam.io.prompt_files import json_files, tables, yolo
 from freesam.io.prompt_files.entries import Entry
 from freesam.io.prompt_files.values import open_text
+
+_JSON = re.compile(r"((#|//|```).*\n\s*)*(\{|\[(?![A-Za-z]))")  # not a table's title, "[Boxes]"
 
 
 def read_prompts(path: Path) -> Iterator[Entry]:
@@ -21,6 +24,6 @@ def read_prompts(path: Path) -> Iterator[Entry]:
             start = file.read(4096).lstrip()
         if not start:
             raise FreesamError(f"{path}: the prompt file is empty")
-        yield from json_files.read(path) if start[0] in "[{" else tables.read(path)
+        yield from json_files.read(path) if _JSON.match(start) else tables.read(path)
     except (OSError, UnicodeError, RecursionError) as error:
         raise FreesamError(f"cannot read {path}: {first_line(error)}") from error

@@ -1,6 +1,6 @@
 """COCO annotations."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from freesam.errors import FreesamError
@@ -13,7 +13,7 @@ Record = dict[str, Any]
 
 
 def read(stream: JsonStream, name: str) -> Iterator[Entry]:
-    readers = {
+    readers: dict[str, tuple[str, Callable[[Record, str], Entry]]] = {
         "images": ("image", _image),
         "annotations": ("annotation", _row),
         "categories": ("category", _category),
@@ -76,8 +76,8 @@ def _row(record: Record, origin: str) -> Row:
 
 
 def _category(record: Record, origin: str) -> Category:
-    key = integer(_need(record, "id"), "id")
-    return Category(record | {"id": key, "name": text(record.get("name", key), "name")})
+    key, name = integer(_need(record, "id"), "id"), record.get("name")
+    return Category(record | {"id": key, "name": text(key if name in (None, "") else name, "name")})
 
 
 def _kept(value: Any) -> int | str:

@@ -50,7 +50,7 @@ def _is_coco(stream: JsonStream) -> bool:
 
 def _lines(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(lines, 1):
-        if line.strip():
+        if line.strip() and not line.startswith(("#", "//", "```")):
             try:
                 value = json.loads(line.strip().lstrip("\ufeff").removesuffix(","))
             except ValueError as error:

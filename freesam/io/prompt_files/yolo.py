@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import yaml
+import yaml  # type: ignore[import-untyped]
 
 from freesam.errors import FreesamError, first_line
 from freesam.io.prompt_files.entries import Category, Entry, Image, Note, Row
