@@ -57,7 +57,7 @@ PLAIN = "image,x0,y0,x1,y1,category\na.jpg,10.5,20,1300,40,007\n"
         'file,left,top,width,height,label\nC:\\data\\a.jpg,10.5,20,"1,289.5",20,007\n',
         "filename,width,height,class,xmin,ymin,xmax,ymax\n./a.jpg,2000,50,007,10.5,20,1300,40\n",
         "[Boxes]\n" + PLAIN,
-        '# May\n{"image": "a.jpg", "box": [10.5, 20, 1300, 40], "name": "007"}\n{"image": "a.jpg", "box": null}',
+        '# May\n{"image": "a.jpg", "box": [10.5, 20, 1300, 40], "name": "007"}\n{"image": "a", "box": []}',
         'image,bbox,name\na,"[10.5, 20, 1289.5, 20]",007\n',
         '{"Image": "a.jpg", "box": [10.5, 20, 1300, 40], "label": "007"}',
         '[{"image": "a.jpg", "box": {"x1": 10.5, "y1": 20, "x2": 1300, "y2": 40}, "name": "007"}]',

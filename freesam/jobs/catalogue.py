@@ -92,7 +92,9 @@ class Catalogue:
                     yield replace(one, image_id=f"{image_id}-page{number + 1}" if number else image_id)
         if unnamed:
             count = "1 image" if unnamed == 1 else f"{unnamed} images"
-            index.note(f"left out {count} that {prompts} does not name", problem=not self._length)
+            # A job that does nothing must not end as a success.
+            idle = not self._length and not index.all("SELECT 1 FROM notes WHERE problem LIMIT 1")
+            index.note(f"left out {count} that {prompts} does not name", problem=idle)
 
     def _pages(self, item: Item, page: int | str | None) -> Iterator[Item]:
         if not isinstance(page, str):
