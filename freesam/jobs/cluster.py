@@ -42,7 +42,7 @@ def outcomes(items: Iterator[Item], settings: Settings, machine: Machine) -> Gen
         size = _chunk_size(settings, first[0]) if on_gpus else 2
         chunks = _chunks(itertools.chain(first, items), len(shares) * _QUEUED, size)
         try:
-            yield from _spread(chunks, _workers(shares, settings, machine))
+            yield from _spread(chunks, *_actors(shares, settings, machine))
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
             if isinstance(cause, FreesamError | OSError):
@@ -97,7 +97,8 @@ def _chunks(items: Iterator[Item], places: int, size: int) -> Iterator[list[Item
         del ahead[:count]
 
 
-def _workers(shares: list[Resources], settings: Settings, machine: Machine) -> list[Any]:
+def _actors(shares: list[Resources], settings: Settings, machine: Machine) -> tuple[Any, list[Any]]:
+    """The handles of an Attempts and of the Workers."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -105,13 +106,13 @@ def _workers(shares: list[Resources], settings: Settings, machine: Machine) -> l
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
     attempts = ray.remote(Attempts).options(num_cpus=0, scheduling_strategy=here, **undying).remote()
     actor: Any = ray.remote(Worker)
-    return [
-        actor.options(**share, **undying).remote(number, settings, machine, os.getcwd(), attempts)
+    return attempts, [
+        actor.options(**share, **undying).remote(number, settings, machine, os.getcwd())
         for number, share in enumerate(shares)
     ]
 
 
-def _spread(chunks: Iterator[list[Item]], workers: list[Any]) -> Iterator[Outcome]:
+def _spread(chunks: Iterator[list[Item]], attempts: Any, workers: list[Any]) -> Iterator[Outcome]:
     import ray
     from ray.util import ActorPool
 
@@ -126,7 +127,7 @@ def _spread(chunks: Iterator[list[Item]], workers: list[Any]) -> Iterator[Outcom
             for place in range(_QUEUED):
                 pool.push((worker, place))  # type: ignore[arg-type]  # it refuses the same entry twice
         while chunk and pool.has_free():
-            pool.submit(lambda entry, one: entry[0].run.remote(one), chunk)  # type: ignore[index]
+            pool.submit(lambda entry, one: entry[0].run.remote(one, attempts), chunk)  # type: ignore[index]
             chunk = next(chunks, None)
         if time.monotonic() - since > _PATIENCE:
             since = time.monotonic()

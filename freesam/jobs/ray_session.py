@@ -4,11 +4,14 @@ import logging
 import os
 import secrets
 import socket
+import subprocess
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from unittest import mock
 from urllib.parse import urlsplit
 
@@ -32,7 +35,7 @@ _CONNECT_SECONDS = 5
 @contextmanager
 def session(address: str | None) -> Iterator[None]:
     """Inside, `import ray` gives a connected Ray: the cluster at `address`, or else a new one."""
-    if find_spec("ray") is None:
+    if find_spec("ray") is None or find_spec("psutil") is None:
         raise SettingError("--workers and --ray need Ray: pip install 'freesam[ray]'")
     if address is None:
         environment = _DEFAULTS | os.environ | _PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex()}
@@ -41,23 +44,38 @@ def session(address: str | None) -> Iterator[None]:
         environment = _DEFAULTS | _JOINING | os.environ
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, environment))
-        if address is None:
-            parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP or os.name == "nt" else "/tmp"
-            folder = tempfile.TemporaryDirectory(prefix="fs-", dir=parent, ignore_cleanup_errors=True)
-            stack.enter_context(folder)
         with warnings.catch_warnings(action="ignore"):
             import ray
 
-            stack.callback(ray.shutdown)
             try:
                 if address is None:
-                    _start(folder.name)
+                    stack.enter_context(_private())
                 else:
+                    stack.callback(ray.shutdown)
                     ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
             except Exception as error:  # Ray raises many kinds, and plain Exception too
                 what = "start Ray" if address is None else f"join the Ray cluster at {address}"
                 raise FreesamError(f"cannot {what}: {first_line(error)}") from error
         yield
+
+
+@contextmanager
+def _private() -> Iterator[None]:
+    import psutil
+    import ray
+
+    parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP or os.name == "nt" else "/tmp"
+    temporary = tempfile.TemporaryDirectory(prefix="fs-", dir=parent, ignore_cleanup_errors=True)
+    others = psutil.Process().children(recursive=True)
+    with temporary as folder, ExitStack() as later:
+        try:
+            _start(os.path.join(folder, "r"))  # Ray opens its own folder to everyone
+            pids = [str(one.pid) for one in psutil.Process().children(recursive=True) if one not in others]
+            janitor = [sys.executable, "-P", str(Path(__file__).with_name("ray_janitor.py")), folder, *pids]
+            later.enter_context(subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True))
+            yield
+        finally:
+            ray.shutdown()
 
 
 def _start(folder: str) -> None:

@@ -32,10 +32,10 @@ class Attempts:
 
 
 class Worker:
-    def __init__(self, number: int, settings: Settings, machine: Machine, folder: str, attempts: Any) -> None:
-        """`folder` is the driver's current one, and `attempts` the handle of an Attempts."""
+    def __init__(self, number: int, settings: Settings, machine: Machine, folder: str) -> None:
+        """`folder` is the driver's current one."""
         self._engine, self._is_loaded = Engine(settings, machine), False
-        self._number, self._folder, self._attempts = number, folder, attempts
+        self._number, self._folder = number, folder
         self._is_there = os.path.isdir(folder)
         if self._is_there:
             os.chdir(folder)
@@ -43,8 +43,9 @@ class Worker:
     def ready(self) -> None:
         """Answers once Ray has found this worker a place."""
 
-    def run(self, chunk: list[Item]) -> tuple[list[Outcome], list[tuple[str, type[Warning]]]]:
+    def run(self, chunk: list[Item], attempts: Any) -> tuple[list[Outcome], list[tuple[str, type[Warning]]]]:
         """The chunk's outcomes, and the warnings raised meanwhile."""
+        self._attempts = attempts  # a handle among a restartable actor's own arguments makes Ray complain
         if not self._is_there and not all(item.path.is_absolute() for item in chunk):
             raise FreesamError(f"a worker's machine has no folder {self._folder}: give absolute paths")
         with warnings.catch_warnings(record=True) as caught:
@@ -67,9 +68,7 @@ class Worker:
 
         # A fatal image's count is never cleared: another in its chunk may bring the worker here again.
         if ray.get(self._attempts.begin.remote(("image", item.name))) >= _DEATHS:
-            message = (
-                f"{item.path}: its worker died each time it tried it, perhaps for lack of memory"
-            )
+            message = f"{item.path}: its worker died each time it tried it, perhaps for lack of memory"
             return Outcome(item, errors=(message,))
         [outcome] = self._engine.outcomes([item])
         ray.get(self._attempts.finish.remote(("image", item.name)))
