@@ -1,5 +1,7 @@
 """The `freesam` program."""
 
+import gc
+
 import typer
 
 from freesam.cli.check import check
@@ -22,4 +24,7 @@ for command in (segment, embed, demo, check, convert, info):
 
 
 def main() -> None:
-    app(prog_name="freesam")
+    try:
+        app(prog_name="freesam")
+    finally:
+        gc.freeze()  # or Python would search all of torch's objects for garbage on its way out

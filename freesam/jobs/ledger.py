@@ -35,7 +35,8 @@ class Ledger:
         self._settings, self._casual, self._overwrite = json.loads(json.dumps(settings)), casual, overwrite
         self._lock = FileLock(self._home / "lock", timeout=0, thread_local=False)
         self._opening, self._is_open = threading.Lock(), False
-        if self._home.is_dir():
+        self._resumes = self._home.is_dir()
+        if self._resumes:
             self.open()
 
     def open(self) -> None:
@@ -115,13 +116,13 @@ class Ledger:
             stat = item.path.stat()
         except OSError:
             return None
-        prompts = item.prompts and [replace(prompt, origin="") for prompt in item.prompts]
+        prompts = item.prompts and [vars(prompt) | {"origin": None} for prompt in item.prompts]
         facts = item.file_name, item.page, item.size, stat.st_size, stat.st_mtime_ns, prompts, self._settings
-        return hashlib.sha256(json.dumps(facts, default=vars).encode()).hexdigest()[:32]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def recall(self, item: Item) -> Outcome | None:
         """The item's outcome, without its files, if an earlier run finished it and they are all there."""
-        record = _read(self._entry(item.name)) if self._is_open else None
+        record = _read(self._entry(item.name)) if self._resumes else None
         if record is None or record.get("stamp") is None or record["stamp"] != self._stamp(item):
             return None
         if any(_size(self.output / name) != size for name, size in record["files"].items()):

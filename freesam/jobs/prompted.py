@@ -90,18 +90,24 @@ class _Crop:
         logits = logits[:, 0].float()
         measures = self.kernels.measure(logits, self.frame, self.sam.mask_threshold, 1.0)
         capacity = _EDGES_A_COLUMN * count * self.frame.size[1] if logits.is_cuda else None
-        download = Download(scores.float(), measures, *self._edges(logits, capacity))
+        edges, counts = self._edges(logits, capacity)
+        # One copy, since each costs the thread that feeds the GPU a tenth of a millisecond.
+        download = Download(
+            torch.cat([scores.double().view(torch.int64)[:, 0], counts, measures.flatten(), edges])
+        )
         return partial(self._finish, prompts, logits, download)
 
     def _finish(self, prompts: list[Prompt], logits: Tensor, download: Download) -> list[Mask]:
-        scores, measures, edges, counts = download.wait()
+        count = len(prompts)
+        bits, counts, measures, edges = np.split(download.wait()[0], [count, 2 * count, 9 * count])
+        scores, measures = bits.view(np.float64), measures.reshape(count, 7)
         if not np.isfinite(scores).all():
             raise FreesamError("the model's output is NaN: its weights may be damaged")
         if counts.sum() > len(edges):
             edges, counts = to_numpy(*self._edges(logits, None))
         (left, top), masks = self.corner, []
         rows = zip(
-            prompts, scores[:, 0].tolist(), measures.tolist(), np.split(edges, counts.cumsum()), strict=False
+            prompts, scores.tolist(), measures.tolist(), np.split(edges, counts.cumsum()), strict=False
         )
         for prompt, score, (sure, area, possible, x0, y0, x1, y1), own in rows:
             masks.append(

@@ -3,7 +3,8 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+import sqlite3
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from freesam.checkpoints.sources import identify
 from freesam.io.records import Prompt
 from freesam.jobs.catalogue import Catalogue
 from freesam.jobs.engine import Engine
+from freesam.jobs.index import encode
 from freesam.jobs.ledger import Ledger, Record
 from freesam.jobs.rendering import whole_job_files
 from freesam.jobs.work import Item, Machine, Outcome, Settings
@@ -46,29 +48,60 @@ def run(
 
     ledger.require_free(name for name, _ in whole_job_files(settings, catalogue.header, lambda: iter(())))
 
-    def remaining() -> Iterator[Item]:
-        for item in catalogue:
-            if (earlier := ledger.recall(item)) is None:
-                yield item
-            else:
-                report(earlier, True)
+    with contextlib.closing(_Parts()) as parts:
 
+        def tell(outcome: Outcome, earlier: bool) -> None:
+            parts.add(outcome)
+            report(outcome, earlier)
+
+        def remaining() -> Iterator[Item]:
+            for item in catalogue:
+                if (earlier := ledger.recall(item)) is None:
+                    yield item
+                else:
+                    tell(earlier, True)
+
+        # Closed, because its threads must stop writing before the ledger's lock is given up.
+        with contextlib.closing(_outcomes(remaining(), settings, machine, ledger)) as outcomes:
+            for outcome in outcomes:
+                tell(outcome, False)
+        if next(parts.of(catalogue), None) is None:
+            return []
+        files = whole_job_files(settings, catalogue.header, lambda: parts.of(catalogue))
+        return [ledger.store_whole(name, pieces) for name, pieces in files]
+
+
+def _outcomes(
+    items: Iterator[Item], settings: Settings, machine: Machine, ledger: Ledger
+) -> Generator[Outcome, None, None]:
     if machine.workers is None and machine.ray is None:
-        outcomes = Engine(settings, machine).outcomes(remaining(), ledger.commit)
-    else:
-        from freesam.jobs import cluster
+        yield from Engine(settings, machine).outcomes(items, ledger.commit)
+        return
+    from freesam.jobs import cluster
 
-        outcomes = (ledger.commit(outcome) for outcome in cluster.outcomes(remaining(), settings, machine))
-    with contextlib.closing(outcomes):  # its threads must stop writing before the ledger's lock is given up
-        for outcome in outcomes:
-            report(outcome, False)
+    with contextlib.closing(cluster.outcomes(items, settings, machine)) as outcomes:
+        yield from map(ledger.commit, outcomes)
 
-    def parts() -> Iterator[tuple[Item, str]]:
-        return ((item, done.part) for item in catalogue if (done := ledger.recall(item)) is not None)
 
-    if next(parts(), None) is None:
-        return []
-    return [
-        ledger.store_whole(name, pieces)
-        for name, pieces in whole_job_files(settings, catalogue.header, parts)
-    ]
+class _Parts:
+    """The finished items' parts, in a temporary file: they come in any order, and may not fill the memory."""
+
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")
+        self._database.execute("CREATE TABLE parts (name PRIMARY KEY, part)")
+
+    def add(self, outcome: Outcome) -> None:
+        if outcome.summary is not None:
+            self._database.execute(
+                "INSERT INTO parts VALUES (?, ?)", (encode(outcome.item.name), outcome.part)
+            )
+
+    def of(self, items: Iterable[Item]) -> Iterator[tuple[Item, str]]:
+        for item in items:
+            for (part,) in self._database.execute(
+                "SELECT part FROM parts WHERE name = ?", [encode(item.name)]
+            ):
+                yield item, part
+
+    def close(self) -> None:
+        self._database.close()

@@ -90,8 +90,8 @@ _transit = _Pool(128 * _MIB)  # held during a copy
 keep_private_across_fork(lambda: [array for ref in _results.lent.valuerefs() if (array := ref()) is not None])
 
 
-def _mark(device: torch.device) -> torch.cuda.Event:
-    event = torch.cuda.Event()
+def _mark(device: torch.device, sleeps: bool = False) -> torch.cuda.Event:
+    event = torch.cuda.Event(blocking=sleeps)
     event.record(torch.cuda.current_stream(device))
     return event
 
@@ -131,12 +131,15 @@ def _upload(array: np.ndarray, out: Tensor) -> None:
 class Download:
     """Starts to copy tensors to the host. Later work on the same stream may overwrite or free them."""
 
-    def __init__(self, *tensors: Tensor) -> None:
+    def __init__(self, *tensors: Tensor, sleeps: bool = True) -> None:
+        """sleeps: whether `wait` leaves its core to other threads. Otherwise it spins, and returns sooner."""
         self._arrays: list[np.ndarray] = []
         self._staged: list[int] = []  # the arrays that have to leave their blocks
         self._lock = threading.Lock()
         blocks = [(tensor.device, self._start(tensor.detach())) for tensor in tensors]
-        self._events = {device: _mark(device) for device in {device for device, block in blocks if block}}
+        self._events = {
+            device: _mark(device, sleeps) for device in {device for device, block in blocks if block}
+        }
         for device, block in blocks:
             if block:
                 block.copied = self._events[device]
@@ -169,4 +172,4 @@ class Download:
 
 def to_numpy(*tensors: Tensor) -> list[np.ndarray]:
     """Writable C-contiguous arrays that no later call overwrites. A contiguous CPU tensor is not copied."""
-    return Download(*tensors).wait()
+    return Download(*tensors, sleeps=False).wait()
