@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -29,6 +30,8 @@ needs_ray = pytest.mark.skipif(
 )
 ITEM = Item(Path("a.png"), "a", "a.png", 1)
 COUNT = 40
+# On a CPU the last bit of the float decoder depends on the number of threads, so workers get that of `alone`.
+THREADS = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "OMP_WAIT_POLICY": "passive"}
 COMMAND = "segment", "images", "--box", "4,4,30,30", "--device", "cpu"
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -58,7 +61,7 @@ def start(folder, output, *options, model="tiny.safetensors", **environment):
     return psutil.Popen(
         [sys.executable, "-m", "freesam", *COMMAND, "--model", model, "-o", output, *options],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(Path(freesam.__file__).parents[1])} | environment,
+        env=os.environ | THREADS | {"PYTHONPATH": str(Path(freesam.__file__).parents[1])} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -160,7 +163,7 @@ def test_a_joined_cluster_outlives_a_fatal_image_and_a_bad_model(job, tmp_path):
         subprocess.Popen(
             [sys.executable, "-c", HEAD, temporary],
             cwd=tmp_path,
-            env=os.environ | LOOPBACK | {"PYTHONPATH": path},
+            env=os.environ | THREADS | LOOPBACK | {"PYTHONPATH": path},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
