@@ -41,8 +41,9 @@ def outcomes(items: Iterator[Item], settings: Settings, machine: Machine) -> Gen
             machine = replace(machine, device="cpu")
         size = _chunk_size(settings, first[0]) if on_gpus else 2
         chunks = _chunks(itertools.chain(first, items), len(shares) * _QUEUED, size)
+        attempts, workers = _actors(shares, settings, machine)
         try:
-            yield from _spread(chunks, *_actors(shares, settings, machine))
+            yield from _spread(chunks, attempts, workers)
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
             if isinstance(cause, FreesamError | OSError):
@@ -50,6 +51,9 @@ def outcomes(items: Iterator[Item], settings: Settings, machine: Machine) -> Gen
             # A worker's own error is the last line of Ray's account of it.
             reason = first_line(cause) if cause else str(error).strip().rpartition("\n")[2]
             raise FreesamError(f"the job failed on Ray: {reason}") from error
+        finally:
+            for worker in workers:  # or Ray retries their chunks as it shuts down, and says so
+                ray.kill(worker)
 
 
 def _nodes() -> list[Resources]:
