@@ -9,6 +9,10 @@ if not torch.cuda.is_available():
     # Triton reads this when it is imported: its kernels then run on the CPU, in NumPy.
     os.environ["TRITON_INTERPRET"] = "1"
 
+if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+    # The workers share the cores, and so do the programs that they start.
+    torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None, max_examples=25)

@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -30,8 +29,8 @@ needs_ray = pytest.mark.skipif(
 )
 ITEM = Item(Path("a.png"), "a", "a.png", 1)
 COUNT = 40
-# On a CPU the last bit of the float decoder depends on the number of threads, so workers get that of `alone`.
-THREADS = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "OMP_WAIT_POLICY": "passive"}
+# Idle threads must not spin: several processes share few cores here.
+THREADS = {"OMP_WAIT_POLICY": "passive"}
 COMMAND = "segment", "images", "--box", "4,4,30,30", "--device", "cpu"
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -16,6 +16,7 @@ from tiny import tiny_sam
 
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
+from freesam.kernels.cpu.native import library
 from freesam.models.decoder import Prompts, decode, decode_points
 from freesam.quantize.convert import convert_sam
 
@@ -240,3 +241,17 @@ def test_another_grid_and_a_patched_class_are_followed(monkeypatch):
     monkeypatch.setattr(kind, "predict_masks", negated)
     with pytest.warns(FallbackWarning, match="replaced method"):
         assert_stocks(sam, features, prompts)
+
+
+@pytest.mark.parametrize("overrides", [{}, REAL_SIZE])
+def test_a_cpu_gives_the_same_bits_on_any_number_of_threads(overrides):
+    if library.current() is None:
+        pytest.skip("needs the native library")
+    (sam, features), before, results = model(**overrides), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 7):
+            torch.set_num_threads(threads)
+            results.append(decode(copy.deepcopy(sam), features, random_prompts(sam, 1, 3, True), True))
+    finally:
+        torch.set_num_threads(before)
+    assert all(all(map(torch.equal, result, results[0])) for result in results)

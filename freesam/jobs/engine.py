@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from freesam.jobs.segmenter import Segmenter
 
 _THREADS = min(4, os.cpu_count() or 1)  # for each of reading and writing; more only fight for the GIL
-_WINDOW = 24  # images under way on either side of the device
+_WINDOW = 48  # images under way on either side of the device
 _WINDOW_BYTES = 256 << 20
 
 Pending = Callable[[], Outcome]

@@ -18,7 +18,7 @@ from freesam.models.decoder import Prompts, decode
 from freesam.stock import Sam
 
 _AT_ONCE = 16  # the most that one of the decoder's CUDA graphs takes
-_EDGES_A_COLUMN = 4  # room is made for these; a mask that is more ragged is encoded again
+_EDGES_A_COLUMN = 8  # room is made for these; a mask that is more ragged is encoded again
 _PARTS_UNDER_WAY = 8  # each holds its logits on the device
 
 

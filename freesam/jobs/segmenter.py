@@ -25,7 +25,7 @@ from freesam.models.full_size import frame_of
 from freesam.models.preprocess import prepare_image
 from freesam.registry import require_size
 
-_BATCH = 8  # on a GPU. The encoder's checks of its own weights are paid once a batch.
+_BATCH = 16  # on a GPU. The encoder's checks of its own weights are paid once a batch.
 
 
 class Segmenter:

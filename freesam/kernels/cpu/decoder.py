@@ -1,12 +1,22 @@
-"""The mask decoder's steps. Their time is in fp32 products, so the twins are as fast as a CPU allows."""
+"""The mask decoder's steps: the twins, with our own product, so that a job's files are the same on any number
+of threads."""
 
-from freesam.kernels.reference.decoder import (
-    attend_among_tokens,
-    attend_to_image,
-    attend_to_tokens,
-    embed,
-    project,
-    upscale,
-)
+from functools import partial
 
-__all__ = ["attend_among_tokens", "attend_to_image", "attend_to_tokens", "embed", "project", "upscale"]
+from torch import Tensor
+
+from freesam.kernels.cpu.native import floats, library
+from freesam.kernels.reference import decoder as twins
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    built = library.current()
+    return a @ b if built is None else floats.matmul(built, a, b)
+
+
+embed = twins.embed
+project = partial(twins.project, matmul=_matmul)
+attend_among_tokens = twins.attend_among_tokens
+attend_to_image = partial(twins.attend_to_image, matmul=_matmul)
+attend_to_tokens = partial(twins.attend_to_tokens, matmul=_matmul)
+upscale = partial(twins.upscale, matmul=_matmul)

@@ -5,7 +5,7 @@ cells are applied, transposed, to the tokens, which halves the work and leaves n
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,8 @@ from torch import Tensor
 
 from freesam.kernels.decoder_operands import UNLABELLED, UNPLACED, Affine, Image, Upscaling
 from freesam.kernels.operands import Norm
+
+Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
 def embed(prompts: Tensor, frequencies: Tensor, table: Tensor) -> Tensor:
@@ -31,12 +33,16 @@ def project(
     adding: int = 0,
     relu: bool = False,
     residual: Tensor | None = None,
+    matmul: Matmul = torch.matmul,
 ) -> Sequence[Tensor]:
     """`relu(layer(x)) + residual` for each of several inputs [..., K] and layers, all of one shape. The first
     `adding` inputs get `add` added beforehand."""
     results = []
     for index, (x, layer) in enumerate(zip(inputs, layers, strict=True)):
-        y = F.linear(x + add if add is not None and index < adding else x, *layer)
+        y = (
+            matmul(x + add if add is not None and index < adding else x, layer.weight.T).contiguous()
+            + layer.bias
+        )
         y = y.relu() if relu else y
         results.append(y if residual is None else y + residual)
     return results
@@ -58,36 +64,55 @@ def _fold(x: Tensor, weight: Tensor, heads: int) -> Tensor:
     return (_by_head(x, heads) @ weight.unflatten(0, (heads, -1))).flatten(1, 2)
 
 
-def attend_to_image(q: Tensor, image: Image, key: Affine, value: Affine, heads: int) -> Tensor:
+def attend_to_image(
+    q: Tensor, image: Image, key: Affine, value: Affine, heads: int, matmul: Matmul = torch.matmul
+) -> Tensor:
     """What queries [B, T, I] read from keys `key(cells + positions)` and values `value(cells)`."""
     # The keys' bias moves all of a query's scores alike.
     probes = _fold(q * (q.shape[2] // heads) ** -0.5, key.weight, heads)
-    mixed = (probes @ (image.cells + image.positions).mT).softmax(-1) @ image.cells
-    values = mixed.unflatten(1, (heads, -1)) @ value.weight.unflatten(0, (heads, -1)).mT
+    mixed = matmul(matmul(probes, (image.cells + image.positions).mT).softmax(-1), image.cells)
+    values = matmul(mixed.unflatten(1, (heads, -1)), value.weight.unflatten(0, (heads, -1)).mT)
     return values.transpose(1, 2).flatten(2) + value.bias
 
 
 def attend_to_tokens(
-    image: Image, k: Tensor, v: Tensor, prompts: Tensor, query: Affine, out: Affine, norm: Norm, heads: int
+    image: Image,
+    k: Tensor,
+    v: Tensor,
+    prompts: Tensor,
+    query: Affine,
+    out: Affine,
+    norm: Norm,
+    heads: int,
+    matmul: Matmul = torch.matmul,
 ) -> Tensor:
     """`norm(cells + out(attention))` [B, N, C], for queries `query(cells + positions)` and k, v [B, T, I]."""
     k = k * (k.shape[2] // heads) ** -0.5
-    scores = _fold(k, query.weight, heads) @ (image.cells + image.positions).mT
+    scores = matmul(_fold(k, query.weight, heads), (image.cells + image.positions).mT)
     scores += _fold(k, query.bias[:, None], heads) + prompts[..., 3].repeat(1, heads)[..., None]
-    weights = scores.unflatten(1, (heads, -1)).softmax(2).flatten(1, 2)
+    # Spelled out: torch's softmax along an inner axis rounds differently where its threads' shares end.
+    by_head = scores.contiguous().unflatten(1, (heads, -1))
+    powers = (by_head - by_head.amax(2, keepdim=True)).exp_()
+    weights = powers.div_(sum(powers.split(1, 2))).flatten(1, 2)
     # Each head's weights sum to 1, so each can carry a share of the bias.
-    cells = torch.baddbmm(image.cells, weights.mT, _fold(v, out.weight.T, heads) + out.bias / heads)
+    cells = matmul(weights.mT, _fold(v, out.weight.T, heads) + out.bias / heads).add_(image.cells)
     return F.layer_norm(cells, cells.shape[2:], *norm)
 
 
-def _spread(x: Tensor, layer: Affine) -> Tensor:
+def _spread(x: Tensor, layer: Affine, matmul: Matmul) -> Tensor:
     """A transposed convolution of x [..., K] whose four outputs stay together: [..., 4, N]."""
     matrix = layer.weight.permute(2, 3, 1, 0).flatten(0, 2)
-    return F.linear(x, matrix, layer.bias.repeat(4)).unflatten(-1, (4, -1))
+    return matmul(x, matrix.T).contiguous().add_(layer.bias.repeat(4)).unflatten(-1, (4, -1))
 
 
 def upscale(
-    cells: Tensor, grid: tuple[int, int], layers: Upscaling, filters: Tensor, scores: Tensor, floor: float
+    cells: Tensor,
+    grid: tuple[int, int],
+    layers: Upscaling,
+    filters: Tensor,
+    scores: Tensor,
+    floor: float,
+    matmul: Matmul = torch.matmul,
 ) -> Tensor:
     """Logits [B, M, 4 h, 4 w] from cells [B, h w, C] and each mask's filter [B, M, C / 8].
 
@@ -96,8 +121,8 @@ def upscale(
     (height, width), count = grid, filters.shape[1]
     logits = cells.new_empty((len(cells), count, height, 2, 2, width, 2, 2))
     for index in (~(scores <= floor).all(1)).nonzero()[:, 0].tolist():
-        x = _spread(cells[index], layers.first)
-        x = F.gelu(_spread(F.gelu(F.layer_norm(x, x.shape[2:], *layers.norm)), layers.second))
-        pixels = (filters[index] @ x.flatten(0, 2).T).view(count, height, width, 2, 2, 2, 2)
+        x = _spread(cells[index], layers.first, matmul)
+        x = F.gelu(_spread(F.gelu(F.layer_norm(x, x.shape[2:], *layers.norm)), layers.second, matmul))
+        pixels = matmul(filters[index], x.flatten(0, 2).T).reshape(count, height, width, 2, 2, 2, 2)
         logits[index] = pixels.permute(0, 1, 3, 5, 2, 4, 6)
     return logits.view(len(cells), count, 4 * height, 4 * width)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 import os
 import platform
 import sys
@@ -56,7 +57,7 @@ def require(matches: bool) -> None:
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """`torch.empty`. NumPy asks for huge pages, which saves a large output most of its page faults."""
-    size = int(np.prod(shape)) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     if size < 4 << 20:
         return torch.empty(shape, dtype=dtype, device="cpu")
     memory = np.empty(size + 64, np.uint8)

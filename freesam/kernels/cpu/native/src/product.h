@@ -27,6 +27,7 @@ constexpr int PITCH = RUN + 16;  // between a's packed rows; not a power of two,
 constexpr int BLOCK_ROWS = 48;   // that a thread takes at a time
 constexpr int FEW_ROWS = 8;      // up to which packing b would cost more than it saves
 
+constexpr int STREAMS = 4;
 constexpr Words UNSIGNED = int32_t(0x80808080) - Words{};
 
 struct Product {
@@ -139,25 +140,28 @@ inline void multiply_block(const Product& p, const int8_t* a, int64_t rows, cons
   }
 }
 
-// A row of a, already widened, times four rows of b as they lie in memory, from `first` on.
+// A row of a, already widened, times STREAMS rows of b as they lie in memory: `first`, and others far from
+// it. Memory is at its fastest for several long runs at once.
 inline void multiply_unpacked(const Product& p, const int32_t* a, const int8_t* b, int64_t first,
                               int32_t* out) {
-  const int8_t* rows[4];
-  Words sums[4] = {};
-  FREESAM_UNROLL for (int j = 0; j < 4; j++) rows[j] = b + smaller(first + j, p.n - 1) * p.k;
-  auto step = [&](int64_t at, int64_t count) {
-    FREESAM_UNROLL for (int j = 0; j < 4; j++) sums[j] =
-        dot_int16(sums[j], load<Words>(a + (at >> 1)), widen(rows[j] + at, count));
-  };
-  int64_t at = 0;
-  for (; at + 64 <= p.k; at += 64) {
-    // The hardware's prefetcher stops at the end of each page.
-    FREESAM_UNROLL for (int j = 0; j < 4; j++) __builtin_prefetch((void*)(uintptr_t(rows[j]) + at + 1024));
-    FREESAM_UNROLL for (int i = 0; i < 64; i += 2 * LANES) step(at + i, 2 * LANES);
+  const int64_t apart = round_up(p.n, STREAMS) / STREAMS;
+  const int8_t* rows[STREAMS];
+  Words sums[STREAMS];
+  FREESAM_UNROLL for (int j = 0; j < STREAMS; j++) {
+    rows[j] = b + smaller(first + j * apart, p.n - 1) * p.k;
+    sums[j] = Words{};
   }
-  for (; at + 2 * LANES <= p.k; at += 2 * LANES) step(at, 2 * LANES);
-  if (at < p.k) step(at, p.k - at);
-  FREESAM_UNROLL for (int j = 0; j < 4; j++) out[j] = int32_t(sum(Bits(sums[j])));
+  int64_t at = 0;
+  for (; at + 64 <= p.k; at += 64) FREESAM_UNROLL for (int j = 0; j < STREAMS; j++) {
+      FREESAM_UNROLL for (int i = 0; i < 64; i += 2 * LANES) {
+        sums[j] = dot_int16(sums[j], load<Words>(a + ((at + i) >> 1)), widen(rows[j] + at + i, 2 * LANES));
+      }
+    }
+  FREESAM_UNROLL for (int j = 0; j < STREAMS; j++) {
+    for (int64_t i = at; i < p.k; i += 2 * LANES)
+      sums[j] = dot_int16(sums[j], load<Words>(a + (i >> 1)), widen(rows[j] + i, p.k - i));
+    out[first + j * apart] = int32_t(sum(Bits(sums[j])));
+  }
 }
 
 // Calls finish(row, its sums) for each row, on some thread. It may overwrite `columns()` words there.
@@ -172,9 +176,9 @@ void multiply(const Product& p, const int8_t* a, const int8_t* b, int32_t* works
         for (int64_t at = 0; at < p.k; at += 2 * LANES)
           store(own + row * pitch + at / 2, widen(a + row * p.k + at, p.k - at));
 #pragma omp for schedule(static)
-      for (int64_t column = 0; column < p.n; column += 4)
+      for (int64_t first = 0; first < round_up(p.n, STREAMS) / STREAMS; first++)
         for (int64_t row = 0; row < p.m; row++)
-          multiply_unpacked(p, own + row * pitch, b, column, workspace + row * p.columns() + column);
+          multiply_unpacked(p, own + row * pitch, b, first, workspace + row * p.columns());
 #pragma omp for nowait
       for (int64_t row = 0; row < p.m; row++) finish(row, workspace + row * p.columns());
     } else {
