@@ -11,8 +11,8 @@ from torch import Tensor
 from freesam import stock
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.io.images import ImageLike, as_array
-from freesam.kernels.transfer import to_numpy
-from freesam.models.decoder import Prompts, decode
+from freesam.kernels.transfer import Download, to_numpy
+from freesam.models.decoder import Prompts, decode, decode_for
 from freesam.models.full_size import frame_of, full_size
 from freesam.models.preprocess import prepare_image
 from freesam.models.replaced import replaced_method, replaced_resize
@@ -76,8 +76,16 @@ class SamPredictor(stock.SamPredictor):
         prompts, many = self._read_prompts(point_coords, point_labels, box, mask_input)
         if replaced_method(self, "predict_torch"):  # it may count on tensors that are on the device
             prompts = Prompts(*(None if part is None else part.to(self.device) for part in prompts))
-        results = self.predict_torch(*prompts, multimask_output, return_logits=return_logits)
-        masks, scores, logits = to_numpy(*results)
+            results = self.predict_torch(*prompts, multimask_output, return_logits=return_logits)
+            masks, scores, logits = to_numpy(*results)
+        else:
+
+            def download(logits: Tensor, scores: Tensor) -> Download:
+                return Download(self._full_size(logits, return_logits), scores, logits, sleeps=False)
+
+            masks, scores, logits = decode_for(
+                download, self.model, self.features, prompts, multimask_output
+            ).wait()
         return (masks, scores, logits) if many else (masks[0], scores[0], logits[0])
 
     def predict_torch(
@@ -95,14 +103,13 @@ class SamPredictor(stock.SamPredictor):
         of the resized image, as from `transform`.
         """
         self._require_image()
-        prompts, model = Prompts(point_coords, point_labels, boxes, mask_input), self.model
-        logits, scores = decode(model, self.features, prompts, multimask_output)
-        frame = frame_of(model, self.input_size, self.original_size)
-        return (
-            full_size(model, logits, frame, None if return_logits else model.mask_threshold),
-            scores,
-            logits,
-        )
+        prompts = Prompts(point_coords, point_labels, boxes, mask_input)
+        logits, scores = decode(self.model, self.features, prompts, multimask_output)
+        return self._full_size(logits, return_logits), scores, logits
+
+    def _full_size(self, logits: Tensor, return_logits: bool) -> Tensor:
+        frame = frame_of(self.model, self.input_size, self.original_size)
+        return full_size(self.model, logits, frame, None if return_logits else self.model.mask_threshold)
 
     def _require_image(self) -> None:
         if not self.is_image_set:

@@ -1,5 +1,6 @@
 """Folders of images through the command line: resuming, refusing, and being killed."""
 
+import errno
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -260,3 +262,47 @@ def test_overlapping_keeps_the_order_and_its_bound(count, window):
     ):
         assert result == -index and len(taken) <= index + window + 1
     assert len(taken) == count
+
+
+def test_overwriting_waits_for_a_result():
+    run("segment in -o out --point 5,5")
+    before = tree("out")
+    for mistake in ("inn", "in --precision in8"):
+        assert run(f"segment {mistake} -o out --point 5,6 --overwrite").exit_code and tree("out") == before
+    run("segment out/b/overlay.jpg -o out --point 5,6 --overwrite")
+    assert list(tree("out/b")) == ["overlay.jpg"]
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("png", "is a result of"), ("coco", "inputs was")])
+def test_another_folder_of_the_same_name_replaces_nothing(kind, cause):
+    shutil.copytree("in", "other/in", copy_function=shutil.copy)
+    run(f"segment in -o out --point 5,5 --format {kind}")
+    before, result = tree("out"), run(f"segment other/in -o out --point 5,5 --format {kind}")
+    assert result.exit_code and cause in result.stderr and tree("out") == before
+
+
+def test_results_that_a_run_leaves_behind_are_pointed_out():
+    assert not run("segment in -o out --prompts boxes.csv").stderr
+    rows = Path("boxes.csv").read_text().splitlines()
+    Path("boxes.csv").write_text("\n".join(row for row in rows if "b.jpg" not in row))
+    assert "earlier results for 1 image " in run("segment in -o out --prompts boxes.csv").stderr
+
+
+def test_an_image_that_changes_meanwhile_is_done_again(monkeypatch):
+    commit = Ledger.commit
+    with monkeypatch.context() as patch:
+        patch.setattr(Ledger, "commit", lambda *arguments: os.utime("in/b.jpg", (1, 1)) or commit(*arguments))
+        run("embed in/b.jpg -o out")
+    assert redone(run("embed in/b.jpg -o out")) == ["in/b.jpg"]
+
+
+def test_a_file_in_a_folders_place_fails_one_image_and_a_full_disk_names_the_file(monkeypatch):
+    Path("out").mkdir()
+    Path("out/a").touch()
+    result = run("segment in -o out --point 5,5")
+    assert (result.exit_code, len(redone(result))) == (1, 3) and "out/a is a file" in result.stderr
+    monkeypatch.setattr(
+        os, "replace", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    )
+    [line] = run("embed in -o full").stderr.splitlines()
+    assert line.endswith("full/.freesam/job.json: No space left on device")

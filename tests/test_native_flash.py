@@ -27,7 +27,8 @@ def on_build(build):  # noqa: F811
 def assert_near(actual, expected, rounded):
     if not rounded:
         return assert_close(actual, expected)
-    assert (actual - expected).norm() <= 1e-3 * expected.norm()  # a quarter of what bf16 is allowed
+    # A quarter of what bf16 is allowed. Where the values cancel, their own rounding is what is left.
+    assert (actual - expected).norm() <= max(1e-3 * expected.norm(), 2e-4 * expected.numel() ** 0.5)
 
 
 @given(MODES, st.integers(1, 150), SIDES, st.sampled_from([1, 14, 33, 80, 136]), st.booleans(), st.booleans())

@@ -89,7 +89,7 @@ def run_job(
                 and not any(map(os.path.isdir, images))
             )
             ledger = stack.enter_context(
-                contextlib.closing(Ledger(output, record, casual=casual, overwrite=overwrite))
+                contextlib.closing(Ledger(output, record, casual=casual, overwrite=overwrite, inputs=images))
             )
         with reporting(FAILED):
             catalogue = stack.enter_context(Catalogue(images, output, prompts, pages))
@@ -110,10 +110,15 @@ def run_job(
                     bar.advance(task)
 
                 try:
-                    written = runner.run(catalogue, settings, machine, ledger, report)
+                    written, others = runner.run(catalogue, settings, machine, ledger, report)
                 except SettingError as error:
                     print_line("error", error)
                     raise typer.Exit(USAGE) from error
+            if others and (isinstance(prompts, Path) or tally.errors) and not casual:
+                count = f"{others} image{'s' * (others != 1)} that this run left out or could not use"
+                print_line(
+                    "warning", f"{output} still holds earlier results for {count}; --overwrite drops them"
+                )
             for path in written:
                 print_result(f"wrote {path}")
             if len(catalogue) > 1 and (shown or len(catalogue) >= _MANY):

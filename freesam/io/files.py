@@ -65,9 +65,11 @@ def resumable_write(path: Path) -> Iterator[BinaryIO]:
         with file:
             yield file
         partial.replace(path)
-    except BaseException:
+    except BaseException as error:
         with suppress(OSError):
             partial.unlink()
+        if isinstance(error, OSError):
+            error.filename = str(path)
         raise
 
 

@@ -12,6 +12,9 @@ def clear_the_way(output: Path, new: list[str], ours: list[str], image: Path | N
     """Refuse the `new` names unless they are free, or hold results that are known by their content: a folder
     of masks, or an embedding. Gives the names of those, which may be deleted."""
     found: list[str] = []
+    for folder in {parent for name in new for parent in Path(name).parents}:
+        if os.path.lexists(output / folder) and not (output / folder).is_dir():
+            raise FreesamError(f"{output / folder} is a file, where a folder is needed")
     for name in new:
         if not ours and Path(name).name == METADATA:
             found += [

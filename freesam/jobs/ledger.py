@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,19 +23,23 @@ from freesam.jobs.work import Item, Outcome
 
 FOLDER = ".freesam"
 FORMAT_VERSION = 1
+_PATIENCE = 5  # seconds
 
 Record = dict[str, Any]
 
 
 class Ledger:
-    def __init__(self, output: Path, settings: Record, *, casual: bool, overwrite: bool) -> None:
+    def __init__(
+        self, output: Path, settings: Record, *, casual: bool, overwrite: bool, inputs: Sequence[Path] = ()
+    ) -> None:
         """`casual` runs may follow each other into one folder with any settings, each replacing its images'
-        results. The folder is not made before there is something to write."""
-        self.output, self._home = output, output / FOLDER
+        results. Nothing is made or deleted before there is a result to write, and `inputs` never are."""
+        self.output, self._home, self._inputs = output, output / FOLDER, inputs
         self._settings, self._casual, self._overwrite = json.loads(json.dumps(settings)), casual, overwrite
-        self._lock = FileLock(self._home / "lock", timeout=0, thread_local=False)
+        self._lock = FileLock(self._home / "lock", timeout=_PATIENCE if casual else 0, thread_local=False)
         self._opening, self._is_open = threading.Lock(), False
-        self._resumes = self._home.is_dir()
+        self._stamps: dict[str, str | None] = {}  # of the items under way, from before they were read
+        self._resumes = self._home.is_dir() and not overwrite
         if self._resumes:
             self.open()
 
@@ -50,10 +54,10 @@ class Ledger:
                 raise FreesamError(f"another job is writing to {self.output}") from None
             try:
                 self._claim()
-            except BaseException:
-                self._lock.release()
-                raise
-            self._is_open = True
+                self._is_open = True
+            finally:
+                if self._casual or not self._is_open:  # casual runs may also run side by side
+                    self._lock.release()
 
     def close(self) -> None:
         self._lock.release()
@@ -88,8 +92,13 @@ class Ledger:
 
     def _forget(self) -> None:
         """Delete what earlier runs wrote, and nothing else."""
+        inputs = set(map(os.path.realpath, self._inputs))
         for entry in self._home.glob("done/*/*.json"):
-            for folder in {path.parent for path in self._delete((_read(entry) or {}).get("files", ()))}:
+            names = (_read(entry) or {}).get("files", ())
+            deleted = self._delete(
+                name for name in names if os.path.realpath(self.output / name) not in inputs
+            )
+            for folder in {path.parent for path in deleted}:
                 with contextlib.suppress(OSError):  # it holds something else
                     os.removedirs(folder)
             entry.unlink()
@@ -122,10 +131,12 @@ class Ledger:
 
     def recall(self, item: Item) -> Outcome | None:
         """The item's outcome, without its files, if an earlier run finished it and they are all there."""
-        record = _read(self._entry(item.name)) if self._resumes else None
-        if record is None or record.get("stamp") is None or record["stamp"] != self._stamp(item):
-            return None
-        if any(_size(self.output / name) != size for name, size in record["files"].items()):
+        record, stamp = _read(self._entry(item.name)) if self._resumes else None, self._stamp(item)
+        is_same = record is not None and stamp is not None and record.get("stamp") == stamp
+        if not (
+            record and is_same and all(_size(self.output / name) == n for name, n in record["files"].items())
+        ):
+            self._stamps[item.name] = stamp
             return None
         return Outcome(
             item, record["summary"], {}, record["part"], tuple(record["errors"]), tuple(record["warnings"])
@@ -133,10 +144,11 @@ class Ledger:
 
     def commit(self, outcome: Outcome) -> Outcome:
         """Write an outcome's files, from any thread. Gives it back, or a failure if a file is in the way."""
+        stamp = self._stamps.pop(outcome.item.name)
         if outcome.summary is None:
             return outcome
         try:
-            self._store(outcome)
+            self._store(outcome, stamp)
         except FreesamError as error:
             if not self._is_open:
                 raise
@@ -154,20 +166,39 @@ class Ledger:
             file.writelines(piece.encode() for piece in pieces)
         return self.output / name
 
-    def _store(self, outcome: Outcome) -> None:
-        name, stamp = outcome.item.name, self._stamp(outcome.item)
+    def earlier_names(self) -> Iterator[str]:
+        """Of the items that have files here, if earlier runs may have left any."""
+        for entry in self._home.glob("done/*/*.json") if self._resumes else ():
+            if (record := _read(entry)) and record.get("files") and "source" in record:
+                yield record["name"]
+
+    def _store(self, outcome: Outcome, stamp: str | None) -> None:
+        name = outcome.item.name
         self._reserve(name, list(outcome.files), outcome.item.path)
         for file_name, content in outcome.files.items():
             with resumable_write(self.output / file_name) as file:
                 file.write(content)
         sizes = {file_name: len(content) for file_name, content in outcome.files.items()}
         told = {key: getattr(outcome, key) for key in ("summary", "part", "errors", "warnings")}
-        self._note(name, {"stamp": stamp, "files": sizes, **told})
+        self._note(
+            name, {"source": os.path.abspath(outcome.item.path), "stamp": stamp, "files": sizes, **told}
+        )
 
     def _reserve(self, name: str, files: list[str], image: Path | None = None) -> None:
         """Record that `files` are about to be this job's, and delete those that `name` had before."""
         self.open()
-        ours = list((_read(self._entry(name)) or {}).get("files", ()))
+        record = _read(self._entry(name)) or {}
+        ours, source = list(record.get("files", ())), record.get("source", "")
+        if (
+            ours
+            and image
+            and not self._casual
+            and os.path.exists(source)
+            and not os.path.samefile(source, image)
+        ):
+            raise FreesamError(
+                f"{self.output / ours[-1]} is a result of {source}; choose another output folder"
+            )
         ours += clear_the_way(self.output, [file for file in files if file not in ours], ours, image)
         if ours or files:
             self._note(name, {"files": dict.fromkeys([*ours, *files])})

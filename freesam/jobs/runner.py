@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from freesam.checkpoints.sources import identify
+from freesam.errors import FreesamError
 from freesam.io.records import Prompt
 from freesam.jobs.catalogue import Catalogue
 from freesam.jobs.engine import Engine
@@ -32,8 +33,9 @@ def describe(
     else:
         record["prompts"] = prompts and [prompt.box or prompt.points for prompt in prompts]
     if settings.format == "coco":  # its one file would lose the images that a later run does not name
-        names = sorted(os.path.basename(os.path.abspath(path)) for path in images)
+        names = sorted(map(os.path.abspath, images))
         record["inputs"] = names if len(names) < 5 else hashlib.sha256(repr(names).encode()).hexdigest()
+    record["generator"].pop("points_per_batch", None)  # it changes only the memory
     return record | record.pop("generator")
 
 
@@ -43,12 +45,13 @@ def run(
     machine: Machine,
     ledger: Ledger,
     report: Callable[[Outcome, bool], None],
-) -> list[Path]:
-    """Tell `report` of each item, and whether it was done before. Gives the files of the whole job."""
+) -> tuple[list[Path], int]:
+    """Tell `report` of each item, and whether it was done before. Gives the files of the whole job, and how
+    many images have results from earlier runs that this one has not confirmed."""
 
     ledger.require_free(name for name, _ in whole_job_files(settings, catalogue.header, lambda: iter(())))
 
-    with contextlib.closing(_Parts()) as parts:
+    with _temporary_parts() as parts:
 
         def tell(outcome: Outcome, earlier: bool) -> None:
             parts.add(outcome)
@@ -65,10 +68,11 @@ def run(
         with contextlib.closing(_outcomes(remaining(), settings, machine, ledger)) as outcomes:
             for outcome in outcomes:
                 tell(outcome, False)
+        others = sum(not parts.has(name) for name in ledger.earlier_names())
         if next(parts.of(catalogue), None) is None:
-            return []
+            return [], others
         files = whole_job_files(settings, catalogue.header, lambda: parts.of(catalogue))
-        return [ledger.store_whole(name, pieces) for name, pieces in files]
+        return [ledger.store_whole(name, pieces) for name, pieces in files], others
 
 
 def _outcomes(
@@ -83,6 +87,17 @@ def _outcomes(
         yield from map(ledger.commit, outcomes)
 
 
+@contextlib.contextmanager
+def _temporary_parts() -> Iterator["_Parts"]:
+    try:
+        with contextlib.closing(_Parts()) as parts:
+            yield parts
+    except sqlite3.Error as error:
+        raise FreesamError(
+            f"cannot keep the job's index in the temporary folder (TMPDIR): {error}"
+        ) from error
+
+
 class _Parts:
     """The finished items' parts, in a temporary file: they come in any order, and may not fill the memory."""
 
@@ -95,6 +110,9 @@ class _Parts:
             self._database.execute(
                 "INSERT INTO parts VALUES (?, ?)", (encode(outcome.item.name), outcome.part)
             )
+
+    def has(self, name: str) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM parts WHERE name = ?", [encode(name)]).fetchall())
 
     def of(self, items: Iterable[Item]) -> Iterator[tuple[Item, str]]:
         for item in items:

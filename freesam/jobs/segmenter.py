@@ -73,11 +73,16 @@ class Segmenter:
 
         for one in batch:
             attempt(prepare, one)
-        if inputs:
-            embeddings = self.sam.image_encoder(torch.cat([x for x, _ in inputs.values()]))
-            for one, features in zip(inputs, embeddings.split(1), strict=True):
-                attempt(partial(decode, features), one)
+        try:
+            embeddings = self._encode([x for x, _ in inputs.values()])
+        except torch.OutOfMemoryError as error:
+            raise FreesamError(f"the image encoder does not fit the device: {first_line(error)}") from error
+        for one, features in zip(inputs, embeddings, strict=True):
+            attempt(partial(decode, features), one)
         return [pending[one] for one in batch]
+
+    def _encode(self, images: list[Tensor]) -> list[Tensor]:
+        return list(self.sam.image_encoder(torch.cat(images)).split(1)) if images else []
 
     def _is_tiled(self, one: Loaded) -> bool:
         return self.settings.tile is not None and max(one.pixels.shape[:2]) > self.settings.tile

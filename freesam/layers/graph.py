@@ -53,11 +53,12 @@ class Capture:
     def turn(self) -> Iterator[None]:
         """Inside: write the inputs, replay, and copy the outputs out."""
         with self._lock, torch.cuda.device(self._device):
-            self._idle.wait()
+            stream = torch.cuda.current_stream(self._device)
+            self._idle.wait(stream)
             try:
                 yield
             finally:
-                self._idle.record()
+                self._idle.record(stream)
 
     def replay(self) -> None:
         self._graph.replay()

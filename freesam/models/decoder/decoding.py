@@ -10,13 +10,12 @@ from torch import Tensor
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
 from freesam.models.decoder.prompts import Prompts
-from freesam.models.decoder.runner import MOST_TOKENS, last_runner, length_of, runner_of
+from freesam.models.decoder.runner import MOST_TOKENS, T, Use, copies, last_runner, length_of, runner_of
 from freesam.stock import Sam
 
 _STOCK_BATCH = 64
 
 
-@torch.no_grad()
 def decode(
     sam: Sam, features: Tensor, prompts: Prompts, multimask_output: bool, floor: float = -math.inf
 ) -> tuple[Tensor, Tensor]:
@@ -24,6 +23,25 @@ def decode(
 
     The logits of a prompt whose scores are all at most `floor` are undefined.
     """
+    return _decode(sam, features, prompts, multimask_output, floor, copies, lambda *own: own)
+
+
+def decode_for(use: Use[T], sam: Sam, features: Tensor, prompts: Prompts, multimask_output: bool) -> T:
+    """`use(*decode(...))`, sooner. It is called a second time if the model turns out to have changed."""
+    return _decode(sam, features, prompts, multimask_output, -math.inf, use, use)
+
+
+@torch.no_grad()
+def _decode(
+    sam: Sam,
+    features: Tensor,
+    prompts: Prompts,
+    multimask_output: bool,
+    floor: float,
+    lent: Use[T],
+    own: Use[T],
+) -> T:
+    """`lent` gets a graph's outputs, and `own` any others."""
     encoder, device = sam.prompt_encoder, sam.device
     shape = (encoder.embed_dim, *encoder.image_embedding_size)
     if isinstance(features, Tensor) and features.shape == shape:
@@ -36,11 +54,11 @@ def decode(
     outputs = sam.mask_decoder.num_mask_tokens
     if prompts.size() == 0:
         scores = torch.empty((0, len(range(outputs)[masks])), device=device)
-        return scores.new_empty((*scores.shape, *encoder.mask_input_size)), scores
+        return own(scores.new_empty((*scores.shape, *encoder.mask_input_size)), scores)
     # Launch first and ask afterwards: looking the modules over then costs no GPU time.
     last = last_runner(sam)
     with _without_autocast(device):
-        replayed = None if last is None else last.replay(sam, features, prompts, masks)
+        replayed = None if last is None else last.replay(sam, features, prompts, masks, lent)
     runner = runner_of(sam)
     if replayed is not None and runner is last:
         return replayed
@@ -51,9 +69,9 @@ def decode(
         obstacle = f"a prompt has more than {MOST_TOKENS - outputs - 2} points"
     if obstacle is not None:
         warnings.warn(f"running segment-anything's slower decoder: {obstacle}", FallbackWarning, stacklevel=2)
-        return _decode_by_stock(sam, features, prompts, multimask_output)
+        return own(*_decode_by_stock(sam, features, prompts, multimask_output))
     with _without_autocast(device):
-        return runner.decode(sam, features, prompts, masks, floor)
+        return own(*runner.decode(sam, features, prompts, masks, floor))
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -3,8 +3,8 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from freesam.kernels import dispatch
 from freesam.kernels.ahead import compile_kernels
 from freesam.kernels.decoder_operands import Image
 from freesam.layers.base import Layer
-from freesam.layers.graph import CAPTURING, Capture, tensors_of
+from freesam.layers.graph import CAPTURING, Capture
 from freesam.models.decoder import network, suitability
 from freesam.models.decoder.prompts import Prompts, cell_centres, pack
 
@@ -21,6 +21,16 @@ MOST_TOKENS = 64  # in a prompt on a GPU, the decoder's own five included
 _GRAPH_TOKENS = 128  # in a batch. Past that, the kernels take longer than their launches.
 _GRAPHS = 8
 _PART_TOKENS = 1024  # 128 clicks, which need 1.3 GB
+
+T = TypeVar("T")
+Use = Callable[[Tensor, Tensor], T]
+"""Takes logits and scores that last only for the work that it queues on the current stream."""
+
+
+def copies(logits: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    return logits.clone(memory_format=torch.contiguous_format), scores.clone(
+        memory_format=torch.contiguous_format
+    )
 
 
 def _power_of_two(number: int) -> int:
@@ -30,10 +40,8 @@ def _power_of_two(number: int) -> int:
 class Runner:
     """What is kept for one model's decoder while its modules and their tensors stay where they are."""
 
-    def __init__(self, sam: Any, fingerprint: list[object]) -> None:
-        self.fingerprint, self.obstacle = fingerprint, suitability.obstacle(sam)
-        # These keep the addresses valid and taken, so that even a stale graph is safe to replay.
-        self._alive = [tensor.detach() for tensor in tensors_of(suitability.parts_of(sam))]
+    def __init__(self, sam: Any) -> None:
+        self.watch, self.obstacle = suitability.Watch(sam), suitability.obstacle(sam)
         self._positions: Tensor | None = None
         self._graphs: dict[Hashable, Capture] = {}
         self._compiled: set[int] = set()
@@ -51,38 +59,48 @@ class Runner:
         return self._positions
 
     def replay(
-        self, sam: Any, features: Tensor, prompts: Prompts, masks: slice, *, capture: bool = False
-    ) -> tuple[Tensor, Tensor] | None:
-        """`decode` by a CUDA graph, or None if there is none for this batch."""
-        batch, length = prompts.size(), _padded_length(sam, prompts)
+        self,
+        sam: Any,
+        features: Tensor,
+        prompts: Prompts,
+        masks: slice,
+        use: Use[T],
+        *,
+        capture: bool = False,
+    ) -> T | None:
+        """`use` of the results of a CUDA graph, or None if there is none for this batch."""
+        batch, length, masked = prompts.size(), _padded_length(sam, prompts), prompts.masks is not None
         rounded = _power_of_two(batch)
-        key = rounded, length, _own_masks(prompts) is not None, features.device, features.shape
+        key = rounded, length, masked, _own_masks(prompts) is not None, features.device, features.shape
         graph = self._graphs.get(key)
         if (graph is None and not capture) or rounded * length > _GRAPH_TOKENS:
             return None
         if torch.cuda.is_current_stream_capturing():
             return None
-        packed, cells = pack(prompts, sam, length), _cells(sam, features, prompts.masks)
-        graph = graph or self._capture(sam, key, packed, cells)
+        packed = pack(prompts, sam, length)
+        image = _cells(sam, features, prompts.masks) if masked else features
+        graph = graph or self._capture(sam, key, packed, image)
         with graph.turn():
-            # Spare rows keep an earlier prompt, and their results are dropped.
-            graph.inputs[0][:batch].copy_(packed, non_blocking=True)
-            graph.inputs[1][: len(cells)].copy_(cells)
+            for room, given in zip(graph.inputs, (packed, image), strict=True):
+                # Spare rows keep an earlier prompt, and their results are dropped.
+                (room if len(room) == len(given) else room[: len(given)]).copy_(given, non_blocking=True)
             graph.replay()
-            logits, scores = (
-                result[:batch, masks].clone(memory_format=torch.contiguous_format) for result in graph.outputs
-            )
-        return logits, scores
+            logits, scores = graph.outputs
+            return use(logits[:batch, masks], scores[:batch, masks])
 
-    def _capture(self, sam: Any, key: Hashable, packed: Tensor, cells: Tensor) -> Capture:
-        def function(prompts: Tensor, cells: Tensor) -> tuple[Tensor, ...]:
+    def _capture(self, sam: Any, key: Hashable, packed: Tensor, image: Tensor) -> Capture:
+        """image: cells, or an embedding that has no mask prompt."""
+
+        def function(prompts: Tensor, image: Tensor) -> tuple[Tensor, ...]:
+            cells = image if image.ndim == 3 else _cells(sam, image, None)
             return network.run(sam, prompts, Image(cells, positions), masks=slice(None), floor=-math.inf)
 
         positions = self.positions(sam)
         with CAPTURING:
             if key not in self._graphs:
                 examples = [
-                    x[:1].to(cells.device).expand(_power_of_two(len(x)), -1, -1) for x in (packed, cells)
+                    x[:1].to(image.device, torch.float32).expand(_power_of_two(len(x)), *x.shape[1:])
+                    for x in (packed, image)
                 ]
                 graphs = list(self._graphs.items())
                 self._graphs = dict(graphs[1 - _GRAPHS :]) | {key: Capture(function, *examples)}
@@ -97,7 +115,7 @@ class Runner:
         device, batch, positions = features.device, prompts.size(), self.positions(sam)
         triton = dispatch.uses_triton(device)
         on_gpu = triton and device.type == "cuda"
-        if on_gpu and (replayed := self.replay(sam, features, prompts, masks, capture=True)):
+        if on_gpu and (replayed := self.replay(sam, features, prompts, masks, copies, capture=True)):
             return replayed
         length = _padded_length(sam, prompts) if triton else length_of(sam, prompts)
         # One prompt at a time stays in a CPU's cache, and its products' sums keep their order.
@@ -160,7 +178,7 @@ def last_runner(sam: Any) -> Runner | None:
 
 def runner_of(sam: Any) -> Runner:
     """The model's runner, which all its predictors and threads share."""
-    runner, fingerprint = last_runner(sam), suitability.fingerprint(sam)
-    if runner is None or runner.fingerprint != fingerprint:
-        runner = _cache_of(sam)["decoder"] = Runner(sam, fingerprint)
+    runner = last_runner(sam)
+    if runner is None or not runner.watch.is_current(sam):
+        runner = _cache_of(sam)["decoder"] = Runner(sam)
     return runner

@@ -1,5 +1,7 @@
 """Whether a model's prompt encoder and mask decoder are the ones that our kernels compute."""
 
+from itertools import chain
+from operator import itemgetter, methodcaller
 from types import FunctionType
 from typing import Any
 
@@ -19,6 +21,8 @@ _PARTS = {("torch", name) for name in (*_TORCH_PARTS, "GELU", "ReLU")}
 _PARTS |= {("segment_anything", name) for name in _SAM_PARTS}
 _UPSCALING = ["ConvTranspose2d", "LayerNorm2d", "GELU", "ConvTranspose2d", "GELU"]
 _HEADS = 8
+_HOLDERS = itemgetter("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_VALUES = methodcaller("values")
 
 
 def parts_of(sam: Any) -> list[nn.Module]:
@@ -29,20 +33,43 @@ def _methods(kind: type) -> list[object]:
     return [value for value in vars(kind).values() if type(value) is FunctionType]
 
 
-def fingerprint(sam: Any) -> list[object]:
-    """Equal for as long as `obstacle` need not be asked again and a CUDA graph's addresses hold."""
-    parts: list[Any] = [sam.prompt_encoder, sam.mask_decoder]
-    marks: list[object] = [parts, tuple(sam.prompt_encoder.image_embedding_size)]
-    for part in parts:  # one pass, past nn.Module's attribute lookup: this runs for every click
-        own = {} if part is None else part.__dict__
-        if own:
-            parts += own["_modules"].values()
-            marks.append(len(own) + len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"]))
-            for tensor in own["_parameters"].values():
-                marks.append(tensor if tensor is None else tensor.data_ptr())
-            if own["_buffers"]:
-                marks += [stamp(tensor) for tensor in own["_buffers"].values() if tensor is not None]
-    return marks + [_methods(kind) for kind in dict.fromkeys(map(type, parts))]
+class Watch:
+    """Tells whether `obstacle` must be asked again, or a CUDA graph's addresses have changed.
+
+    That is asked at every click, so the modules' own dictionaries are looked over with no loop in Python.
+    """
+
+    def __init__(self, sam: Any) -> None:
+        parts = parts_of(sam)
+        self._owns = [part.__dict__ for part in parts]
+        self._classes = [vars(kind) for kind in dict.fromkeys(map(type, parts))]
+        self._tensors, self._buffers = list(tensors_of(parts)), list(sam.prompt_encoder.buffers())
+        # These keep ids and addresses valid and taken, so that even a stale graph is safe to replay.
+        self._alive = self._members(sam), [tensor.detach() for tensor in self._tensors]
+        self._seen = self._look(sam)
+
+    def _members(self, sam: Any) -> list[object]:
+        members = chain.from_iterable(
+            map(_VALUES, filter(None, chain.from_iterable(map(_HOLDERS, self._owns))))
+        )
+        return [
+            sam.prompt_encoder,
+            sam.mask_decoder,
+            *members,
+            *chain.from_iterable(map(_VALUES, self._classes)),
+        ]
+
+    def _look(self, sam: Any) -> list[object]:
+        return [
+            list(map(id, self._members(sam))),
+            list(map(len, self._owns)),
+            list(map(torch.Tensor.data_ptr, self._tensors)),
+            list(map(stamp, self._buffers)),
+            tuple(sam.prompt_encoder.image_embedding_size),
+        ]
+
+    def is_current(self, sam: Any) -> bool:
+        return self._look(sam) == self._seen
 
 
 def obstacle(sam: Any) -> str | None:
