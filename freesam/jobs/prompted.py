@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,11 +64,10 @@ class _Crop:
         self.sam, self.features, self.frame, self.corner, self.size = sam, features, frame, corner, size
         self.kernels = dispatch.part("masks", features.device)
 
-    def _resized(self, coordinates: object, count: int) -> Tensor:
+    def _resized(self, coordinates: Any, count: int) -> Tensor:
         scale = np.divide(self.frame.input_size, self.frame.size)[::-1]
-        return torch.from_numpy(
-            ((np.reshape(coordinates, (count, -1, 2)) - self.corner) * scale).astype(np.float32)
-        )  # type: ignore[call-overload]
+        inside = np.reshape(coordinates, (count, -1, 2)) - self.corner
+        return torch.from_numpy((inside * scale).astype(np.float32))
 
     def _edges(self, logits: Tensor, capacity: int | None) -> tuple[Tensor, Tensor]:
         place = Place(self.corner[1], self.corner[0], self.size[0])

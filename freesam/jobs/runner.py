@@ -27,7 +27,7 @@ def describe(
     if isinstance(model, Path):
         with model.open("rb") as file:
             model = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
-    record = asdict(settings) | {"model": model, "page": page + 1 if isinstance(page, int) else page}
+    record: Record = asdict(settings) | {"model": model, "page": page + 1 if isinstance(page, int) else page}
     if isinstance(prompts, Path):  # by name alone, so that after a correction only its images are done again
         record["prompts"] = os.path.basename(os.path.abspath(prompts))
     else:

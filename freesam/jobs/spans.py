@@ -65,7 +65,9 @@ def shared(one: np.ndarray, other: np.ndarray) -> int:
 def meetings(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The indices of each pair of spans that have a pixel in common."""
     (starts, ends), (other_starts, other_ends) = _flat(one), _flat(other)
-    return _ranges(np.searchsorted(other_ends, starts, "right"), np.searchsorted(other_starts, ends))
+    return _ranges(
+        np.asarray(other_ends.searchsorted(starts, "right")), np.asarray(other_starts.searchsorted(ends))
+    )
 
 
 def union(masks: list[np.ndarray]) -> np.ndarray:
