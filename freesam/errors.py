@@ -19,3 +19,8 @@ def first_line(error: BaseException) -> str:
         return error.strerror
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def one_line(text: str) -> str:
+    """Text that can be printed as one line. A file's name may hold line breaks and bytes that are no text."""
+    return " ".join(text.splitlines()).encode(errors="backslashreplace").decode()

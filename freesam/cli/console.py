@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from freesam.errors import FreesamError, first_line
+from freesam.errors import FreesamError, first_line, one_line
 
 FAILED = 1
 USAGE = 2
@@ -45,13 +45,8 @@ def reporting(status: int) -> Iterator[None]:
 
 
 def print_line(kind: str, message: object) -> None:
-    print(_one_line(f"freesam: {kind}: {message}"), file=sys.stderr, flush=True)
+    print(one_line(f"freesam: {kind}: {message}"), file=sys.stderr, flush=True)
 
 
 def print_result(text: str) -> None:
-    print(_one_line(text), flush=True)
-
-
-def _one_line(text: str) -> str:
-    """A file's name may hold line breaks, and bytes that are no text."""
-    return " ".join(text.splitlines()).encode(errors="backslashreplace").decode()
+    print(one_line(text), flush=True)

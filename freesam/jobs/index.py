@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
+from freesam.errors import one_line
+
 _SCHEMA = """
 PRAGMA temp_store = FILE;
 PRAGMA journal_mode = OFF;
@@ -50,8 +52,7 @@ class Index:
 
     def note(self, message: str, *, problem: bool = True, place: str = "") -> None:
         """Notes are told in the order of `place`, and then as they came."""
-        line = " ".join(message.splitlines()).encode(errors="backslashreplace").decode()
-        self.run("INSERT INTO notes VALUES (NULL, ?, ?, ?)", problem, encode(place), line)
+        self.run("INSERT INTO notes VALUES (NULL, ?, ?, ?)", problem, encode(place), one_line(message))
 
     def close(self) -> None:
         with self._lock:
