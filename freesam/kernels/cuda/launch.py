@@ -10,6 +10,9 @@ import triton
 from freesam.kernels.ahead import start
 from freesam.kernels.cuda import tiles
 
+# From Triton 3.10 on, a multiply and an add become one instruction only if the launch says so.
+OPTIONS = {"enable_fp_fusion": True}
+
 
 class Gpu(NamedTuple):
     capability: int  # 86 for sm_86
@@ -62,4 +65,4 @@ def launch(kernel: Any, grid: tuple[int, ...], tile: tiles.Tile, *arguments: Any
         return
     device = next(argument.device for argument in arguments if isinstance(argument, torch.Tensor))
     with on_device_of(device):
-        start(kernel, grid, *arguments, **constants, num_warps=tile.warps, num_stages=tile.stages)
+        start(kernel, grid, *arguments, **OPTIONS | constants, num_warps=tile.warps, num_stages=tile.stages)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma, warpgroup_mma_wait
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from freesam.kernels.ahead import start
-from freesam.kernels.cuda.launch import on_device_of
+from freesam.kernels.cuda.launch import OPTIONS, on_device_of
 
 # A bulk copy's base and row pitch must be multiples of this many bytes.
 ALIGNMENT = 16
@@ -18,8 +18,14 @@ ALIGNMENT = 16
 # For vectors in shared memory.
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
-# A barrier among the warps of one partition, under its old name or its new one.
-synchronize = getattr(gl, "thread_barrier", None) or gl.barrier
+# What Gluon has renamed since Triton 3.6. An old name may live on as a stub that raises.
+synchronize = getattr(gl, "thread_barrier", None) or gl.barrier  # among the warps of one partition
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+reinterpret = (
+    getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+)
 
 
 @gluon.constexpr_function
@@ -151,4 +157,4 @@ def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any
 ) -> None:
     with on_device_of(device):
-        start(kernel, grid, *arguments, **{"num_warps": 4} | constants, launch_pdl=True)
+        start(kernel, grid, *arguments, **OPTIONS | {"num_warps": 4} | constants, launch_pdl=True)

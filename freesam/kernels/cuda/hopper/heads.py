@@ -2,9 +2,17 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from freesam.kernels.cuda.hopper.common import by_rows, columns_of, left_operand, rows_of, sums, swizzled
+from freesam.kernels.cuda.hopper.common import (
+    async_load,
+    by_rows,
+    columns_of,
+    left_operand,
+    rows_of,
+    sums,
+    swizzled,
+)
 
 SIZES = (64, 80)
 
@@ -33,7 +41,7 @@ def copy_rows(into: gl.tuple, source: gl.tensor, PITCH: gl.constexpr) -> None:
     for part in gl.static_range(len(into)):
         rows = rows_of(into[part].shape[0], by_rows(into[part].shape[1]))
         columns = 64 * part + columns_of(into[part].shape[1], by_rows(into[part].shape[1]))
-        async_copy.async_copy_global_to_shared(into[part], source + rows * PITCH + columns)
+        async_load(into[part], source + rows * PITCH + columns)
 
 
 @gluon.jit

@@ -24,6 +24,8 @@ from freesam.kernels.cuda.hopper.common import (
     retire,
     sums,
     synchronize,
+    tma_load,
+    tma_store,
     turns,
 )
 from freesam.kernels.cuda.hopper.epilogue import dequantized, fetch_vector, gelu_of_six_times, requantize
@@ -45,10 +47,10 @@ def _feed(a: gl.tensor, b: gl.tuple, ring: gl.tuple, M: gl.tensor, plan: gl.tupl
             mbarrier.expect(arrived, plan.stage_bytes)
             for part in gl.static_range(plan.parts):
                 corner = [column + part * plan.head, depth]
-                tma.async_copy_global_to_shared(b[part], corner, arrived, b_ring[part].index(stage))
+                tma_load(b[part], corner, arrived, b_ring[part].index(stage))
             for group in gl.static_range(plan.groups):
                 into = a_ring.index(stage * plan.groups + group)
-                tma.async_copy_global_to_shared(a, [row + plan.height * group, depth], arrived, into)
+                tma_load(a, [row + plan.height * group, depth], arrived, into)
             step += 1
 
 
@@ -152,7 +154,7 @@ def _drain(
             mbarrier.expect(fetched, plan.height * plan.columns * 2)
             for part in gl.static_range(plan.parts):
                 corner = [row, column + part * plan.head]
-                tma.async_copy_global_to_shared(residual[part], corner, fetched, staged[part])
+                tma_load(residual[part], corner, fetched, staged[part])
         held = ()
         for i in gl.static_range(len(vectors)):
             held += (fetch_vector(vectors[i], column, plan.N, plan.span),)
@@ -197,7 +199,7 @@ def _drain(
             fence_async_shared()
             synchronize()
             for part in gl.static_range(plan.parts):
-                tma.async_copy_shared_to_global(out[part], [row, column + part * plan.head], staged[part])
+                tma_store(out[part], [row, column + part * plan.head], staged[part])
         done += 1
     if residual[0] is not None:
         retire((fetching,))

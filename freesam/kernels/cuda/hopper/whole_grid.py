@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from freesam.kernels.cuda.hopper import heads
 from freesam.kernels.cuda.hopper.common import (
@@ -25,9 +25,11 @@ from freesam.kernels.cuda.hopper.common import (
     follow_previous_kernel,
     halves,
     launch,
+    reinterpret,
     retire,
     rows_of,
     sums,
+    tma_load,
     turns,
 )
 from freesam.kernels.cuda.numerics import LOG2E
@@ -52,12 +54,8 @@ def _feed(source: gl.tuple, ring: gl.tuple, C: gl.constexpr, D: gl.constexpr) ->
         value_row = gl.program_id(2) * 4096 + 128 * gl.maximum(step - 1, 0)
         for part in gl.static_range(len(keys)):
             channel = C + gl.program_id(1) * D + 64 * part
-            tma.async_copy_global_to_shared(
-                source[part], [key_row, channel], arrived, keys[part].index(stage)
-            )
-            tma.async_copy_global_to_shared(
-                source[part], [value_row, channel + C], arrived, values[part].index(stage)
-            )
+            tma_load(source[part], [key_row, channel], arrived, keys[part].index(stage))
+            tma_load(source[part], [value_row, channel + C], arrived, values[part].index(stage))
 
 
 @gluon.jit
@@ -98,7 +96,7 @@ def _position_terms(
     flat = gl.allocate_shared_memory(
         gl.float32, [4096], PLAIN, gl.reshape(gl.permute(by_row * LOG2E, (1, 0)), (4096,))
     )
-    return q, gl.convert_layout(by_column, sums(64), True), flat._reinterpret(gl.float32, [64, 64], PLAIN)
+    return q, gl.convert_layout(by_column, sums(64), True), reinterpret(flat, gl.float32, [64, 64], PLAIN)
 
 
 @gluon.jit

@@ -17,6 +17,7 @@ from freesam.kernels.cuda.flash import one_hot_places
 from freesam.kernels.cuda.hopper import heads
 from freesam.kernels.cuda.hopper.common import (
     PLAIN,
+    async_load,
     by_rows,
     columns_of,
     finished,
@@ -59,9 +60,7 @@ def _copy_keys(
         column = key - 14 * row
         channel = 64 * part + columns_of(into[part].shape[1], by_rows(into[part].shape[1]))
         on_grid = (row < extent[0]) & (column < extent[1])
-        async_copy.async_copy_global_to_shared(
-            into[part], source + (row * W + column) * PITCH + channel, on_grid
-        )
+        async_load(into[part], source + (row * W + column) * PITCH + channel, on_grid)
 
 
 @gluon.jit
@@ -84,7 +83,7 @@ def _copy_queries(
     for part in gl.static_range(len(into)):
         row, column = _place(first + rows_of(64, by_rows(into[part].shape[1])), extent)
         channel = 64 * part + columns_of(into[part].shape[1], by_rows(into[part].shape[1]))
-        async_copy.async_copy_global_to_shared(into[part], source + (row * W + column) * PITCH + channel)
+        async_load(into[part], source + (row * W + column) * PITCH + channel)
 
 
 @gluon.jit
