@@ -1,17 +1,59 @@
 """Replaying a module's kernels as one CUDA graph."""
 
 import contextlib
+import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
+from freesam.errors import FallbackWarning, first_line
+from freesam.kernels import dispatch
 from freesam.kernels.ahead import compile_kernels
 from freesam.layers.base import Layer, stamp
+from freesam.layers.capture import CudaGraph
 
 # Reentrant, so that a caller can hold it around "is there a graph yet?" and the capture itself.
 CAPTURING = threading.RLock()
+_broken = threading.Event()
+
+
+class NotCaptured(Exception):
+    """There is no graph, and the user has been told why. Call the function itself."""
+
+
+def can_replay(device: torch.device) -> bool:
+    """Whether work for this device may go through a CUDA graph now."""
+    return (
+        device.type == "cuda"
+        and dispatch.uses_triton(device)
+        and not torch.cuda.is_current_stream_capturing()
+    )
+
+
+def may_capture() -> bool:
+    """Not after a capture has failed: the thread that broke it got an error too, and would get more."""
+    return not _broken.is_set() and os.environ.get("FREESAM_CUDA_GRAPHS") != "off"
+
+
+def _captured(function: Callable[[], tuple[Tensor, ...]]) -> CudaGraph[tuple[Tensor, ...]]:
+    if not may_capture():
+        raise NotCaptured
+    try:
+        return CudaGraph(function)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # `function` has just run without one, so the capture is at fault
+        _broken.set()
+        warnings.warn(
+            "running without new CUDA graphs from now on, which is slower. A capture failed, as it does if "
+            f"another thread calls torch.cuda.synchronize() meanwhile: {first_line(error)}",
+            FallbackWarning,
+            stacklevel=2,
+        )
+        raise NotCaptured from error
 
 
 def walk(module: nn.Module) -> list[nn.Module]:
@@ -38,15 +80,16 @@ class Capture:
     """`function` of fixed input tensors, captured. Any thread may use it, on any stream, in its `turn`."""
 
     def __init__(self, function: Callable[..., tuple[Tensor, ...]], *examples: Tensor) -> None:
+        """Raises NotCaptured if the capture is broken."""
         self._lock, self._device = threading.Lock(), examples[0].device
-        self._graph = torch.cuda.CUDAGraph()
         with CAPTURING, torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():
             self.inputs = [example.clone(memory_format=torch.contiguous_format) for example in examples]
             compile_kernels(lambda: function(*self.inputs), self._device)
             function(*self.inputs)  # fills the layers' caches
-            stream = torch.cuda.Stream(priority=-1)  # torch hands out few streams, and seldom these
-            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-                self.outputs = function(*self.inputs)
+            torch.cuda.current_stream().synchronize()  # other streams will read those
+            torch.cuda.empty_cache()  # the graph has memory of its own
+            self._graph = _captured(lambda: function(*self.inputs))
+            self.outputs = self._graph.result
             self._idle = torch.cuda.Event()
 
     @contextlib.contextmanager

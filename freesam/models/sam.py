@@ -1,5 +1,6 @@
 """segment-anything's model with its image encoder on freesam's layers."""
 
+import contextlib
 import warnings
 from typing import Any
 
@@ -12,7 +13,7 @@ from freesam.kernels.checks import refuse_gradient
 from freesam.layers.attention import FusedRelAttention
 from freesam.layers.base import Layer, frozen
 from freesam.layers.block import FusedBlock
-from freesam.layers.graph import CAPTURING, Graph, has_hooks
+from freesam.layers.graph import CAPTURING, Graph, NotCaptured, can_replay, has_hooks, may_capture
 from freesam.layers.linear import FloatLinear
 from freesam.layers.mlp import FusedMlp
 from freesam.models.decoder import Prompts, decode
@@ -79,24 +80,29 @@ class FusedImageEncoder(Layer, ImageEncoderViT):
         return self.neck(tokens.permute(0, 3, 1, 2))
 
     def _replay(self, patches: Tensor, dtype: torch.dtype) -> Tensor | None:
-        """The embeddings through the CUDA graph, or None if hooks rule it out."""
+        """The embeddings through the CUDA graph, or None if there can be none."""
         graph = self.cache.get("graph")
         # Launch first and ask afterwards: walking the modules then costs no GPU time.
         result = None if graph is None else graph(patches)
         if has_hooks(self):
             self.cache.pop("graph", None)
+            message = "a forward hook inside the image encoder turns its CUDA graph off, which is slower"
+            warnings.warn(message, FallbackWarning, stacklevel=3)
             return None
         if graph is not None and graph.is_current(self):
             return result
-        with CAPTURING:
+        with CAPTURING, contextlib.suppress(NotCaptured):
             if self.cache.get("graph") in (graph, None):
                 self.cache.clear()
+                if not may_capture():
+                    return None
                 self.cache["graph"] = Graph(
                     self,
                     lambda p: self._encode(self.patch_embed.embed(p, self.pos_embed)),
                     patches[:1].to(dtype),
                 )
             return self.cache["graph"](patches)
+        return None
 
     def forward(self, x: Tensor) -> Tensor:
         # Not as a decorator, which would import torch's compiler at every start.
@@ -109,12 +115,8 @@ class FusedImageEncoder(Layer, ImageEncoderViT):
             shape = (0, len(self.neck.get_parameter("0.weight")), *self.patch_embed.cut(x).shape[1:3])
             return x.new_empty(shape, dtype=torch.float32)
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-            if x.is_cuda and dispatch.uses_triton(x.device) and not torch.cuda.is_current_stream_capturing():
-                result = self._replay(self.patch_embed.cut(x), dtype)
-                if result is not None:
-                    return result
-                message = "a forward hook inside the image encoder turns its CUDA graph off, which is slower"
-                warnings.warn(message, FallbackWarning, stacklevel=2)
+            if can_replay(x.device) and (result := self._replay(self.patch_embed.cut(x), dtype)) is not None:
+                return result
             # A hook expects the whole batch. Otherwise one image at a time needs least memory.
             parts = [x] if has_hooks(self) else x.split(1)
             return torch.cat(

@@ -13,7 +13,7 @@ from freesam.kernels import dispatch
 from freesam.kernels.ahead import compile_kernels
 from freesam.kernels.decoder_operands import Image
 from freesam.layers.base import Layer
-from freesam.layers.graph import CAPTURING, Capture
+from freesam.layers.graph import CAPTURING, Capture, NotCaptured, may_capture
 from freesam.models.decoder import network, suitability
 from freesam.models.decoder.prompts import Prompts, cell_centres, pack
 
@@ -73,13 +73,16 @@ class Runner:
         rounded = _power_of_two(batch)
         key = rounded, length, masked, _own_masks(prompts) is not None, features.device, features.shape
         graph = self._graphs.get(key)
-        if (graph is None and not capture) or rounded * length > _GRAPH_TOKENS:
+        if (graph is None and not (capture and may_capture())) or rounded * length > _GRAPH_TOKENS:
             return None
         if torch.cuda.is_current_stream_capturing():
             return None
         packed = pack(prompts, sam, length)
         image = _cells(sam, features, prompts.masks) if masked else features
-        graph = graph or self._capture(sam, key, packed, image)
+        try:
+            graph = graph or self._capture(sam, key, packed, image)
+        except NotCaptured:
+            return None
         with graph.turn():
             for room, given in zip(graph.inputs, (packed, image), strict=True):
                 # Spare rows keep an earlier prompt, and their results are dropped.

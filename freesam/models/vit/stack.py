@@ -1,15 +1,15 @@
 """timm's sequence of blocks as a whole: one cast at each end, and on a GPU one CUDA graph."""
 
+import contextlib
 from collections import OrderedDict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from freesam.kernels import dispatch
 from freesam.kernels.checks import refuse_gradient
 from freesam.layers.base import Layer
-from freesam.layers.graph import CAPTURING, Graph, has_hooks
+from freesam.layers.graph import CAPTURING, Graph, NotCaptured, can_replay, has_hooks, may_capture
 from freesam.models.vit.blocks import OptimizedBlock
 
 _GRAPHS = 4
@@ -29,8 +29,8 @@ class OptimizedStack(Layer, nn.Sequential):
     def _graph(self, x: Tensor, dtype: torch.dtype) -> Graph | None:
         """The graph for x's shape, captured when that shape comes a second time in a row."""
         repeated, self.cache["last"] = self.cache.get("last") == x.shape, x.shape
-        if repeated and x.shape not in self.cache:
-            with CAPTURING:
+        if repeated and x.shape not in self.cache and may_capture():
+            with CAPTURING, contextlib.suppress(NotCaptured):
                 if x.shape not in self.cache and len(self.cache.keys() - {"last"}) < _GRAPHS:
                     # A Graph replays item by item, so the whole batch is its one item.
                     batch = x[None].to(dtype)
@@ -44,10 +44,7 @@ class OptimizedStack(Layer, nn.Sequential):
             return self._in_turn(x)  # hooks and other modules see the model's own dtype
         refuse_gradient("the input of an optimized block", x)
         dtype = blocks[0].activation_dtype(x.device)
-        on_triton = x.is_cuda and dispatch.uses_triton(x.device)
-        replayable = (
-            on_triton and x.numel() and not (self.training or torch.cuda.is_current_stream_capturing())
-        )
+        replayable = can_replay(x.device) and x.numel() and not self.training
         if replayable and (graph := self._graph(x, dtype)):
             # Launch first and ask afterwards: walking the modules then costs no GPU time.
             y = graph(x[None])[0]

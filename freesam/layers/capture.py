@@ -1,0 +1,80 @@
+"""Stream capture through the CUDA driver, in a way that other threads notice as little as CUDA allows.
+
+`torch.cuda.graph` will not do inside someone else's program. While it captures, random numbers fail on every
+thread, and a capture that another thread breaks leaves torch's generator and allocators in that state.
+"""
+
+import ctypes
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_ulonglong, c_void_p
+from typing import Generic, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+_NON_BLOCKING = 1  # a stream that the default stream does not wait for
+_RELAXED = 2  # a capture that forbids no call, such as cudaMalloc, to any thread
+_AUTO_FREE = 1  # for torch's cudaMallocAsync allocator, whose allocations become part of the graph
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _check(status: int) -> None:
+    if status:
+        message = c_char_p()
+        _driver().cuGetErrorString(status, byref(message))
+        raise RuntimeError(f"CUDA error: {(message.value or b'unknown').decode()}")
+
+
+@functools.cache
+def _stream(index: int) -> torch.cuda.Stream:
+    """A stream of our own. Torch's come from a pool, and another thread's work on one would be captured."""
+    handle = c_void_p()
+    _check(_driver().cuStreamCreate(byref(handle), _NON_BLOCKING))
+    return torch.cuda.ExternalStream(handle.value, index)
+
+
+class CudaGraph(Generic[T]):
+    """The kernels that `function` launches on the current GPU, and its `result`, which each replay rewrites.
+
+    One thread at a time may make one.
+    """
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        index, pool, driver = torch.cuda.current_device(), torch.cuda.graph_pool_handle(), _driver()
+        stream, graph = _stream(index), c_void_p()
+        self._executable = c_void_p()
+        torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
+        weakref.finalize(self, _release, self._executable, index, pool).atexit = False
+        try:
+            with torch.cuda.stream(stream):
+                _check(driver.cuStreamBeginCapture_v2(c_void_p(stream.cuda_stream), _RELAXED))
+                try:
+                    self.result = function()
+                finally:
+                    status = driver.cuStreamEndCapture(c_void_p(stream.cuda_stream), byref(graph))
+            _check(status)
+            _check(
+                driver.cuGraphInstantiateWithFlags(byref(self._executable), graph, c_ulonglong(_AUTO_FREE))
+            )
+        finally:
+            torch._C._cuda_endAllocateToPool(index, pool)
+            if graph:
+                driver.cuGraphDestroy(graph)
+
+    def replay(self) -> None:
+        """Queue the kernels on the current stream."""
+        _check(_driver().cuGraphLaunch(self._executable, c_void_p(torch.cuda.current_stream().cuda_stream)))
+
+
+def _release(executable: c_void_p, index: int, pool: tuple[int, int]) -> None:
+    if executable:
+        _driver().cuGraphExecDestroy(executable)
+    torch._C._cuda_releasePool(index, pool)
