@@ -10,7 +10,7 @@ from segment_anything.modeling import ImageEncoderViT, Sam
 from tiny import tiny_sam
 
 from freesam.errors import FallbackWarning, FreesamError
-from freesam.kernels import dispatch, reference
+from freesam.kernels import dispatch
 from freesam.quantize.convert import convert_sam
 
 ERROR = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1.5e-2, "int8": 1.2e-2}
@@ -42,10 +42,10 @@ def test_matches_stock(precision, overrides):
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp16"])
-@pytest.mark.parametrize("name", ["cuda", "reference"])
+@pytest.mark.parametrize("name", ["cuda", "aten", "reference"])
 def test_matches_stock_on_other_back_ends(name, precision):
     sam, x = converted(precision), images(1)
-    with dispatch.using(reference if name == "reference" else pytest.importorskip("freesam.kernels.cuda")):
+    with dispatch.using(pytest.importorskip(f"freesam.kernels.{name}")):
         assert_near(sam.image_encoder(x), stock_embedding(x), ERROR[precision])
 
 

@@ -6,13 +6,16 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from kernel_cases import DEVICE, randn, random_norm
 
 from freesam.errors import FallbackWarning
-from freesam.kernels import dispatch, reference
+from freesam.kernels import ahead, aten, dispatch, reference, trial
+from freesam.kernels.guard import Guarded
 
 ROOT = Path(__file__).parents[1]
 GPU = torch.device("cuda", 1)
@@ -36,21 +39,35 @@ def test_every_kernel_compiles_and_fits(capability):
 
 
 @pytest.fixture
-def machine(monkeypatch):
-    """A working sm_86 machine, for a test to break."""
+def machine(monkeypatch, tmp_path):
+    """A working sm_86 machine with an empty kernel cache, for a test to break."""
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     monkeypatch.setattr("freesam.kernels.cuda.launch.start_driver", lambda: None)
-    monkeypatch.setenv("CC", "cc")
-    for cached in (dispatch.obstacle, dispatch._choose):
+    monkeypatch.setattr(trial, "error_of", mock.Mock(return_value=0.001))
+    monkeypatch.setattr(dispatch, "_chosen", {})
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    for cached in (dispatch.obstacle, dispatch._int8_caveat):
         cached.cache_clear()
     yield monkeypatch
-    for cached in (dispatch.obstacle, dispatch._choose):
+    for cached in (dispatch.obstacle, dispatch._int8_caveat):
         cached.cache_clear()
 
 
 def no_compiler(machine):
-    machine.delenv("CC")
-    machine.setenv("PATH", "")
+    error = RuntimeError("Failed to find C compiler.")
+    machine.setattr("freesam.kernels.cuda.launch.start_driver", mock.Mock(side_effect=error))
+
+
+def unknown_to_ptxas(machine):
+    def dump_and_fail(kernels, device):
+        print(".version 9.0")
+        raise ahead.CompileError("norm_kernel does not compile: sm_110a is not defined")
+
+    trial.error_of.side_effect = dump_and_fail
+
+
+def miscompiled(machine):
+    trial.error_of.return_value = float("nan")
 
 
 def no_headers(machine):
@@ -63,32 +80,124 @@ def no_headers(machine):
         (GPU, lambda m: m.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5)), "sm_75"),
         (GPU, lambda m: m.setattr(torch.version, "hip", "6.4"), "ROCm"),
         (GPU, lambda m: m.setitem(sys.modules, "triton", None), "Triton cannot be imported"),
-        (GPU, no_compiler, "C compiler"),
+        (GPU, no_compiler, "Failed to find C compiler"),
+        (GPU, unknown_to_ptxas, "sm_110a"),
+        (GPU, miscompiled, "wrong result"),
         (GPU, no_headers, "Python.h"),
         (torch.device("mps"), lambda m: None, "mps"),
     ],
 )
-def test_a_slower_path_runs_and_says_so_once(machine, device, damage, cause):
+def test_a_slower_path_runs_and_says_so_once(machine, device, damage, cause, capsys):
     damage(machine)
     with pytest.warns(FallbackWarning, match=cause) as caught:
-        assert dispatch.backend(device) is reference
-        assert dispatch.backend(device) is reference
+        assert dispatch.backend(device) is aten
+        assert dispatch.backend(device) is aten
     assert len(caught) == 1
     assert cause in dispatch.describe(device)[0][1]
-    assert dispatch.activation_dtype(torch.int8, device) == torch.float32
+    assert dispatch.activation_dtype(torch.int8, device) == torch.float16
+    assert dispatch.part("decoder", device).__name__ == "freesam.kernels.reference.decoder"
+    assert capsys.readouterr().out == ""
 
 
-def test_a_supported_gpu_gets_triton_in_silence(machine):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", FallbackWarning)
-        assert dispatch.backend(GPU).__name__ == "freesam.kernels.cuda"
+@pytest.mark.filterwarnings("error::freesam.errors.FallbackWarning")
+def test_a_supported_gpu_gets_triton_in_silence_also_without_gcc(machine):
+    machine.delenv("CC", raising=False)
+    machine.setenv("PATH", "")  # triton-windows brings a compiler of its own
+    assert dispatch.backend(GPU).__name__ == "freesam.kernels.cuda"
+    assert dispatch.activation_dtype(torch.int8, GPU) == torch.float16
 
 
-def test_hopper_with_an_unknown_triton_gets_the_portable_kernels(machine):
+@pytest.fixture
+def hopper(machine):
     machine.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     machine.setattr("triton.__version__", "4.0.0")
-    with pytest.warns(FallbackWarning, match="Triton 4.0.0"):
+    machine.setitem(sys.modules, "freesam.kernels.cuda.hopper", ModuleType("freesam.kernels.cuda.hopper"))
+    return machine
+
+
+@pytest.mark.filterwarnings("error::freesam.errors.FallbackWarning")
+def test_hopper_gets_its_kernels_with_any_triton_that_runs_them_and_tries_them_once(hopper):
+    for _ in range(2):  # as two processes would
+        dispatch._chosen.clear()
+        assert dispatch.backend(GPU).__name__ == "freesam.kernels.cuda.hopper"
+    assert trial.error_of.call_count == 1
+    hopper.setattr("triton.__version__", "4.1.0")
+    dispatch._chosen.clear()
+    dispatch.backend(GPU)
+    assert trial.error_of.call_count == 2
+
+
+def test_hopper_with_a_triton_that_fails_its_kernels_gets_the_portable_ones(hopper):
+    trial.error_of.side_effect = [AttributeError("no tma.async_load"), 0.001]
+    with pytest.warns(FallbackWarning, match="Triton 4.0.0: no tma.async_load"):
         assert dispatch.backend(GPU).__name__ == "freesam.kernels.cuda"
+
+
+def test_int8_warns_where_it_is_slower_than_fp16(machine):
+    machine.setattr(torch.cuda, "get_device_capability", lambda device: (10, 3))
+    with warnings.catch_warnings(action="error"):
+        dispatch.activation_dtype(torch.float16, GPU)
+    with pytest.warns(FallbackWarning, match="slower than fp16 ones on sm_103"):
+        dispatch.activation_dtype(torch.int8, GPU)
+
+
+def test_the_trial_tells_right_kernels_from_wrong_ones():
+    cuda = importlib.import_module("freesam.kernels.cuda")
+    assert trial.error_of(cuda, DEVICE) < trial._TOLERANCE / 2
+    unshifted = SimpleNamespace(
+        quantize=lambda x, smoothing: cuda.quantize(x, smoothing._replace(offset=0 * smoothing.offset)),
+        linear=cuda.linear,
+    )
+    assert trial.error_of(unshifted, DEVICE) > 10 * trial._TOLERANCE
+
+
+class Kernel:
+    """Fails at every launch. `builds` says whether it compiles."""
+
+    __name__ = "broken_kernel"
+
+    def __init__(self, builds):
+        self.builds, self.launches = builds, 0
+
+    def __getitem__(self, grid):
+        self.launches += 1
+        return mock.Mock(side_effect=RuntimeError("no such instruction\nand pages of PTX"))
+
+    def run(self, *arguments, **options):
+        return mock.Mock() if self.builds else self[None]()
+
+
+def guarded_norm(kernel):
+    def layer_norm(x, norm):
+        return ahead.start(kernel, (1,), x)
+
+    kernels = ModuleType("kernels")
+    kernels.layer_norm = layer_norm
+    return Guarded(kernels, vars(reference)).layer_norm
+
+
+def test_a_kernel_that_does_not_compile_gives_way_to_its_reference_and_says_so_once():
+    kernel, x, norm = Kernel(builds=False), randn(3, 8), random_norm(8)
+    layer_norm = guarded_norm(kernel)
+    with pytest.warns(
+        FallbackWarning, match="broken_kernel does not compile: no such instruction$"
+    ) as caught:
+        assert torch.equal(layer_norm(x, norm), reference.layer_norm(x, norm))
+        tried = kernel.launches
+        assert torch.equal(layer_norm(x, norm), reference.layer_norm(x, norm))
+    assert len(caught) == 1 and kernel.launches == tried
+
+
+def test_a_launch_that_fails_for_another_reason_raises():
+    with pytest.raises(RuntimeError, match="pages of PTX"):
+        guarded_norm(Kernel(builds=True))(randn(3, 8), random_norm(8))
+
+
+@pytest.mark.gpu
+def test_this_gpu_gets_its_fastest_kernels():
+    major, minor = dispatch.capability_of(DEVICE)
+    wanted = "cuda.hopper" if (major, minor) == (9, 0) else "cuda" if major >= 8 else "aten"
+    assert dispatch.backend(DEVICE).__name__ == f"freesam.kernels.{wanted}"
 
 
 @pytest.mark.parametrize(

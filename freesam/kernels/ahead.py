@@ -12,20 +12,41 @@ from typing import Any
 
 import torch
 
+from freesam.errors import first_line, one_line
+
 _hashing = threading.Lock()
 _noted: ContextVar[dict[Hashable, Callable[[], Any]] | None] = ContextVar("freesam_noted", default=None)
+
+
+class CompileError(RuntimeError):
+    """This Triton cannot build a kernel for this GPU."""
+
+
+def _build(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    """Everything that a first launch does, short of launching."""
+    try:
+        compiled = kernel.run(*arguments, grid=grid, warmup=True, **constants)
+        if compiled is not None:  # the interpreter compiles nothing
+            _ = compiled.run  # builds the launcher, and loads the kernel
+    except Exception as error:  # from Triton's front end, MLIR, ptxas, the C compiler or the driver
+        cause = getattr(error, "error_message", None) or first_line(error)  # without the quoted source
+        raise CompileError(f"{kernel.__name__} does not compile: {one_line(cause)[:200]}") from error
 
 
 def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Launch a kernel; inside `compile_kernels`, only note it."""
     noted = _noted.get()
     if noted is None:
-        kernel[grid](*arguments, **constants)
+        try:
+            kernel[grid](*arguments, **constants)
+        except Exception:
+            _build(kernel, grid, arguments, constants)  # tells a kernel's fault from a launch's
+            raise
         return
     # A guess at what Triton specializes on. A variant that it misses compiles at its own first launch.
     kinds = [len(one) if isinstance(one, tuple) else getattr(one, "dtype", type(one)) for one in arguments]
     key = id(kernel), repr(kinds), repr(constants)
-    noted.setdefault(key, partial(kernel.run, *arguments, grid=grid, warmup=True, **constants))
+    noted.setdefault(key, partial(_build, kernel, grid, arguments, constants))
 
 
 def hash_triton() -> None:
@@ -47,7 +68,7 @@ def compile_kernels(function: Callable[[], object], device: torch.device) -> Non
     def build(compile_one: Callable[[], Any]) -> None:
         # A kernel that fails here is compiled again by its launch, which raises if it fails there too.
         with contextlib.suppress(Exception), torch.cuda.device(device if device.type == "cuda" else -1):
-            _ = compile_one().run  # builds the launcher
+            compile_one()
 
     hash_triton()  # or else every thread would
     # A pool refuses work once the main thread has ended. The kernels then compile at their launches.

@@ -104,7 +104,8 @@ class Int8Linear(Linear):
         return Smoothing(self.gain, self.offset)
 
     def matrix(self) -> Weight:
-        return self.derived("matrix", lambda: Weight(self.weight, self.scales), self.weight, self.scales)
+        sources = self.weight, self.scales, self.gain, self.offset  # a back end may pack the smoothing too
+        return self.derived("matrix", lambda: Weight(self.weight, self.scales), *sources)
 
     def operand(self, rows: Tensor, norm: Norm | None) -> Quantized:
         return dispatch.backend(rows.device).quantize(rows, self.smoothing, norm)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from freesam.errors import FreesamError
-from freesam.kernels import dispatch
+from freesam.kernels import aten, dispatch
 from freesam.kernels.operands import Norm, Positions
 from freesam.layers.attention import FusedRelAttention
 from freesam.layers.base import Layer
@@ -44,16 +44,17 @@ class FusedAttention(Layer):
             q = self.q_norm(q)
         if self.k_norm is not None:
             k = self.k_norm(k)
-        if mask is None:
-            options = {"causal": causal, "rounded": isinstance(self.qkv, Int8Linear)}
-            mixed, _ = dispatch.backend(x.device).attention(q, k, v, self.scale, **options)
-        elif causal:
+        if mask is not None and causal:
             raise FreesamError("give an attention mask or is_causal, not both")
+        kernels = dispatch.backend(x.device)
+        if mask is None and kernels is not aten:  # whose `attention` is slow, for the log-sum-exp's sake
+            rounded = isinstance(self.qkv, Int8Linear)
+            mixed, _ = kernels.attention(q, k, v, self.scale, causal=causal, rounded=rounded)
         else:
-            if mask.is_floating_point() and mask.dtype != q.dtype:
+            if mask is not None and mask.is_floating_point() and mask.dtype != q.dtype:
                 # Another dtype's lowest value must not turn into -inf, which makes NaN of a whole masked row.
                 mask = mask.to(q.dtype).clamp_min(torch.finfo(q.dtype).min)
-            mixed = F.scaled_dot_product_attention(q, k, v, mask, scale=self.scale)
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=self.scale)
         mixed = mixed.transpose(1, 2).flatten(2)
         if self.out_norm is not None:
             mixed = self.out_norm(mixed)

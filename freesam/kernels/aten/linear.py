@@ -1,0 +1,81 @@
+"""Weight-only int8: a layer's matrix is widened for the length of one matmul, and activations stay fp16.
+
+The smoothing and the rotation are folded into the widened matrix, which is smaller than the activations.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from freesam.kernels.operands import ROTATION, Norm, Smoothing, Weight
+from freesam.kernels.reference.quantize import hadamard, rotate
+
+
+class Unrounded(NamedTuple):
+    """Stands in for `Quantized`: rows [M, K], and the smoothing that their layer's matrix expects."""
+
+    rows: Tensor
+    smoothing: Smoothing
+
+
+def layer_norm(x: Tensor, norm: Norm) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.bias.to(x.dtype), norm.eps)
+
+
+def quantize(x: Tensor, smoothing: Smoothing, norm: Norm | None = None) -> Unrounded:
+    return Unrounded(x if norm is None else layer_norm(x, norm), smoothing)
+
+
+class _Widening(NamedTuple):
+    """The small tensors that turn an int8 matrix into one for rows that are neither smoothed nor rotated."""
+
+    scales: Tensor  # [N, 1]
+    rotations: Tensor  # [padded K / 64, 64, 64], each with its channels' gains
+    bias: Tensor  # fp32 [N]: the smoothing's offset times the matrix
+
+    @classmethod
+    def of(cls, weight: Weight, smoothing: Smoothing, dtype: torch.dtype) -> "_Widening":
+        assert weight.scales is not None
+        gain, offset = smoothing
+        typical = gain.abs().median()  # moved from the gains to the scales, to keep both in fp16's range
+        gains = F.pad(gain / typical, (0, weight.values.shape[1] - len(gain))).view(-1, ROTATION, 1)
+        return cls(
+            (weight.scales[:, None] * typical).to(dtype),
+            (gains * hadamard(gain.device)).to(dtype),
+            (weight.values * rotate(offset[None])).sum(1) * weight.scales,
+        )
+
+    def matrix(self, values: Tensor) -> Tensor:
+        """[N, padded K]."""
+        blocks = (values * self.scales).unflatten(1, (-1, ROTATION)).permute(1, 2, 0)
+        return torch.bmm(self.rotations, blocks).flatten(0, 1).T
+
+
+def linear(
+    x: Tensor | Unrounded,
+    weight: Weight,
+    bias: Tensor | None,
+    *,
+    dtype: torch.dtype,
+    gelu: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    matrix = weight.values
+    if isinstance(x, Unrounded):
+        x, smoothing = x
+        if (key := f"widening to {x.dtype}") not in weight.packed:
+            weight.packed[key] = _Widening.of(weight, smoothing, x.dtype)
+        widening = weight.packed[key]
+        matrix = widening.matrix(weight.values)[:, : x.shape[1]]
+        bias = widening.bias if bias is None else bias + widening.bias
+    y = F.linear(x, matrix, None if bias is None else bias.to(x.dtype))
+    if gelu:
+        y = F.gelu(y)
+    y = y.to(dtype)
+    return y if residual is None else y.add_(residual)
+
+
+def linear_quantize(x: Unrounded, weight: Weight, bias: Tensor, smoothing: Smoothing) -> Unrounded:
+    return Unrounded(linear(x, weight, bias, dtype=x.rows.dtype, gelu=True), smoothing)

@@ -1,0 +1,70 @@
+"""Whether a set of Triton kernels works with this Triton on this GPU, found by running one small layer."""
+
+import contextlib
+import hashlib
+import importlib
+import io
+import sys
+import threading
+from types import ModuleType
+from typing import Any
+
+import torch
+
+import freesam
+from freesam.errors import first_line
+from freesam.kernels import reference
+from freesam.kernels.operands import Smoothing, Weight
+
+_TOLERANCE = 0.01  # ten times what two right kernels differ by
+
+
+class _Muted(io.TextIOBase):
+    """Standard output, less what one thread prints: Triton prints all of a kernel that ptxas refuses."""
+
+    def __init__(self) -> None:
+        self._stream, self._thread = sys.stdout, threading.current_thread()
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.current_thread() is self._thread else self._stream.write(text)
+
+
+def _layer(kernels: ModuleType, device: torch.device) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    drawn = torch.randn(4, 256, 256, generator=generator, dtype=torch.float32, device="cpu").to(device)
+    gain, offset, scales, bias = drawn[0, :4].unbind()
+    weight = Weight((20 * drawn[1]).to(torch.int8), scales / 256)
+    rows = kernels.quantize(drawn[2].half(), Smoothing(gain, offset))
+    return kernels.linear(rows, weight, bias, dtype=torch.float16, residual=drawn[3].half()).cpu().float()
+
+
+def error_of(kernels: ModuleType, device: torch.device) -> float:
+    """How far the small layer is from the reference's, which runs on the CPU."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        wanted = _layer(reference, torch.device("cpu"))
+        return float((_layer(kernels, device) - wanted).norm() / wanted.norm())
+
+
+def _record(name: str, device: torch.device) -> Any:
+    """A folder in Triton's cache, so that a trial is forgotten when the kernels are."""
+    triton, cache = importlib.import_module("triton"), importlib.import_module("triton.runtime.cache")
+    facts = name, freesam.__version__, triton.__version__, torch.cuda.get_device_capability(device)
+    return cache.get_cache_manager(hashlib.sha256(repr(facts).encode()).hexdigest())
+
+
+def failure(name: str, device: torch.device) -> str | None:
+    """Why the kernels of the module `name` fail their trial, or None. A pass is remembered on disk."""
+    try:
+        kernels, record = importlib.import_module(name), _record(name, device)
+        if record.get_file("passed"):
+            return None
+        with contextlib.redirect_stdout(_Muted()):
+            error = error_of(kernels, device)
+        if not error <= _TOLERANCE:
+            return f"they give a wrong result (a relative error of {error:.2g})"
+        record.put("", "passed")
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # an import, a compiler, the driver: each fails in its own ways
+        return first_line(error)
+    return None
