@@ -119,6 +119,18 @@ def test_inference_mode_and_autocast_change_nothing():
         assert torch.equal(sam.image_encoder(x), first)
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_hook_does_not_change_the_embedding_on_a_cpu(threads):
+    encoder, x, usual = converted(device="cpu").image_encoder, images().cpu(), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        alone = encoder(x)
+        with encoder.blocks[1].register_forward_hook(lambda *args: None):  # the batch now runs as a whole
+            assert torch.equal(encoder(x), alone)
+    finally:
+        torch.set_num_threads(usual)
+
+
 def test_a_hook_fires(recwarn):
     encoder, x, seen = converted().image_encoder, images(), []
     before = encoder(x)

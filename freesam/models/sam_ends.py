@@ -35,6 +35,9 @@ class FusedPatchEmbed(Layer):
         return y.unflatten(0, grid)
 
     def forward(self, images: Tensor, positions: Tensor | None = None) -> Tensor:
+        if images.is_cpu and len(images) > 1:
+            # oneDNN orders its sums by the number of rows, and int8 rounding magnifies the difference.
+            return torch.cat([self.embed(self.cut(image), positions) for image in images.split(1)])
         return self.embed(self.cut(images), positions)
 
 
