@@ -8,6 +8,8 @@ from torch import Tensor
 from freesam.errors import FreesamError
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+# torch is retiring its tracer piece by piece.
+_is_tracing = getattr(torch.jit, "is_tracing", lambda: False)
 
 
 def _names(dtypes: Collection[torch.dtype]) -> str:
@@ -19,6 +21,15 @@ def refuse_gradient(name: str, tensor: Tensor) -> None:
         raise FreesamError(
             f"{name} needs a gradient, and freesam's kernels have no backward pass: "
             "detach it, or call under torch.no_grad()"
+        )
+
+
+def refuse_tracing() -> None:
+    """The kernels take addresses and sizes, which a tracer does not record and turns into tensors."""
+    if _is_tracing():
+        raise FreesamError(
+            "freesam's kernels cannot be traced or exported to ONNX: export the original float model, "
+            "or only the prompt encoder and mask decoder (freesam.utils.onnx.SamOnnxModel)"
         )
 
 

@@ -15,6 +15,7 @@ import torch
 
 from freesam.errors import FallbackWarning, first_line
 from freesam.kernels import ahead, aten, reference, trial
+from freesam.kernels.checks import refuse_tracing
 from freesam.kernels.guard import Guarded
 
 _PORTABLE, _HOPPER = "freesam.kernels.cuda", "freesam.kernels.cuda.hopper"
@@ -88,6 +89,7 @@ def _choice(device: torch.device) -> _Choice:
 
 def backend(device: torch.device) -> ModuleType:
     """The kernels for tensors on `device`. Warns, once, if they are slower ones."""
+    refuse_tracing()  # every layer asks here before it runs a kernel or replays a graph
     return _forced.get() or _choice(device).kernels
 
 
