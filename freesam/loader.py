@@ -19,8 +19,10 @@ from freesam.kernels import dispatch
 from freesam.models.sam import PRECISIONS
 from freesam.quantize.convert import convert_sam
 from freesam.stock import Sam
+from freesam.torch_state import torch_defaults
 
 
+@torch_defaults()
 def load(
     source: Source = "vit_b", *, device: str | torch.device | None = None, precision: str = "int8"
 ) -> Sam:
@@ -69,6 +71,7 @@ def save(sam: Sam, path: str | os.PathLike[str]) -> None:
         write_converted(sam, target, source=origin.hashed_source(), calibration=origin.calibration)
 
 
+@torch_defaults()
 def convert_checkpoint(
     source: Source,
     *,

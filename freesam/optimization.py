@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from freesam.errors import FreesamError
@@ -29,6 +28,7 @@ from freesam.quantize.convert import convert_encoder
 from freesam.quantize.vit_blocks import convert_blocks
 from freesam.quantize.vit_inputs import drawn_images, first_tokens
 from freesam.stock import LayerNorm2d
+from freesam.torch_state import plain_arithmetic
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -152,12 +152,7 @@ def optimize(model: M, precision: str = "int8", *, calibration: Tensor | None = 
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False),
-        ):
+        with plain_arithmetic():  # the default device stays: the user's own forward may count on it
             steps = [_prepare(backbone, calibration, report) for backbone in find_backbones(model)]
         if not report.swapped:
             why = f"it left {report._reasons()}" if report.left else _KNOWN

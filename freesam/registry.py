@@ -12,6 +12,7 @@ from freesam.errors import FreesamError
 from freesam.loader import load
 from freesam.quantize.convert import convert_sam
 from freesam.stock import Sam
+from freesam.torch_state import torch_defaults
 
 _SIZES = {"vit_b": (768, 12), "vit_l": (1024, 24), "vit_h": (1280, 32)}  # width and blocks
 
@@ -36,10 +37,11 @@ def require_size(name: str, source: Source, sam: Sam) -> None:
     _require_size(name, source, sam.image_encoder.pos_embed.shape[-1], len(sam.image_encoder.blocks))
 
 
+@torch_defaults()
 def _build(name: str, checkpoint: Source | None = None) -> Sam:
     """An int8 model on the CPU; without a checkpoint, an untrained fp32 one for `load_state_dict`."""
     if checkpoint is None:
-        untrained = stock.sam_model_registry[name]()
+        untrained = stock.with_fp32_pixel_statistics(stock.sam_model_registry[name]())
         return convert_sam(untrained, precision="fp32", device=torch.device("cpu"))
     path = locate(checkpoint)
     if not is_converted(path):

@@ -12,6 +12,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import torch
+
 _USERS_OF_TORCHVISION = ("segment_anything.automatic_mask_generator", "segment_anything.utils.transforms")
 _FUNCTIONS = {"batched_nms", "box_area", "resize", "to_pil_image"}
 
@@ -68,4 +70,15 @@ __all__ = [
     "TwoWayTransformer",
     "amg",
     "sam_model_registry",
+    "with_fp32_pixel_statistics",
 ]
+
+_PIXEL_STATISTICS = {"pixel_mean": (123.675, 116.28, 103.53), "pixel_std": (58.395, 57.12, 57.375)}
+
+
+def with_fp32_pixel_statistics(sam: Sam) -> Sam:
+    """Mend a new Sam, which rounds its pixel mean and deviation to torch's default dtype."""
+    for name, values in _PIXEL_STATISTICS.items():
+        if (held := sam.get_buffer(name)).dtype != torch.float32:
+            setattr(sam, name, held.new_tensor(values, dtype=torch.float32).view_as(held))
+    return sam

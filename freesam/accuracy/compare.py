@@ -25,6 +25,7 @@ from freesam.io.images import ImageLike, as_array
 from freesam.loader import checkpoint_of, load
 from freesam.predictor import require_resizable
 from freesam.stock import ResizeLongestSide, Sam
+from freesam.torch_state import torch_defaults
 
 # Sound int8 gives about 0.01 on photographs, and int8 that ignores outlier channels 0.038.
 _PHOTOGRAPH_ERROR = 0.025
@@ -36,6 +37,7 @@ _DRAWN = 4  # masks
 _IMAGES_FOR_LAYERS = 2  # each costs another pass through the reference
 
 
+@torch_defaults()
 def check(
     sam: Sam,
     images: ImageLike | Iterable[ImageLike] | None = None,
@@ -104,7 +106,6 @@ class _Tally:
             del self.close_ups[_DRAWN:]
 
 
-@torch.no_grad()
 def _compare(ours: Probe, theirs: Probe, item: ImageLike | CocoImage, name: str, tally: _Tally) -> None:
     whole, image = _read(item, ours.sam)
     wanted, got = theirs.embed(image).cpu().double(), ours.embed(image).cpu().double()

@@ -60,7 +60,8 @@ def _sample(x: Tensor) -> Tensor:
     rows = x.flatten(0, -2)
     rows = rows[rows.any(1)] if rows.any() else rows
     count = min(len(rows), _TOKENS)
-    return rows[torch.linspace(0, len(rows) - 1, count, device=rows.device).round().long()].float()
+    places = torch.linspace(0, len(rows) - 1, count, dtype=torch.float32, device=rows.device)
+    return rows[places.round().long()].float()
 
 
 def _output(layer: Linear | nn.Linear, rows: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def match_clear_objects(ours: Probe, theirs: Probe) -> Iterator[Match]:
         return
     # With nothing to compare, a decoder that gives NaN must still fail.
     whole = [0.0, 0.0, *ours.size[::-1]]
-    if not ours.from_boxes(torch.tensor([whole])).isfinite().all():
+    if not ours.from_boxes(torch.tensor([whole], dtype=torch.float32)).isfinite().all():
         nothing = np.zeros(ours.size, bool)
         yield Match(math.nan, whole, nothing, nothing)
 

@@ -22,10 +22,10 @@ def clear_objects(reference: Probe) -> tuple[torch.Tensor, torch.Tensor]:
     logits, scores = reference.from_points(grid)
     sure = (scores >= _MIN_PREDICTED_IOU) & _is_clear(logits, threshold)
     if not sure.any():
-        return torch.empty(0, 4), torch.empty(0, height, width, dtype=torch.bool)
+        return grid.new_empty(0, 4), torch.empty(0, height, width, dtype=torch.bool)
 
     # The corners are inclusive pixels of a map a quarter of the image's size.
-    boxes = 4 * (amg.batched_mask_to_box(logits[sure] > threshold) + torch.tensor([0.0, 0.0, 1.0, 1.0]))
+    boxes = 4 * (amg.batched_mask_to_box(logits[sure] > threshold) + grid.new_tensor([0, 0, 1, 1]))
     boxes = boxes[nms(boxes, scores[sure], _SAME_BOX_IOU)[:_MOST_OBJECTS]]
     logits = reference.from_boxes(boxes)
     sure = _is_clear(logits, threshold)

@@ -80,6 +80,7 @@ class Probe:
         self, points: tuple[torch.Tensor, torch.Tensor] | None, boxes: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         sparse, dense = self.sam.prompt_encoder(points=points, boxes=boxes, masks=None)
+        sparse = sparse.to(dense.dtype)  # segment-anything starts it in torch's default dtype
         positions = self.sam.prompt_encoder.get_dense_pe()
         return self.sam.mask_decoder(self.embedding, positions, sparse, dense, multimask_output=boxes is None)
 

@@ -8,7 +8,14 @@ from torch import nn
 
 from freesam.checkpoints.tensors import Tensors
 from freesam.errors import FreesamError
-from freesam.stock import ImageEncoderViT, MaskDecoder, PromptEncoder, Sam, TwoWayTransformer
+from freesam.stock import (
+    ImageEncoderViT,
+    MaskDecoder,
+    PromptEncoder,
+    Sam,
+    TwoWayTransformer,
+    with_fp32_pixel_statistics,
+)
 
 # No shape reveals these two; every published SAM has the same.
 _DECODER_HEADS = 8
@@ -25,7 +32,7 @@ def empty_sam(tensors: Tensors) -> Sam:
         prompt_encoder = PromptEncoder(channels, (grid, grid), (size, size), mask_channels)
         decoder = _decoder(tensors, channels)
     # Outside the meta device: Sam makes its pixel mean and deviation itself, and no checkpoint has them.
-    return Sam(encoder, prompt_encoder, decoder)
+    return with_fp32_pixel_statistics(Sam(encoder, prompt_encoder, decoder))
 
 
 def encoder_size(tensors: Tensors) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from freesam.models.sam_ends import FusedNeck, FusedPatchEmbed
 from freesam.quantize.calibrate import quantize_block
 from freesam.quantize.picture import drawn_picture
 from freesam.stock import ImageEncoderViT, ResizeLongestSide, Sam
+from freesam.torch_state import torch_defaults
 
 Progress = Callable[[int, int], None]
 """Is told how many blocks are done, and of how many."""
@@ -22,8 +23,7 @@ def sam_picture(size: int) -> Tensor:
     return drawn_picture(size * 3 // 4, size)
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
+@torch_defaults()
 def convert_encoder(
     stock: ImageEncoderViT,
     images: Tensor | None,
@@ -60,8 +60,7 @@ def convert_encoder(
     return FusedImageEncoder(stock.img_size, patch_embed, stock.pos_embed, blocks, neck, precision).to(device)
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
+@torch_defaults()
 def convert_sam(
     sam: Sam,
     *,

@@ -29,7 +29,8 @@ def drawn_images(backbone: Backbone) -> Tensor:
         quarters = drawn_picture(2 * high, 2 * wide).unflatten(2, (2, wide)).unflatten(1, (2, high))
         pictures = quarters.permute(1, 3, 0, 2, 4).flatten(0, 1)
     mean, deviation = (
-        torch.tensor(values, device="cpu")[:, None, None] for values in backbone.normalisation()
+        torch.tensor(values, dtype=torch.float32, device="cpu")[:, None, None]
+        for values in backbone.normalisation()
     )
     index = torch.arange(channels, device="cpu")
     images = (pictures[:, index % 3] / 255 - mean[index % len(mean)]) / deviation[index % len(deviation)]
