@@ -1,5 +1,6 @@
 """`freesam.SamAutomaticMaskGenerator`: segment-anything's generator, without its full-size float masks."""
 
+import copy
 import math
 import threading
 import warnings
@@ -17,6 +18,7 @@ from freesam.kernels.mask_frame import Frame
 from freesam.mask_search import Crop, search
 from freesam.mask_sets import Found, suppress, without_small_regions
 from freesam.mask_settings import check_settings, grids_for
+from freesam.models.decoder.prompts import moved
 from freesam.models.preprocess import prepare_image
 from freesam.models.replaced import replaced_method, replaced_resize
 from freesam.predictor import SamPredictor
@@ -137,6 +139,28 @@ class SamAutomaticMaskGenerator(stock.SamAutomaticMaskGenerator):
         data = super()._process_crop(*args, **kwargs)
         data["crop_boxes"] = data["crop_boxes"].reshape(-1, 4)  # stock fails if no crop has a mask
         return data
+
+    def _process_batch(self, *args: Any, **kwargs: Any) -> Any:
+        generator = copy.copy(self)
+        generator.predictor = _HostPoints(self.predictor)  # type: ignore[assignment]
+        return super(SamAutomaticMaskGenerator, generator)._process_batch(*args, **kwargs)
+
+
+class _HostPoints:
+    """A predictor for stock's generator, which makes float64 points on its predictor's device. MPS has no
+    float64, so this one names the CPU, and moves the points itself."""
+
+    device = "cpu"
+
+    def __init__(self, predictor: stock.SamPredictor) -> None:
+        self._predictor = predictor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._predictor, name)
+
+    def predict_torch(self, points: torch.Tensor, labels: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        device = self._predictor.device
+        return self._predictor.predict_torch(moved(points, device), moved(labels, device), *args, **kwargs)
 
 
 def _xywh(box: list[int]) -> list[int]:

@@ -48,6 +48,8 @@ def _candidates(settings: SamAutomaticMaskGenerator, crop: Crop) -> Iterator[tup
     whole = [0, 0, *crop.image_size[::-1]]
     for start in range(0, len(prompts), step):
         logits, scores, places = decode_points(sam, crop.features, prompts[start : start + step], least)
+        if not len(logits):  # several of MPS's operators refuse an empty tensor
+            continue
         measures = measure(logits, crop.frame, sam.mask_threshold, settings.stability_score_offset)
         measured, scored, placed = to_numpy(measures, scores.float(), places)
         boxes, areas = measured[:, 3:], measured[:, :3].astype(np.float32)

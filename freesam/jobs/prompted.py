@@ -78,7 +78,8 @@ class _Crop:
         batch, count = Prompts(), len(prompts)
         if prompts[0].points:
             points = np.array([prompt.points for prompt in prompts])
-            batch = Prompts(self._resized(points[..., :2], count), torch.from_numpy(points[..., 2]))
+            labels = torch.from_numpy(points[..., 2].astype(np.float32))
+            batch = Prompts(self._resized(points[..., :2], count), labels)
         if prompts[0].box is not None:
             batch = batch._replace(boxes=self._resized([prompt.box for prompt in prompts], count))
         # One point is ambiguous (a sleeve, a shirt, a person), so SAM offers three masks.
@@ -92,15 +93,14 @@ class _Crop:
         capacity = _EDGES_A_COLUMN * count * self.frame.size[1] if logits.is_cuda else None
         edges, counts = self._edges(logits, capacity)
         # One copy, since each costs the thread that feeds the GPU a tenth of a millisecond.
-        download = Download(
-            torch.cat([scores.double().view(torch.int64)[:, 0], counts, measures.flatten(), edges])
-        )
+        bits = scores[:, 0].float().view(torch.int32).long()  # not through float64, which MPS lacks
+        download = Download(torch.cat([bits, counts, measures.flatten(), edges]))
         return partial(self._finish, prompts, logits, download)
 
     def _finish(self, prompts: list[Prompt], logits: Tensor, download: Download) -> list[Mask]:
         count = len(prompts)
         bits, counts, measures, edges = np.split(download.wait()[0], [count, 2 * count, 9 * count])
-        scores, measures = bits.view(np.float64), measures.reshape(count, 7)
+        scores, measures = bits.astype(np.int32).view(np.float32), measures.reshape(count, 7)
         if not np.isfinite(scores).all():
             raise FreesamError("the model's output is NaN: its weights may be damaged")
         if counts.sum() > len(edges):

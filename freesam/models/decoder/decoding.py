@@ -9,7 +9,7 @@ from torch import Tensor
 
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
-from freesam.models.decoder.prompts import Prompts
+from freesam.models.decoder.prompts import Prompts, moved
 from freesam.models.decoder.runner import MOST_TOKENS, T, Use, copies, last_runner, length_of, runner_of
 from freesam.stock import Sam
 
@@ -82,7 +82,8 @@ def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager
 def _decode_by_stock(
     sam: Sam, features: Tensor, prompts: Prompts, multimask_output: bool
 ) -> tuple[Tensor, Tensor]:
-    points, labels, boxes, masks = (None if part is None else part.to(features.device) for part in prompts)
+    move = Tensor.to if features.dtype == torch.float64 else moved
+    points, labels, boxes, masks = (None if part is None else move(part, features.device) for part in prompts)
     sparse, dense = sam.prompt_encoder(
         points=None if points is None else (points, labels), boxes=boxes, masks=masks
     )

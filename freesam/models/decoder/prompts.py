@@ -59,6 +59,11 @@ class Prompts(NamedTuple):
         return self
 
 
+def moved(part: Tensor, device: torch.device) -> Tensor:
+    """A prompt on the device. One made from NumPy's numbers is float64, which MPS lacks."""
+    return (part.float() if part.dtype == torch.float64 else part).to(device)
+
+
 @functools.cache
 def _blank(outputs: int, points: int, boxed: bool, used: int, length: int, device: torch.device) -> Tensor:
     """A prompt [length, 4] without its coordinates and labels."""
@@ -80,7 +85,7 @@ def pack(prompts: Prompts, sam: Any, length: int) -> Tensor:
 
     def view(part: Tensor) -> Any:
         """A click waits for these few steps, and NumPy takes them five times as fast."""
-        return part.detach().float().numpy(force=True) if device.type == "cpu" else part.to(device)
+        return part.detach().float().numpy(force=True) if device.type == "cpu" else moved(part, device)
 
     packed = view(result)
     if points is not None and labels is not None:
