@@ -79,7 +79,7 @@ class SamAutomaticMaskGenerator(stock.SamAutomaticMaskGenerator):
         """A record for each mask: segmentation, area, bbox, predicted_iou, point_coords, stability_score and
         crop_box.
 
-        image: an H x W x 3 uint8 RGB array, a PIL image or a path.
+        image: as for `SamPredictor.set_image`. An array's colours are in RGB order.
         """
         if method := self._replaced_method():
             message = f"{method} is replaced, so segment-anything's slower mask generator runs"

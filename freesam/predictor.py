@@ -36,8 +36,9 @@ class SamPredictor(stock.SamPredictor):
     def set_image(self, image: ImageLike, image_format: str = "RGB") -> None:
         """Compute the embedding that `predict` uses. If this fails, no image is set.
 
-        image: an H x W x 3 uint8 array, a PIL image or a path. The last two are read as by `read_image`.
-        image_format: the channel order of an array, `RGB` or `BGR`.
+        image: an array, a PIL image or a path. The last two are read as by `read_image`. An array is
+            H x W, or H x W x 1, 3 or 4 channels, of uint8 or of floats from 0 to 1.
+        image_format: the order of an array's colours, `RGB` or `BGR`. Alpha is last in both.
         """
         self.reset_image()
         if image_format not in ("RGB", "BGR"):

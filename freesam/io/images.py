@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from freesam.errors import FreesamError, first_line
+from freesam.io.arrays import from_array
 from freesam.io.decoders import heic, pillow, tiff
 from freesam.io.decoders.quiet import quiet
 from freesam.io.decoders.request import MAX_PIXELS, Request
@@ -64,16 +65,14 @@ def count_pages(path: str | os.PathLike[str]) -> int:
 
 
 def as_array(image: ImageLike) -> np.ndarray:
-    """H x W x 3 uint8 from a path, a PIL image, or an array that is so already."""
+    """H x W x 3 uint8 from a path, a PIL image, or an array that `from_array` takes."""
     if isinstance(image, str | os.PathLike):
         return read_image(image)
     if isinstance(image, Image.Image):
         image = pillow.convert(image)
     if not isinstance(image, np.ndarray):
         raise FreesamError(f"image must be a NumPy array, a PIL image or a path, not {type(image).__name__}")
-    if image.ndim != 3 or image.shape[2] != 3 or image.dtype != np.uint8 or image.size == 0:
-        raise FreesamError(f"image must be H x W x 3 uint8, not {image.dtype} of shape {image.shape}")
-    return image
+    return from_array(image)
 
 
 @contextmanager

@@ -32,6 +32,8 @@ def to_rgb(
         pixels = np.repeat(pixels, 3, axis=2)
     pixels = np.require(pixels, requirements=["C", "W"])
     if alpha is not None:
+        if np.may_share_memory(pixels, samples):  # a single pixel's colours are contiguous
+            pixels = pixels.copy()
         for rows in row_blocks(*pixels.shape[:2]):
             layer = np.dstack([pixels[rows], _opacity(samples[rows, :, alpha])])
             image = Image.frombytes("RGBa" if premultiplied else "RGBA", layer.shape[1::-1], layer.tobytes())
