@@ -47,11 +47,11 @@ def _candidates(settings: SamAutomaticMaskGenerator, crop: Crop) -> Iterator[tup
     least = settings.pred_iou_thresh if settings.pred_iou_thresh > 0 else None
     whole = [0, 0, *crop.image_size[::-1]]
     for start in range(0, len(prompts), step):
-        logits, scores, places = decode_points(sam, crop.features, prompts[start : start + step], least)
+        logits, scores, sources = decode_points(sam, crop.features, prompts[start : start + step], least)
         if not len(logits):  # several of MPS's operators refuse an empty tensor
             continue
         measures = measure(logits, crop.frame, sam.mask_threshold, settings.stability_score_offset)
-        measured, scored, placed = to_numpy(measures, scores.float(), places)
+        measured, scored, rows = to_numpy(measures, scores.float(), sources)
         boxes, areas = measured[:, 3:], measured[:, :3].astype(np.float32)
         with np.errstate(invalid="ignore", divide="ignore"):  # NaN for an empty mask, as in stock
             stabilities = areas[:, 0] / areas[:, 2]
@@ -62,7 +62,7 @@ def _candidates(settings: SamAutomaticMaskGenerator, crop: Crop) -> Iterator[tup
             passed &= ~amg.is_box_near_crop_edge(torch.from_numpy(boxes), crop.box, whole).numpy()
         keep = np.flatnonzero(passed)
         if len(keep):
-            columns = boxes, scored, stabilities, crop.points[start + placed // 3]
+            columns = boxes, scored, stabilities, crop.points[start + rows]
             logits = logits[to_device(keep, device)]
             yield logits, _Batch(*(column[keep] for column in columns))
         del logits  # before the next batch is decoded

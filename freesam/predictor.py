@@ -70,7 +70,8 @@ class SamPredictor(stock.SamPredictor):
         box: X0, Y0, X1, Y1 in image pixels. B x 4, for any B but 1, stands for B objects: the results then
             have a first axis of B, and so must the other prompts.
         mask_input: 1 x 256 x 256 logits from an earlier call.
-        multimask_output: whether C is 3 (candidates for an ambiguous prompt) or 1.
+        multimask_output: whether to give the candidates for an ambiguous prompt, or one mask. C is then the
+            decoder's `num_multimask_outputs`, which is 3 in the released models.
         return_logits: whether the masks are float logits instead of bool.
         """
         self._require_image()

@@ -129,10 +129,10 @@ def test_points_are_filtered_on_their_scores(case):
     points = random_prompts(sam, 9, points=1).points
     logits, scores = decode(sam, features, Prompts(points, torch.ones_like(points[..., 0])), True)
     floor = float(scores.amax(1).median())
-    kept_logits, kept_scores, places = decode_points(sam, features, points[:, 0], floor)
-    assert places.tolist() == (scores.flatten() > floor).nonzero()[:, 0].tolist() and 0 < len(places) < 27
-    assert torch.equal(kept_logits, logits.flatten(0, 1)[places])
-    assert torch.equal(kept_scores, scores.flatten()[places])
+    kept_logits, kept_scores, rows = decode_points(sam, features, points[:, 0], floor)
+    assert rows.tolist() == (scores > floor).nonzero()[:, 0].tolist() and 0 < len(rows) < 27
+    assert torch.equal(kept_logits, logits[scores > floor])
+    assert torch.equal(kept_scores, scores[scores > floor])
     assert len(decode_points(sam, features, points[:, 0], None)[0]) == 27
     assert len(decode_points(sam, features, points[:, 0], math.inf)[0]) == 0
 

@@ -6,7 +6,7 @@ import torch
 from segment_anything.modeling import ImageEncoderViT, MaskDecoder, PromptEncoder, Sam, TwoWayTransformer
 
 
-def tiny_sam(seed=0, **overrides):
+def tiny_sam(seed=0, multimask_outputs=3, **overrides):
     """A seeded stock fp32 Sam. `overrides` are arguments of ImageEncoderViT.
 
     By default an 8 x 8 grid, 2 heads of 64, a block of 3 x 3 windows (which need padding) and a global one.
@@ -33,6 +33,7 @@ def tiny_sam(seed=0, **overrides):
             MaskDecoder(
                 transformer_dim=channels,
                 transformer=TwoWayTransformer(depth=2, embedding_dim=channels, num_heads=8, mlp_dim=64),
+                num_multimask_outputs=multimask_outputs,
                 iou_head_hidden_dim=32,
             ),
         )

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from freesam.errors import FreesamError
+from freesam.models.decoder import has_candidates
 from freesam.predictor import SamPredictor
 from freesam.stock import Sam
 
@@ -35,7 +36,7 @@ class Picture:
         """
         points, box = _read_prompt(prompt)
         coords, labels = (points[:, :2], points[:, 2]) if len(points) else (None, None)
-        ambiguous = len(points) == 1 and box is None
+        ambiguous = len(points) == 1 and box is None and has_candidates(self.predictor.model)
         start = time.perf_counter()
         masks, scores, _ = self.predictor.predict(coords, labels, box, multimask_output=ambiguous)
         milliseconds = 1000 * (time.perf_counter() - start)

@@ -15,7 +15,7 @@ from freesam.io.rle import run_lengths
 from freesam.kernels import dispatch
 from freesam.kernels.mask_frame import Frame, Place
 from freesam.kernels.transfer import Download, to_numpy
-from freesam.models.decoder import Prompts, decode
+from freesam.models.decoder import Prompts, decode, has_candidates
 from freesam.stock import Sam
 
 _AT_ONCE = 16  # the most that one of the decoder's CUDA graphs takes
@@ -82,8 +82,8 @@ class _Crop:
             batch = Prompts(self._resized(points[..., :2], count), labels)
         if prompts[0].box is not None:
             batch = batch._replace(boxes=self._resized([prompt.box for prompt in prompts], count))
-        # One point is ambiguous (a sleeve, a shirt, a person), so SAM offers three masks.
-        ambiguous = len(prompts[0].points) == 1 and prompts[0].box is None
+        # One point is ambiguous (a sleeve, a shirt, a person), so SAM offers several masks.
+        ambiguous = len(prompts[0].points) == 1 and prompts[0].box is None and has_candidates(self.sam)
         logits, scores = decode(self.sam, self.features, batch, ambiguous)
         if ambiguous:
             scores, best = scores.max(1, keepdim=True)

@@ -16,6 +16,11 @@ from freesam.stock import Sam
 _STOCK_BATCH = 64
 
 
+def has_candidates(sam: Sam) -> bool:
+    """Whether the decoder has masks for `multimask_output=True`. The released ones have three."""
+    return sam.mask_decoder.num_mask_tokens > 1
+
+
 def decode(
     sam: Sam, features: Tensor, prompts: Prompts, multimask_output: bool, floor: float = -math.inf
 ) -> tuple[Tensor, Tensor]:
@@ -52,6 +57,10 @@ def _decode(
     prompts = prompts.checked(encoder.mask_input_size)
     features, masks = features.to(device), slice(1, None) if multimask_output else slice(0, 1)
     outputs = sam.mask_decoder.num_mask_tokens
+    if multimask_output and not has_candidates(sam):
+        raise FreesamError(
+            "this decoder's num_multimask_outputs is 0: it needs prompts, and multimask_output=False"
+        )
     if prompts.size() == 0:
         scores = torch.empty((0, len(range(outputs)[masks])), device=device)
         return own(scores.new_empty((*scores.shape, *encoder.mask_input_size)), scores)
@@ -99,8 +108,8 @@ def _decode_by_stock(
 def decode_points(
     sam: Sam, features: Tensor, points: Tensor, min_score: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Three masks for each of the points [B, 2], in the resized image's pixels, less those that score at most
-    `min_score`: logits [K, h, w], scores [K], and ascending places [K] among the 3 B."""
+    """The candidate masks of the points [B, 2], in the resized image's pixels, less those that score at most
+    `min_score`: logits [K, h, w], scores [K], and the index of each one's point [K], which never falls."""
     parts = points.split(_STOCK_BATCH) if runner_of(sam).obstacle else [points]
     floor = -math.inf if min_score is None else min_score
     results = [
@@ -108,6 +117,6 @@ def decode_points(
         for part in parts
     ]
     logits, scores = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
-    scores = scores.flatten()
+    per_point, scores = scores.shape[1], scores.flatten()
     kept = (torch.ones_like(scores) if min_score is None else scores > min_score).nonzero()[:, 0]
-    return logits.flatten(0, 1)[kept], scores[kept], kept
+    return logits.flatten(0, 1)[kept], scores[kept], kept // per_point
