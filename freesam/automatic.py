@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from freesam import stock
+from freesam import memory, stock
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.io.images import ImageLike, as_array
 from freesam.io.rle import to_mask
@@ -91,7 +91,8 @@ class SamAutomaticMaskGenerator(stock.SamAutomaticMaskGenerator):
         for record in records:
             rle = record["segmentation"]
             if self.output_mode == "binary_mask":
-                record["segmentation"] = to_mask(rle["counts"], rle["size"])
+                with memory.MASKS:
+                    record["segmentation"] = to_mask(rle["counts"], rle["size"])
                 continue
             rle["counts"] = rle["counts"].tolist()
             if self.output_mode == "coco_rle":
@@ -102,8 +103,11 @@ class SamAutomaticMaskGenerator(stock.SamAutomaticMaskGenerator):
         """The records of mode `uncompressed_rle`, with each `counts` an int64 array."""
         check_settings(self)  # the attributes are writable
         pixels = as_array(image)
+        masks: list[Found] = []
         with torch.no_grad():
-            masks = [found for crop in self._crops(pixels) for found in search(self, crop)]
+            for crop in self._crops(pixels):
+                with memory.POINTS:
+                    masks += search(self, crop)
         size = pixels.shape[0], pixels.shape[1]
         if self.crop_n_layers:  # masks from smaller crops win
             areas = np.array([math.prod(_xywh(found.crop)[2:]) for found in masks], np.float32)
@@ -124,7 +128,8 @@ class SamAutomaticMaskGenerator(stock.SamAutomaticMaskGenerator):
         for start in range(0, len(crops), _CROPS_AT_ONCE):
             some = crops[start : start + _CROPS_AT_ONCE]
             inputs = [prepare_image(sam, part, swap=sam.image_format != "RGB") for _, _, part in some]
-            embeddings = sam.image_encoder(torch.cat([x for x, _ in inputs])).split(1)
+            with memory.MODEL:
+                embeddings = sam.image_encoder(torch.cat([x for x, _ in inputs])).split(1)
             for (box, layer, part), (_, inner), features in zip(some, inputs, embeddings, strict=True):
                 height, width = part.shape[:2]
                 frame = Frame(sam.image_encoder.img_size, inner, (height, width))
@@ -143,7 +148,8 @@ class SamAutomaticMaskGenerator(stock.SamAutomaticMaskGenerator):
     def _process_batch(self, *args: Any, **kwargs: Any) -> Any:
         generator = copy.copy(self)
         generator.predictor = _HostPoints(self.predictor)  # type: ignore[assignment]
-        return super(SamAutomaticMaskGenerator, generator)._process_batch(*args, **kwargs)
+        with memory.POINTS:
+            return super(SamAutomaticMaskGenerator, generator)._process_batch(*args, **kwargs)
 
 
 class _HostPoints:

@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
-from freesam import stock
+from freesam import memory, stock
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.io.images import ImageLike, as_array
 from freesam.kernels.transfer import Download, to_numpy
 from freesam.models.decoder import Prompts, decode, decode_for
+from freesam.models.decoder.prompts import batch_of, require_one_batch
 from freesam.models.full_size import frame_of, full_size
 from freesam.models.preprocess import prepare_image
 from freesam.models.replaced import replaced_method, replaced_resize
@@ -47,11 +48,13 @@ class SamPredictor(stock.SamPredictor):
         require_resizable(pixels, self.model.image_encoder.img_size)
         order = image_format if isinstance(image, np.ndarray) else "RGB"
         if _slowed_by(replaced_method(self, "set_torch_image") or replaced_resize(self)):
-            super().set_image(pixels, order)
+            with memory.MODEL:
+                super().set_image(pixels, order)
             return
         with torch.no_grad():
             x, input_size = prepare_image(self.model, pixels, swap=order != self.model.image_format)
-            self.features = self.model.image_encoder(x)
+            with memory.MODEL:
+                self.features = self.model.image_encoder(x)
         self.original_size, self.input_size, self.is_image_set = pixels.shape[:2], input_size, True
 
     def predict(
@@ -126,6 +129,12 @@ class SamPredictor(stock.SamPredictor):
             if boxes.shape != (0,) and (boxes.ndim != 2 or boxes.shape[1] != 4):
                 raise FreesamError(f"box must be X0, Y0, X1, Y1, or rows of them, not of shape {boxes.shape}")
             batch = (len(boxes),)
+        require_one_batch(
+            box=None if boxes is None else boxes.size // 4,
+            point_coords=batch_of(points, 3),
+            point_labels=None if points is None else batch_of(labels, 2),
+            mask_input=batch_of(masks, 4),
+        )
         if points is not None:
             if points.ndim != len(batch) + 2 or points.shape[:-2] != batch or points.shape[-1] != 2:
                 wanted = ", ".join(map(str, (*batch, "N", 2)))

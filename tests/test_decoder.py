@@ -207,7 +207,8 @@ def test_a_used_model_can_be_copied_and_pickled():
         (Prompts(torch.ones(2, 2), torch.ones(2)), r"\(B, N, 2\)"),
         (Prompts(torch.ones(1, 2, 2)), r"point_labels must have shape \(1, 2\)"),
         (Prompts(torch.ones(1, 2, 2), torch.ones(1, 2), torch.ones(3, 4)), "one for each prompt"),
-        (Prompts(boxes=torch.ones(2, 4), masks=torch.ones(3, 1, 32, 32)), r"\(2, 1, 32, 32\)"),
+        (Prompts(boxes=torch.ones(2, 4), masks=torch.ones(3, 1, 32, 32)), "of 2 and mask_input a batch of 3"),
+        (Prompts(boxes=torch.ones(2, 4), masks=torch.ones(2, 1, 16, 32)), r"\(2, 1, 32, 32\)"),
         (Prompts(boxes=[[0, 0, 1, 1]]), "not list"),
     ],
 )

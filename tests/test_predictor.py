@@ -107,3 +107,22 @@ def test_a_bad_image_is_refused_and_the_last_one_forgotten(predictor, arguments,
 def test_a_bad_prompt_is_named(predictor, prompt, message):
     with pytest.raises(freesam.FreesamError, match=message):
         predictor.predict(**prompt)
+
+
+@pytest.mark.parametrize("method", ["predict", "predict_torch"])
+@pytest.mark.parametrize(
+    ("batches", "odd"),
+    [
+        ((2, 2, 5, None), "box"),
+        ((5, 5, 2, None), "point_coords"),
+        ((2, 5, 2, None), "point_labels"),
+        ((None, None, 2, 5), "mask_input"),
+        ((2, 2, 2, 5), "mask_input"),
+    ],
+)
+def test_unequal_batches_are_both_named(predictor, method, batches, odd):
+    shapes = (1, 2), (1,), (4,), (1, 32, 32)
+    prompts = [n and torch.ones(n, *shape) for n, shape in zip(batches, shapes, strict=True)]
+    with pytest.raises(freesam.FreesamError, match=rf"{odd}\w* (has )?a batch of 5") as caught:
+        getattr(predictor, method)(*prompts)
+    assert "a batch of 2" in str(caught.value)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from freesam.checkpoints.inert import PickledModule, load_inertly
 from freesam.errors import FreesamError, first_line
+from freesam.memory import is_out_of_memory
 
 Tensors = dict[str, torch.Tensor]
 
@@ -25,6 +26,8 @@ def read_tensors(path: Path) -> Tensors:
     except FreesamError:
         raise
     except Exception as error:  # the parsers raise anything from KeyError to their own types
+        if is_out_of_memory(error):
+            raise
         raise FreesamError(f"cannot read the checkpoint: {first_line(error)}") from error
     return _unwrap(content)
 

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from freesam import memory
 from freesam.errors import FreesamError, first_line, one_line
 
 FAILED = 1
@@ -32,7 +33,10 @@ def print_error(error: Exception) -> None:
 
 @contextmanager
 def reporting(status: int) -> Iterator[None]:
-    """Print each warning as one line. Bad input prints as one line too, and exits with `status`."""
+    """Print each warning as one line. Bad input prints as one line too, and exits with `status`.
+
+    So does a lack of memory, with FAILED.
+    """
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *args, **kwargs: print_line("warning", message)
         try:
@@ -42,6 +46,11 @@ def reporting(status: int) -> Iterator[None]:
         except (FreesamError, OSError) as error:
             print_error(error)
             raise typer.Exit(status) from error
+        except Exception as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            print_line("error", memory.out_of_memory_line(error, memory.MODEL))
+            raise typer.Exit(FAILED) from error
 
 
 def print_line(kind: str, message: object) -> None:

@@ -9,7 +9,6 @@ from typing import IO
 
 import flask
 import numpy as np
-import torch
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
 
@@ -18,6 +17,7 @@ from freesam.demo.pictures import Pictures, mask_png, stencil_png
 from freesam.demo.server import MAX_UPLOAD, is_own_name
 from freesam.errors import FreesamError
 from freesam.io.images import read_image
+from freesam.memory import is_out_of_memory
 from freesam.stock import Sam
 
 _MAX_PIXELS = 250_000_000  # every click makes a mask of the full size
@@ -61,9 +61,11 @@ def create_app(sam: Sam, label: str, host: str) -> flask.Flask:
         return {"error": str(error)}, 400
 
     @app.errorhandler(MemoryError)
-    @app.errorhandler(torch.OutOfMemoryError)
+    @app.errorhandler(RuntimeError)
     def out_of_memory(error: Exception) -> ResponseReturnValue:
-        return {"error": "the server ran out of memory: try a smaller picture"}, 507
+        if not is_out_of_memory(error):
+            raise error
+        return {"error": "the server ran out of memory: try a smaller picture, or a smaller --model"}, 507
 
     @app.errorhandler(HTTPException)
     def refused(error: HTTPException) -> ResponseReturnValue:

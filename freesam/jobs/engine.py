@@ -6,10 +6,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from freesam.errors import FreesamError, first_line
 from freesam.jobs.overlap import overlapped
 from freesam.jobs.reading import Loaded, read_item
-from freesam.jobs.work import Item, Machine, Outcome, Settings
+from freesam.jobs.work import Item, Machine, Outcome, Settings, image_failure
 
 if TYPE_CHECKING:
     from freesam.jobs.segmenter import Segmenter
@@ -73,8 +72,8 @@ def _guarded(loaded: Loaded, pending: Pending) -> Pending:
     def finish() -> Outcome:
         try:
             outcome = pending()
-        except (FreesamError, MemoryError) as error:
-            outcome = Outcome(item, errors=(f"{item.path}: {first_line(error)}",))
+        except Exception as error:
+            outcome = Outcome(item, errors=(f"{item.path}: {image_failure(error)}",))
         return replace(outcome, errors=errors + outcome.errors, warnings=warnings + outcome.warnings)
 
     return finish

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from freesam import automatic
+from freesam import automatic, memory
 from freesam.checkpoints.identity import identity_of
-from freesam.errors import FreesamError, SettingError, first_line
+from freesam.errors import FreesamError, SettingError
 from freesam.io.embeddings import Embedding, embedding_bytes
 from freesam.io.records import Mask
 from freesam.jobs import tiles
 from freesam.jobs.prompted import start_masks
 from freesam.jobs.reading import Loaded
 from freesam.jobs.rendering import render
-from freesam.jobs.work import Machine, Outcome, Settings
+from freesam.jobs.work import Machine, Outcome, Settings, image_failure
 from freesam.kernels.mask_frame import Frame
 from freesam.kernels.transfer import Download
 from freesam.loader import load, pick_device, require_precision
@@ -34,12 +34,13 @@ class Segmenter:
         with _as_setting():
             require_precision(settings.precision)
             device = pick_device(machine.device)
-        self.sam = load(settings.model, device=device, precision=settings.precision)
+        with _fitting("the model"):
+            self.sam = load(settings.model, device=device, precision=settings.precision)
+            self.identity = identity_of(self.sam) if settings.format == "embedding" else None
         with _as_setting():
             if machine.model_type is not None:
                 require_size(machine.model_type, settings.model, self.sam)
             self.generator = automatic.SamAutomaticMaskGenerator(self.sam, **settings.generator)
-        self.identity = identity_of(self.sam) if settings.format == "embedding" else None
         self.batch_size = _BATCH if self.sam.device.type == "cuda" else 1
 
     @torch.no_grad()
@@ -51,8 +52,8 @@ class Segmenter:
         def attempt(step: Callable[[Loaded], None], one: Loaded) -> None:
             try:
                 step(one)
-            except (FreesamError, MemoryError, torch.OutOfMemoryError) as error:
-                pending[one] = partial(_fail, first_line(error))
+            except Exception as error:
+                pending[one] = partial(_fail, image_failure(error))
 
         def prepare(one: Loaded) -> None:
             if self.identity is None and (not one.prompts or self._is_tiled(one)):
@@ -73,10 +74,8 @@ class Segmenter:
 
         for one in batch:
             attempt(prepare, one)
-        try:
+        with _fitting("the image encoder"):
             embeddings = self._encode([x for x, _ in inputs.values()])
-        except torch.OutOfMemoryError as error:
-            raise FreesamError(f"the image encoder does not fit the device: {first_line(error)}") from error
         for one, features in zip(inputs, embeddings, strict=True):
             attempt(partial(decode, features), one)
         return [pending[one] for one in batch]
@@ -117,6 +116,17 @@ def _as_setting() -> Iterator[None]:
         yield
     except FreesamError as error:
         raise SettingError(str(error)) from error
+
+
+@contextmanager
+def _fitting(subject: str) -> Iterator[None]:
+    """Here a lack of memory ends the job, since no other image would fare better."""
+    try:
+        yield
+    except Exception as error:
+        if not memory.is_out_of_memory(error):
+            raise
+        raise FreesamError(f"{subject} ran {memory.out_of_memory_line(error, memory.MODEL)}") from error
 
 
 def _fail(message: str) -> Outcome:

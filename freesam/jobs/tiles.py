@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from freesam import memory
 from freesam.io.records import Box, Mask, Prompt
 from freesam.jobs import seams, spans
 from freesam.jobs.prompted import start_masks
@@ -135,7 +136,8 @@ def _masks_in(sam: Sam, pixels: np.ndarray, crop: Rect, prompts: list[Prompt], t
     step = math.ceil(_side(crop) / max(tile, _LONGEST_CROP))
     part = _cut_out(pixels, crop, step)
     x, inner = prepare_image(sam, part, swap=sam.image_format != "RGB")
-    features, frame = sam.image_encoder(x), frame_of(sam, inner, part.shape[:2])
+    with memory.MODEL:
+        features, frame = sam.image_encoder(x), frame_of(sam, inner, part.shape[:2])
     if step == 1:
         return start_masks(sam, features, frame, prompts, (left, top), size)()
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from freesam import memory
+from freesam.errors import FreesamError, first_line
 from freesam.io.records import Prompt
 
 
@@ -58,3 +60,12 @@ class Outcome:
     part: str = ""  # its share of a file that the whole job makes, such as COCO's
     errors: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+
+
+def image_failure(error: Exception) -> str:
+    """The message for an error that costs only one image its results. Any other is raised again."""
+    if isinstance(error, FreesamError):
+        return first_line(error)
+    if memory.is_out_of_memory(error):
+        return memory.out_of_memory_line(error, memory.IMAGE)
+    raise error

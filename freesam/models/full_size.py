@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from freesam import memory
 from freesam.errors import FallbackWarning
 from freesam.kernels import dispatch
 from freesam.kernels.mask_frame import Frame
@@ -24,8 +25,9 @@ def full_size(sam: Sam, logits: Tensor, frame: Frame, threshold: float | None) -
     own = replaced_method(sam, "postprocess_masks")
     if own:
         warnings.warn("running the model's own, slower postprocess_masks", FallbackWarning, stacklevel=2)
-    if own or logits.dtype != torch.float32:  # a decoder of another dtype has had its warning
-        masks = sam.postprocess_masks(logits, frame.input_size, frame.size)
-        return masks if threshold is None else masks > threshold
-    masks = dispatch.part("masks", logits.device).enlarge(logits.flatten(0, 1), frame, threshold)
+    with memory.PROMPTS:
+        if own or logits.dtype != torch.float32:  # a decoder of another dtype has had its warning
+            masks = sam.postprocess_masks(logits, frame.input_size, frame.size)
+            return masks if threshold is None else masks > threshold
+        masks = dispatch.part("masks", logits.device).enlarge(logits.flatten(0, 1), frame, threshold)
     return masks.view(*logits.shape[:2], *frame.size)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from freesam import memory
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
 from freesam.models.replaced import replaced_method
@@ -26,10 +27,11 @@ def prepare_image(sam: Sam, pixels: np.ndarray, *, swap: bool = False) -> tuple[
     if swap:
         pixels = pixels[..., ::-1]
     kernels = dispatch.part("resize", sam.device)
-    if _preprocesses_as_stock(sam):
-        return kernels.encoder_input(pixels, size, sam.pixel_mean, sam.pixel_std, side), size
-    warnings.warn("running the model's own preprocess, which is slower", FallbackWarning, stacklevel=2)
-    return sam.preprocess(kernels.resize(pixels, size, sam.device)), size
+    with memory.IMAGE:
+        if _preprocesses_as_stock(sam):
+            return kernels.encoder_input(pixels, size, sam.pixel_mean, sam.pixel_std, side), size
+        warnings.warn("running the model's own preprocess, which is slower", FallbackWarning, stacklevel=2)
+        return sam.preprocess(kernels.resize(pixels, size, sam.device)), size
 
 
 def _preprocesses_as_stock(sam: Sam) -> bool:

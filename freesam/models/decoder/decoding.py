@@ -7,6 +7,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from freesam import memory
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
 from freesam.models.decoder.prompts import Prompts, moved
@@ -28,12 +29,14 @@ def decode(
 
     The logits of a prompt whose scores are all at most `floor` are undefined.
     """
-    return _decode(sam, features, prompts, multimask_output, floor, copies, lambda *own: own)
+    with memory.PROMPTS:
+        return _decode(sam, features, prompts, multimask_output, floor, copies, lambda *own: own)
 
 
 def decode_for(use: Use[T], sam: Sam, features: Tensor, prompts: Prompts, multimask_output: bool) -> T:
     """`use(*decode(...))`, sooner. It is called a second time if the model turns out to have changed."""
-    return _decode(sam, features, prompts, multimask_output, -math.inf, use, use)
+    with memory.PROMPTS:
+        return _decode(sam, features, prompts, multimask_output, -math.inf, use, use)
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,7 +36,13 @@ class Prompts(NamedTuple):
                 raise FreesamError(
                     f"the {name} must be a tensor with a batch axis, not {type(part).__name__}"
                 )
-        batch = self.size()
+        batch, shared = self.size(), batch_of(masks, 4) == 1 or self.size() == 1
+        require_one_batch(
+            point_coords=batch_of(points, 3),
+            point_labels=None if points is None else batch_of(labels, 2),
+            boxes=len(boxes) if boxes is not None and boxes.shape[1:] in ((4,), (1, 4)) else None,
+            mask_input=None if shared else batch_of(masks, 4),
+        )
         if points is not None:
             if points.ndim != 3 or points.shape[2] != 2:
                 raise FreesamError(f"point_coords must have shape (B, N, 2), not {tuple(points.shape)}")
@@ -57,6 +64,22 @@ class Prompts(NamedTuple):
                 f"the masks must have shape {(batch, 1, *mask_size)}, not {tuple(masks.shape)}"
             )
         return self
+
+
+def batch_of(prompt: Tensor | np.ndarray | None, ndim: int) -> int | None:
+    """The length of its batch axis, which it has if it has `ndim` axes."""
+    return len(prompt) if prompt is not None and prompt.ndim == ndim else None
+
+
+def require_one_batch(**sizes: int | None) -> None:
+    """Refuse arguments whose batch sizes differ. None stands for one that has no batch."""
+    given = [(name, size) for name, size in sizes.items() if size is not None]
+    for name, size in given[1:]:
+        first, wanted = given[0]
+        if size != wanted:
+            raise FreesamError(
+                f"{first} has a batch of {wanted} and {name} a batch of {size}: give one for each prompt"
+            )
 
 
 def moved(part: Tensor, device: torch.device) -> Tensor:
