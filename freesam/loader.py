@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from freesam import memory
 from freesam.checkpoints.cache import cache_folder, cached
 from freesam.checkpoints.converted import Record, is_converted
 from freesam.checkpoints.converted_io import read_converted, write_converted
@@ -36,7 +37,11 @@ def load(
     A checkpoint's int8 conversion is kept in the user's cache folder for the next load.
     """
     require_precision(precision)
-    target = pick_device(device)
+    with memory.MODEL:
+        return _load(source, pick_device(device), precision)
+
+
+def _load(source: Source, target: torch.device, precision: str) -> Sam:
     origin = Origin.of(source, locate(source))
     if is_converted(origin.path):
         dispatch.prepare(target)

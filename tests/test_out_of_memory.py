@@ -61,6 +61,7 @@ def generate(predictor):
         ("freesam.kernels.cpu.resize.encoder_input", lambda p: p.set_image(IMAGE), "use a smaller image"),
         (DECODER, lambda predictor: predictor.predict(box=np.ones((3, 4))), "pass fewer prompts"),
         ("freesam.kernels.cpu.masks.enlarge", lambda p: p.predict_torch(None, None), "pass fewer prompts"),
+        (ENCODER, lambda p: p.model.image_encoder(torch.zeros(2, 3, 128, 128)), "pass fewer images"),
         (ENCODER, generate, "use a smaller model"),
         (DECODER, generate, "lower points_per_batch"),
         ("freesam.automatic.to_mask", generate, "use output_mode='uncompressed_rle'"),
@@ -74,6 +75,13 @@ def test_the_error_keeps_its_class_and_words(monkeypatch, predictor, failure, pl
         call(predictor)
     own, added = str(caught.value).split("\n")
     assert own == str(bare.value) and added.startswith(f"To need less memory, {advice}")
+
+
+@pytest.mark.parametrize("place", [LOADING, "freesam.checkpoints.tensors._parse"])
+def test_a_model_that_does_not_fit(monkeypatch, tiny_checkpoint, place):
+    monkeypatch.setattr(place, FAILURES["cpu"])
+    with pytest.raises(RuntimeError, match=r"can't allocate.*\n.*use a smaller model"):
+        freesam.load(tiny_checkpoint, device="cpu")
 
 
 def test_the_generators_fallback_names_its_setting_too():

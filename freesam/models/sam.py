@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from freesam import memory
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
 from freesam.kernels.checks import refuse_gradient
@@ -114,7 +115,8 @@ class FusedImageEncoder(Layer, ImageEncoderViT):
         if len(x) == 0:
             shape = (0, len(self.neck.get_parameter("0.weight")), *self.patch_embed.cut(x).shape[1:3])
             return x.new_empty(shape, dtype=torch.float32)
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        advice = memory.IMAGES if len(x) > 1 else memory.MODEL
+        with advice, torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             if can_replay(x.device) and (result := self._replay(self.patch_embed.cut(x), dtype)) is not None:
                 return result
             # A hook expects the whole batch. Otherwise one image at a time needs least memory.
