@@ -1,4 +1,4 @@
-"""Apple's MPS has no float64. Here the CPU stands in for it, on the plain torch kernels that MPS gets."""
+"""Apple's MPS has no float64. Here the CPU stands in for it, on the kernels that MPS gets."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ import freesam
 from freesam.cli.main import app
 from freesam.data import SAMPLE_IMAGE
 from freesam.errors import FallbackWarning
-from freesam.kernels import dispatch, reference
+from freesam.kernels import aten, dispatch
 
 IMAGE = freesam.read_image(SAMPLE_IMAGE)[::5, ::5]
 LOOSE = {"points_per_side": 2, "pred_iou_thresh": 0.0, "stability_score_thresh": 0.0}
@@ -44,7 +44,7 @@ class NoFloat64OnDevice(TorchFunctionMode):
 
 @contextlib.contextmanager
 def like_mps():
-    with dispatch.using(reference), NoFloat64OnDevice():
+    with dispatch.using(aten), NoFloat64OnDevice():
         yield
 
 
