@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from freesam.loader import load, save
     from freesam.models.graph_pass.rewrite import fuse_attention
     from freesam.optimization import optimize
+    from freesam.patching import patch
     from freesam.predictor import SamPredictor
     from freesam.registry import (
         build_sam,
@@ -40,6 +41,7 @@ __all__ = [
     "load",
     "load_embedding",
     "optimize",
+    "patch",
     "read_image",
     "sam_model_registry",
     "save",
@@ -61,6 +63,7 @@ _HOMES = {
     "load": "freesam.loader",
     "load_embedding": "freesam.embeddings",
     "optimize": "freesam.optimization",
+    "patch": "freesam.patching",
     "read_image": "freesam.io.images",
     "sam_model_registry": "freesam.registry",
     "save": "freesam.loader",

@@ -18,6 +18,7 @@ from freesam.kernels.mask_frame import Frame
 from freesam.mask_search import Crop, search
 from freesam.mask_sets import Found, suppress, without_small_regions
 from freesam.mask_settings import check_settings, grids_for
+from freesam.models import forks
 from freesam.models.decoder.prompts import moved
 from freesam.models.preprocess import prepare_image
 from freesam.models.replaced import replaced_method, replaced_resize
@@ -129,13 +130,15 @@ class SamAutomaticMaskGenerator(stock.SamAutomaticMaskGenerator):
             some = crops[start : start + _CROPS_AT_ONCE]
             inputs = [prepare_image(sam, part, swap=sam.image_format != "RGB") for _, _, part in some]
             with memory.MODEL:
-                embeddings = sam.image_encoder(torch.cat([x for x, _ in inputs])).split(1)
+                embeddings = forks.embed(sam, torch.cat([x for x, _ in inputs]))[0].split(1)
             for (box, layer, part), (_, inner), features in zip(some, inputs, embeddings, strict=True):
                 height, width = part.shape[:2]
                 frame = Frame(sam.image_encoder.img_size, inner, (height, width))
                 yield Crop(box, size, frame, features, self.point_grids[layer] * np.array([[width, height]]))
 
     def _replaced_method(self) -> str | None:
+        if forks.is_hq(self.predictor.model):
+            return "the mask decoder"
         owners = zip((self, self.predictor, self.predictor.model), _BYPASSED, strict=True)
         found = (replaced_method(owner, *names) for owner, names in owners)
         return next(filter(None, found), None) or replaced_resize(self.predictor)

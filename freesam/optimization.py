@@ -23,9 +23,11 @@ from freesam.models.vit import whole_sam
 from freesam.models.vit.backbones import Backbone, find_backbones
 from freesam.models.vit.blocks import OptimizedBlock, refuse_attentions
 from freesam.models.vit.read import is_customised
+from freesam.models.vit.saving import guard_saving
 from freesam.models.vit.stack import OptimizedStack
 from freesam.quantize.convert import convert_encoder
 from freesam.quantize.vit_blocks import convert_blocks
+from freesam.quantize.vit_encoder import difference_from_ours
 from freesam.quantize.vit_inputs import drawn_images, first_tokens
 from freesam.stock import LayerNorm2d
 from freesam.torch_state import plain_arithmetic
@@ -91,6 +93,14 @@ def _is_our_fp32_encoder(module: nn.Module) -> bool:
     )
 
 
+def _can_replace_whole(encoder: nn.Module, images: Tensor) -> bool:
+    if not whole_sam.is_as_released(encoder):
+        return False
+    if difference := difference_from_ours(encoder, images):
+        _log.warning("freesam.optimize swaps only the blocks of this image encoder, because %s", difference)
+    return difference is None
+
+
 def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) -> Callable[[], None] | None:
     """Build the backbone's new modules and enter them in the report. Gives the step that puts them in."""
     module, precision = backbone.module, report.precision
@@ -109,7 +119,7 @@ def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) 
         )
     # In our own encoder, the hook that takes the tokens would turn the CUDA graph off and warn of it.
     tokens = None if ours else first_tokens(backbone, images)
-    if tokens is None or whole_sam.is_as_released(module):
+    if tokens is None or _can_replace_whole(module, images):
         device = module.pos_embed.device
         fused = convert_encoder(
             whole_sam.expendable(module), images.to(device), precision=precision, device=device
@@ -164,6 +174,7 @@ def optimize(model: M, precision: str = "int8", *, calibration: Tensor | None = 
     for step in filter(None, steps):
         step()
     whole_sam.protect_decoders(model)
+    guard_saving(model)
     vars(model)["freesam_report"] = report
     _log.log(logging.WARNING if report.left else logging.INFO, "freesam.optimize %s", report)
     return model

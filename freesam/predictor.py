@@ -1,6 +1,7 @@
 """`freesam.SamPredictor`: segment-anything's predictor on our kernels, taking more kinds of input."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from freesam import memory, stock
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.io.images import ImageLike, as_array
 from freesam.kernels.transfer import Download, to_numpy
-from freesam.models.decoder import Prompts, decode, decode_for
+from freesam.models import forks
+from freesam.models.decoder import Prompts, decode, decode_for, decode_hq
 from freesam.models.decoder.prompts import batch_of, require_one_batch
 from freesam.models.full_size import frame_of, full_size
 from freesam.models.preprocess import prepare_image
@@ -54,8 +56,22 @@ class SamPredictor(stock.SamPredictor):
         with torch.no_grad():
             x, input_size = prepare_image(self.model, pixels, swap=order != self.model.image_format)
             with memory.MODEL:
-                self.features = self.model.image_encoder(x)
+                self.features, self.interm_features = forks.embed(self.model, x)
         self.original_size, self.input_size, self.is_image_set = pixels.shape[:2], input_size, True
+
+    if forks.ENCODER_GIVES_TUPLE:  # the inherited method would then expect one from a model of `load` too
+
+        @torch.no_grad()
+        def set_torch_image(self, transformed_image: Tensor, original_image_size: tuple[int, ...]) -> None:
+            """Embed an image [1, 3, H, W] that `transform` has resized."""
+            shape, side = list(transformed_image.shape), self.model.image_encoder.img_size
+            if len(shape) != 4 or shape[1] != 3 or max(shape[2:]) != side:
+                raise FreesamError(f"the image must be B x 3 x H x W with a long side of {side}, not {shape}")
+            self.reset_image()
+            x = self.model.preprocess(transformed_image)
+            self.features, self.interm_features = forks.embed(self.model, x)
+            self.original_size, self.input_size = original_image_size, (shape[2], shape[3])
+            self.is_image_set = True
 
     def predict(
         self,
@@ -65,6 +81,7 @@ class SamPredictor(stock.SamPredictor):
         mask_input: ArrayLike | None = None,
         multimask_output: bool = True,
         return_logits: bool = False,
+        hq_token_only: bool = False,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Predict one object's mask: C x H x W masks, C scores and C x 256 x 256 logits.
 
@@ -76,12 +93,15 @@ class SamPredictor(stock.SamPredictor):
         multimask_output: whether to give the candidates for an ambiguous prompt, or one mask. C is then the
             decoder's `num_multimask_outputs`, which is 3 in the released models.
         return_logits: whether the masks are float logits instead of bool.
+        hq_token_only: as in SAM-HQ. Other decoders ignore it.
         """
         self._require_image()
         prompts, many = self._read_prompts(point_coords, point_labels, box, mask_input)
-        if replaced_method(self, "predict_torch"):  # it may count on tensors that are on the device
+        if replaced_method(self, "predict_torch") or forks.is_hq(self.model):
+            # A replacement may count on tensors that are on the device, and may not know of SAM-HQ.
+            hq: dict[str, Any] = {"hq_token_only": True} if hq_token_only else {}
             prompts = Prompts(*(None if part is None else part.to(self.device) for part in prompts))
-            results = self.predict_torch(*prompts, multimask_output, return_logits=return_logits)
+            results = self.predict_torch(*prompts, multimask_output, return_logits=return_logits, **hq)
             masks, scores, logits = to_numpy(*results)
         else:
 
@@ -101,6 +121,7 @@ class SamPredictor(stock.SamPredictor):
         mask_input: Tensor | None = None,
         multimask_output: bool = True,
         return_logits: bool = False,
+        hq_token_only: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Predict B objects, B from 0 on: B x C x H x W masks, B x C scores and B x C x 256 x 256 logits.
 
@@ -109,7 +130,11 @@ class SamPredictor(stock.SamPredictor):
         """
         self._require_image()
         prompts = Prompts(point_coords, point_labels, boxes, mask_input)
-        logits, scores = decode(self.model, self.features, prompts, multimask_output)
+        if forks.is_hq(self.model):
+            hq = self.interm_features, hq_token_only
+            logits, scores = decode_hq(self.model, self.features, prompts, multimask_output, *hq)
+        else:
+            logits, scores = decode(self.model, self.features, prompts, multimask_output)
         return self._full_size(logits, return_logits), scores, logits
 
     def _full_size(self, logits: Tensor, return_logits: bool) -> Tensor:

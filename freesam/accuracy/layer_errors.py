@@ -18,6 +18,7 @@ from freesam.accuracy.report import LayerError
 from freesam.errors import FallbackWarning
 from freesam.kernels import dispatch
 from freesam.layers.linear import Linear
+from freesam.models import forks
 
 _TOKENS = 1024  # of an image's 4096: a quarter of the products' time
 
@@ -43,7 +44,7 @@ def layer_errors(ours: Probe, theirs: Probe, images: Iterable[np.ndarray]) -> li
                 hook = partial(measure, key[0], layers[key])
                 hooks.enter_context(original.register_forward_pre_hook(hook, with_kwargs=True))
         for image in images:
-            theirs.sam.image_encoder(theirs.batch_of(image))
+            forks.embed(theirs.sam, theirs.batch_of(image))
     return [LayerError(name=name, error=fmean(values)) for name, values in errors.items()]
 
 

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 
 from freesam.accuracy.report import EncoderCost
+from freesam.layers.linear import Linear
+from freesam.models import forks
+from freesam.models.sam import WEIGHT_DTYPES
 from freesam.stock import Sam
 
-_FLOAT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 _PROMPTS_AT_ONCE = 8  # each takes tens of megabytes in the decoder
 
 
@@ -37,7 +39,7 @@ class Probe:
         for _ in range(1 if device.type == "cpu" else 4):
             _wait_for(device)
             start = time.perf_counter()
-            self.embedding = self.sam.image_encoder(batch)
+            self.embedding, self._intermediates = forks.embed(self.sam, batch)
             _wait_for(device)
             self._seconds = min(self._seconds, time.perf_counter() - start)
         if device.type == "cuda":
@@ -69,8 +71,10 @@ class Probe:
 
     def cost(self) -> EncoderCost:
         encoder = self.sam.image_encoder
+        held = {layer.weight.dtype for layer in encoder.modules() if isinstance(layer, Linear)}
+        held = held or {next(encoder.parameters()).dtype}
         return EncoderCost(
-            precision=getattr(encoder, "precision", None) or _FLOAT_NAMES[next(encoder.parameters()).dtype],
+            precision=next(name for name, dtype in WEIGHT_DTYPES.items() if dtype in held),
             seconds=self._seconds,
             weight_bytes=sum(tensor.nbytes for tensor in encoder.state_dict().values()),
             working_bytes=self._working_bytes,
@@ -79,10 +83,8 @@ class Probe:
     def _decode(
         self, points: tuple[torch.Tensor, torch.Tensor] | None, boxes: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        sparse, dense = self.sam.prompt_encoder(points=points, boxes=boxes, masks=None)
-        sparse = sparse.to(dense.dtype)  # segment-anything starts it in torch's default dtype
-        positions = self.sam.prompt_encoder.get_dense_pe()
-        return self.sam.mask_decoder(self.embedding, positions, sparse, dense, multimask_output=boxes is None)
+        prompts = (*(points or (None, None)), boxes, None)
+        return forks.run_decoder(self.sam, self.embedding, prompts, boxes is None, self._intermediates)
 
 
 def _wait_for(device: torch.device) -> None:

@@ -17,6 +17,7 @@ from freesam.layers.block import FusedBlock
 from freesam.layers.graph import CAPTURING, Graph, NotCaptured, can_replay, has_hooks, may_capture
 from freesam.layers.linear import FloatLinear
 from freesam.layers.mlp import FusedMlp
+from freesam.models import forks
 from freesam.models.decoder import Prompts, decode
 from freesam.models.full_size import frame_of, full_size
 from freesam.models.sam_ends import FusedNeck, FusedPatchEmbed
@@ -146,8 +147,8 @@ class FusedSam(Layer, Sam):
         if not batched_input:
             return []
         stock: Sam = self
-        embeddings = self.image_encoder(
-            torch.stack([stock.preprocess(one["image"]) for one in batched_input])
+        embeddings, _ = forks.embed(
+            self, torch.stack([stock.preprocess(one["image"]) for one in batched_input])
         )
         outputs = []
         for one, embedding in zip(batched_input, embeddings, strict=True):

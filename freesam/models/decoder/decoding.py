@@ -3,6 +3,7 @@
 import contextlib
 import math
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from freesam import memory
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
+from freesam.models import forks
 from freesam.models.decoder.prompts import Prompts, moved
 from freesam.models.decoder.runner import MOST_TOKENS, T, Use, copies, last_runner, length_of, runner_of
 from freesam.stock import Sam
@@ -92,20 +94,22 @@ def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager
 
 
 def _decode_by_stock(
-    sam: Sam, features: Tensor, prompts: Prompts, multimask_output: bool
+    sam: Sam, features: Tensor, prompts: Prompts, multimask_output: bool, *hq: Any
 ) -> tuple[Tensor, Tensor]:
     move = Tensor.to if features.dtype == torch.float64 else moved
-    points, labels, boxes, masks = (None if part is None else move(part, features.device) for part in prompts)
-    sparse, dense = sam.prompt_encoder(
-        points=None if points is None else (points, labels), boxes=boxes, masks=masks
-    )
-    return sam.mask_decoder(
-        image_embeddings=features,
-        image_pe=sam.prompt_encoder.get_dense_pe(),
-        sparse_prompt_embeddings=sparse,
-        dense_prompt_embeddings=dense,
-        multimask_output=multimask_output,
-    )
+    parts = tuple(None if part is None else move(part, features.device) for part in prompts)
+    return forks.run_decoder(sam, features, parts, multimask_output, *hq)
+
+
+@torch.no_grad()
+def decode_hq(
+    sam: Sam, features: Tensor, prompts: Prompts, multimask_output: bool, intermediates: Any, token_only: bool
+) -> tuple[Tensor, Tensor]:
+    """`decode` for SAM-HQ, whose decoder also reads the encoder's intermediate features."""
+    warnings.warn("running SAM-HQ's own decoder, which is slower", FallbackWarning, stacklevel=2)
+    prompts = prompts.checked(sam.prompt_encoder.mask_input_size)
+    with memory.PROMPTS:
+        return _decode_by_stock(sam, features, prompts, multimask_output, intermediates, token_only)
 
 
 def decode_points(

@@ -14,11 +14,12 @@ from freesam.layers.base import Layer
 from freesam.layers.block import FusedBlock
 from freesam.models.sam import WEIGHT_DTYPES
 from freesam.models.vit.read import has_dropout
+from freesam.models.vit.saving import NotForPretrained
 
 _NO_ATTENTIONS = "output_attentions is not available after freesam.optimize: the kernels never form them"
 
 
-class OptimizedBlock(FusedBlock):
+class OptimizedBlock(NotForPretrained, FusedBlock):
     """Stands in for a block of timm or of segment-anything."""
 
     def __init__(self, fused: FusedBlock, stock: nn.Module, precision: str) -> None:

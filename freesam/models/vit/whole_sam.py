@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from freesam.models.sam import FusedImageEncoder, FusedSam
 from freesam.models.vit.backbones import label
+from freesam.models.vit.fork_encoder import ForkImageEncoder
 from freesam.models.vit.read import is_customised
+from freesam.models.vit.saving import NotForPretrained
 from freesam.stock import ImageEncoderViT, Sam
 
 _TORCH_PARTS = ("Conv2d", "GELU", "LayerNorm", "Linear", "ModuleList", "Sequential")
@@ -17,7 +19,7 @@ _PARTS = {*(f"torch.{name}" for name in _TORCH_PARTS), *(f"segment_anything.{nam
 _NECK = ["Conv2d", "LayerNorm2d"] * 2
 
 
-class OptimizedImageEncoder(FusedImageEncoder):
+class OptimizedImageEncoder(NotForPretrained, FusedImageEncoder):
     """Gives the dtype that it takes, as the stock encoder does."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -61,7 +63,8 @@ def expendable(encoder: ImageEncoderViT) -> ImageEncoderViT:
 
 def become(encoder: Any, fused: FusedImageEncoder) -> None:
     """Turn the user's own object into the fused encoder: it may be the root, with no parent to swap it in."""
-    encoder.__class__ = OptimizedImageEncoder
+    if not isinstance(encoder, ForkImageEncoder):
+        encoder.__class__ = OptimizedImageEncoder
     encoder.cache, encoder.precision, encoder.pos_embed = {}, fused.precision, fused.pos_embed
     encoder._built_for = fused._built_for
     encoder._modules.update(fused._modules)
