@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from segment_anything import SamPredictor
 from tiny import tiny_sam
+from torch.torch_version import TorchVersion
 
 from freesam import FreesamError, read_image
 from freesam.checkpoints.architecture import empty_sam
 from freesam.checkpoints.layouts import to_stock_names
 from freesam.checkpoints.read import read_sam
 from freesam.checkpoints.sources import identify, locate
+from freesam.checkpoints.tensors import read_tensors
 from freesam.data import SAMPLE_IMAGE
 
 WRITERS = {
@@ -39,6 +41,29 @@ def test_a_file_gives_the_model_that_wrote_it(tmp_path, name):
     assert not sam.training
     assert {tensor.device.type for tensor in [*sam.parameters(), *sam.buffers()]} == {"cpu"}
     torch.testing.assert_close(run(sam), run(original), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_every_kind_of_tensor_is_read_without_an_unsafe_torch_load(tmp_path, monkeypatch, zipped):
+    grid = torch.arange(24.0).view(4, 6)
+    dtypes = torch.half, torch.bfloat16, torch.double, torch.bool, torch.int8, torch.int16, torch.int64
+    state = {str(dtype): grid[1, :5].to(dtype) for dtype in dtypes}
+    state |= {"whole": grid, "view": grid[1:, ::2].T, "scalar": grid[2, 3], "empty": torch.ones(0, 3)}
+    state |= {"marked": grid + 1, "parameter": torch.nn.Parameter(grid + 2)}
+    state["marked"].note = state["parameter"].note = "an attribute"
+    torch.save(state, tmp_path / "all.pth", _use_new_zipfile_serialization=zipped)
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1+cu128"))
+    monkeypatch.delattr(torch, "load")
+    torch.testing.assert_close(read_tensors(tmp_path / "all.pth"), state, rtol=0, atol=0)
+
+
+def test_the_format_before_zip_is_called_truncated_wherever_it_is_cut(tmp_path):
+    path = tmp_path / "legacy.pt"
+    WRITERS[path.name]({"a": torch.ones(3), "b": torch.ones(2).half()}, path)
+    for length in reversed(range(path.stat().st_size)):
+        os.truncate(path, length)
+        with pytest.raises(FreesamError, match="truncated, as by"):
+            read_tensors(path)
 
 
 def test_half_weights_become_float(tmp_path):

@@ -93,6 +93,16 @@ def test_wrappers_and_prefixes(tmp_path, layout):
     assert_loads_as(tmp_path / "sam.pth", logits(sam))
 
 
+@pytest.mark.parametrize("layout", ["medsam", "micro-sam"])
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_training_state_in_the_format_before_zip(tmp_path, layout, protocol):
+    sam = tiny_sam()
+    others = {"raw": torch.zeros(3, dtype=torch.float8_e5m2), "random": torch.get_rng_state()}
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": False}
+    torch.save(others | LAYOUTS[layout](sam), tmp_path / "sam.pth", **options)
+    assert_loads_as(tmp_path / "sam.pth", logits(sam))
+
+
 @pytest.mark.parametrize("layout", ["meta", "micro-sam"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_weights_saved_on_a_gpu(tmp_path, monkeypatch, layout, dtype):

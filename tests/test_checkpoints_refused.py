@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import pickle
 
 import pytest
 import torch
@@ -77,9 +78,15 @@ def test_an_addition_is_never_dropped(tmp_path, name, cause):
     assert_refused(tmp_path / "sam.pth", cause)
 
 
-def test_a_whole_pickled_model(tmp_path):
-    torch.save(tiny_sam(), tmp_path / "sam.pth")
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_whole_pickled_model(tmp_path, zipped):
+    torch.save(tiny_sam(), tmp_path / "sam.pth", _use_new_zipfile_serialization=zipped)
     assert_refused(tmp_path / "sam.pth", r"whole pickled model.*state_dict\(\)")
+
+
+def test_a_pickle_that_is_not_torchs(tmp_path):
+    (tmp_path / "sam.pkl").write_bytes(pickle.dumps(tiny_sam().state_dict()))
+    assert_refused(tmp_path / "sam.pkl", "torch.save did not write")
 
 
 def leave_a_mark(path):

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from freesam.checkpoints.inert import PickledModule, load_inertly
+from freesam.checkpoints.inert import PickledModule, load_inertly, load_legacy_inertly
 from freesam.errors import FreesamError, first_line
 from freesam.memory import is_out_of_memory
 
@@ -86,6 +86,8 @@ def _parse_safetensors(path: Path, header_size: int) -> Tensors:
 def _parse_archive(path: Path) -> object:
     if not zipfile.is_zipfile(path):  # the directory of a zip file is at its end
         raise FreesamError(_TRUNCATED)
+    if torch.__version__ < "2.10":  # its weights_only can be made to corrupt memory (CVE-2026-24747)
+        return load_inertly(path)
     with zipfile.ZipFile(path) as archive:
         mappable = all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
     try:
@@ -95,12 +97,7 @@ def _parse_archive(path: Path) -> object:
 
 
 def _parse_pickle(path: Path) -> object:
-    """torch's format before 1.6, which cannot be mapped."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise FreesamError("the pickle is damaged, or holds more than tensors and may run code") from error
-    except (EOFError, RuntimeError) as error:
-        if isinstance(error, EOFError) or "EOF" in str(error):
-            raise FreesamError(_TRUNCATED) from error
-        raise
+        return load_legacy_inertly(path)
+    except EOFError as error:
+        raise FreesamError(_TRUNCATED) from error
