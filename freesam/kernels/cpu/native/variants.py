@@ -9,6 +9,7 @@ FLAGS = [
     "-std=c++17",
     "-O3",
     "-g0",
+    "-march=x86-64",  # whatever the compiler's own default is; each variant adds its instructions
     "-fopenmp",
     "-fvisibility=hidden",
     "-fno-math-errno",
