@@ -264,7 +264,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("name", MASKS)
-def test_only_a_constant_mask_that_hides_nothing_is_dropped(name):
+def test_only_a_constant_mask_that_hides_nothing_is_dropped(name, run):
     make, count = MASKS[name]
 
     def model(q, k, v):
@@ -272,9 +272,9 @@ def test_only_a_constant_mask_that_hides_nothing_is_dropped(name):
         return sdpa(q, k, v, mask), (q @ k.mT + mask).softmax(-1) @ v
 
     inputs = qkv()
-    module = fuse_attention(model, inputs)
-    assert flash_count(module) == count
-    assert_same(module(*inputs), model(*inputs))
+    out, graphs, _ = run(model, inputs)
+    assert flash_count(*graphs) == count
+    assert_same(out, model(*inputs))
 
 
 def test_a_mask_that_is_an_input_is_kept_whatever_the_example_holds():

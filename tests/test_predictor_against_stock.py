@@ -22,8 +22,12 @@ pytestmark = pytest.mark.filterwarnings("error::freesam.errors.FallbackWarning")
 
 def settings_of_torch():
     backends = torch.backends
+    if hasattr(backends.cuda.matmul, "fp32_precision"):
+        precisions = backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+    else:  # torch 2.8
+        precisions = torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32
     return (
-        *(backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision, backends.cudnn.benchmark),
+        *(*precisions, backends.cudnn.benchmark),
         *(torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()),
         *(torch.are_deterministic_algorithms_enabled(), torch.get_rng_state().tolist()),
     )

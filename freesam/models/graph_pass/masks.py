@@ -1,4 +1,5 @@
-"""Recognizes a mask that hides nothing. transformers builds one whenever it is exported without a mask."""
+"""Recognizes a mask that hides nothing. transformers builds one whenever it is exported without a mask, and
+before torch 2.14 also when it is compiled."""
 
 from typing import Any
 
@@ -8,18 +9,20 @@ from torch.fx import Node, map_arg
 from freesam.models.graph_pass import nodes
 
 # Each gives the same tensor on every call. Random and uninitialized tensors are not among them.
-_FACTORIES = {"arange", "full", "ones", "scalar_tensor", "zeros"}
+_FACTORIES = {"arange", "full", "ones", "scalar_tensor", "tensor", "zeros"}
+# Dynamo's calls have no tags that tell whether chance has a part in them. In these it has none.
+_PLAIN_CALLS = _FACTORIES | {"add", "expand", "ge", "getitem", "to", "where"}
 
 
 def hides_nothing(mask: Any) -> bool:
-    """Whether an exported graph makes `mask` from constants alone, and it is all True or adds only zeros."""
+    """Whether the graph makes `mask` from constants alone, and it is all True or adds only zeros."""
     recipe = _recipe(mask) if nodes.is_tensor(mask) else None
     if recipe is None or _may_change(recipe):
         return False
     steps: dict[Node, Any] = {}
     for node in recipe:
-        assert callable(node.target)
-        steps[node] = node.target(*map_arg(node.args, steps.get), **map_arg(node.kwargs, steps.get))
+        call = node.target if callable(node.target) else getattr(torch.Tensor, node.target)
+        steps[node] = call(*map_arg(node.args, steps.get), **map_arg(node.kwargs, steps.get))
     made = steps[mask]
     return bool(made.all() if made.dtype == torch.bool else not made.any())
 
@@ -29,7 +32,9 @@ def _recipe(node: Node) -> list[Node] | None:
     pending, seen = [node], {node}
     for step in pending:
         tags = getattr(step.target, "tags", None)
-        if tags is None or torch.Tag.nondeterministic_seeded in tags or "empty" in nodes.kind(step):
+        if tags is None and not (nodes.is_tensor(step) and nodes.kind(step) in _PLAIN_CALLS):
+            return None
+        if torch.Tag.nondeterministic_seeded in (tags or ()) or "empty" in nodes.kind(step):
             return None
         if not step.all_input_nodes and (nodes.kind(step) not in _FACTORIES or nodes.value(step).is_meta):
             return None
