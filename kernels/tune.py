@@ -1,9 +1,11 @@
 """Time the portable kernels' candidate tiles on this GPU, and write the best into the table.
 
-python kernels/tune.py [--kinds linear_8 norm] [--output freesam/kernels/cuda/tiles.json]
+python kernels/tune.py [--kinds linear_8 norm] [--row NAME] [--output freesam/kernels/cuda/tiles.json]
+python kernels/imitate.py ada kernels/tune.py --row shared_99k
 """
 
 import argparse
+import importlib
 import itertools
 import json
 import math
@@ -30,22 +32,32 @@ def _tiles(shapes: Iterable[tuple[int, int, int, int]], stages: Iterable[int]) -
     return [Tile(*shape, count) for shape, count in itertools.product(shapes, stages)]
 
 
+_MATMULS = [
+    *_tiles([(128, 128, 64, 4), (128, 128, 64, 8), (128, 256, 64, 8), (256, 128, 64, 8)], [3, 4, 5]),
+    *_tiles([(128, 128, 128, 4), (128, 128, 128, 8), (128, 256, 128, 8), (128, 64, 128, 4)], [3, 4]),
+    *_tiles([(128, 64, 64, 2), (64, 128, 64, 2), (128, 64, 64, 4), (64, 128, 128, 4)], [3, 4]),
+]
 CANDIDATES = {
-    "norm": _tiles([(1, 0, 0, 1), (1, 0, 0, 2), (2, 0, 0, 2), (4, 0, 0, 4), (4, 0, 0, 2), (8, 0, 0, 4)], [1]),
+    "norm": _tiles([(1, 0, 0, 1), (2, 0, 0, 2), (4, 0, 0, 4), (8, 0, 0, 4), (16, 0, 0, 4)], [1]),
+    "quantize": _tiles([(4, 0, 0, 1), (8, 0, 0, 2), (16, 0, 0, 4), (32, 0, 0, 8)], [1]),
     "neck": _tiles([(32, 0, 64, 4), (32, 0, 64, 8), (64, 0, 64, 4), (64, 0, 64, 8)], [3, 4]),
-    "linear_8": _tiles(
-        [(128, 128, 128, 4), (128, 128, 128, 8), (128, 256, 128, 8), (128, 128, 64, 4)], [3, 4]
-    ),
-    "linear_16": _tiles([(128, 128, 64, 4), (128, 128, 64, 8), (128, 256, 64, 8), (128, 128, 32, 4)], [3, 4]),
+    "linear_8": _MATMULS,
+    "linear_16": [tile._replace(k=tile.k // 2) for tile in _MATMULS],
     "linear_32": _tiles([(64, 64, 16, 4), (128, 64, 16, 4), (128, 128, 16, 8)], [2, 3]),
-    "linear_requantize": _tiles(
-        [(128, 128, 128, 4), (128, 128, 128, 8), (128, 128, 64, 4), (64, 128, 128, 4)], [3, 4]
+    "linear_requantize": [tile for tile in _MATMULS if tile.n == cuda.GROUP]
+    + _tiles([(64, 128, 64, 4)], [3, 4]),
+    "linear_grouped": _tiles(
+        [(64, 128, 128, 4), (128, 128, 128, 8), (128, 64, 128, 4), (64, 64, 128, 4), (64, 64, 128, 2)],
+        [2, 3, 4],
     ),
-    "linear_grouped": _tiles([(64, 128, 128, 4), (128, 128, 128, 8), (128, 64, 128, 4)], [3, 4]),
     "grid_window": _tiles(
-        [(64, 16, 0, 4), (64, 32, 0, 4), (64, 64, 0, 4), (128, 32, 0, 8), (32, 32, 0, 2)], [2, 3]
+        [(64, 16, 0, 4), (64, 32, 0, 4), (64, 64, 0, 4), (128, 32, 0, 4), (32, 32, 0, 2), (64, 32, 0, 2)],
+        [2, 3, 4],
     ),
-    "grid_global": _tiles([(64, 64, 0, 4), (128, 64, 0, 4), (128, 64, 0, 8), (128, 128, 0, 8)], [2, 3]),
+    "grid_global": _tiles(
+        [(64, 64, 0, 4), (64, 32, 0, 2), (128, 32, 0, 4), (128, 64, 0, 4), (128, 64, 0, 8), (256, 32, 0, 8)],
+        [2, 3],
+    ),
     "grid_32": _tiles([(32, 32, 0, 4), (64, 32, 0, 4), (128, 32, 0, 8)], [1, 2]),
     "flash_64": _tiles([(64, 64, 0, 4), (128, 64, 0, 4), (128, 64, 0, 8), (64, 128, 0, 4)], [2, 3]),
     "flash_128": _tiles([(64, 64, 0, 4), (64, 32, 0, 4), (128, 64, 0, 8), (128, 128, 0, 8)], [2, 3]),
@@ -63,30 +75,34 @@ def _calls(kind: str, model: str, device: str) -> dict[str, Call]:
     return {name: call for name, (its, call) in workloads(cuda, model, device).items() if its == kind}
 
 
-def _precompile(capability: int, kind: str, tile: Tile, model: str) -> None:
-    """Fill Triton's cache on disk. What fails here fails again, and is reported, when it is timed."""
-    with compiling_for(capability), mock.patch.object(launch, "row_of", lambda _: {kind: tile}):
+def _shared_memory(capability: int, kind: str, tile: Tile, model: str) -> int:
+    """The most bytes that the tile needs. Finding out fills Triton's cache on disk."""
+    with compiling_for(capability) as compiled, mock.patch.object(launch, "row_of", lambda _: {kind: tile}):
         for call in _calls(kind, model, "meta").values():
             call()
+    return max(kernel.metadata.shared for kernel in compiled)
 
 
-def precompile(capability: int, kinds: list[str]) -> None:
+def fitting(kinds: list[str], limit: int) -> dict[str, list[Tile]]:
+    """The candidates that compile, and need at most `limit` bytes of shared memory."""
+    major, minor = torch.cuda.get_device_capability()
+    work = [(kind, tile, model) for kind in kinds for tile in CANDIDATES[kind] for model in MODELS]
+    # The workers import this function by its module's name, which is not __main__ under imitate.py.
+    measure = importlib.import_module(Path(__file__).stem)._shared_memory
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for kind in kinds:
-            for tile, model in itertools.product(CANDIDATES[kind], MODELS):
-                pool.submit(_precompile, capability, kind, tile, model)
+        needs = [pool.submit(measure, 10 * major + minor, *one) for one in work]
+    unfit = {
+        one[:2] for one, need in zip(work, needs, strict=True) if need.exception() or need.result() > limit
+    }
+    return {kind: [tile for tile in CANDIDATES[kind] if (kind, tile) not in unfit] for kind in kinds}
 
 
-def _best(kind: str) -> Tile:
+def _best(kind: str, candidates: list[Tile]) -> Tile:
     calls = [call for model in MODELS for call in _calls(kind, model, "cuda").values()]
     scores = {}
-    for tile in CANDIDATES[kind]:
-        try:
-            with mock.patch.object(launch, "row_of", return_value={kind: tile}):
-                times = [microseconds(call, 10) for call in calls]
-        except Exception as error:
-            print(f"{kind} {list(tile)}: {type(error).__name__}: {str(error)[-100:]}", flush=True)
-            continue
+    for tile in candidates:
+        with mock.patch.object(launch, "row_of", return_value={kind: tile}):
+            times = [microseconds(call, 10) for call in calls]
         print(f"{kind} {list(tile)}:", *(f"{time:.1f}" for time in times), flush=True)
         scores[tile] = math.prod(times)
     return min(scores, key=scores.__getitem__)
@@ -95,13 +111,14 @@ def _best(kind: str) -> Tile:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kinds", nargs="+", choices=CANDIDATES, default=list(CANDIDATES))
+    parser.add_argument("--row", help="default: this GPU's own, such as sm_89")
     parser.add_argument("--output", type=Path, default=Path(tiles.__file__).with_suffix(".json"))
     args = parser.parse_args()
     device = torch.device("cuda", torch.cuda.current_device())
-    capability = launch.gpu_of(device).capability
-    precompile(capability, args.kinds)
-    row = launch.row_of(device) | {kind: _best(kind) for kind in args.kinds}
-    text = json.dumps(tiles.table() | {f"sm_{capability}": row}, indent=2)
+    gpu = launch.gpu_of(device)
+    candidates = fitting(args.kinds, gpu.shared_memory)
+    row = launch.row_of(device) | {kind: _best(kind, candidates[kind]) for kind in args.kinds}
+    text = json.dumps(tiles.table() | {args.row or f"sm_{gpu.capability}": row}, indent=2)
     args.output.write_text(re.sub(r"\[[^]]*]", lambda found: json.dumps(json.loads(found[0])), text) + "\n")
 
 

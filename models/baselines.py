@@ -36,6 +36,17 @@ def stock(encoder: ImageEncoderViT, device: torch.device, dtype: torch.dtype) ->
     return lambda images: neck(model(images.to(dtype)).float())
 
 
+def stock_autocast(encoder: ImageEncoderViT, device: torch.device) -> Encoder:
+    """segment-anything's own code under fp16 autocast, which is how most people make it faster."""
+    model = copy.deepcopy(encoder).to(device)
+
+    def encode(images: Tensor) -> Tensor:
+        with torch.autocast(device.type, torch.float16):
+            return model(images).float()
+
+    return encode
+
+
 def llm_int8(encoder: ImageEncoderViT, device: torch.device, threshold: float) -> Encoder:
     """Stock with LLM.int8's linear layers. A threshold of 0 is plain W8A8: a scale a token and an output."""
     from freesam.int8_ops import LLMInt8Linear

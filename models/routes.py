@@ -22,7 +22,13 @@ PRECISIONS = ("int8", "fp16", "bf16", "fp32")
 BASELINES = ("stock-fp32", "stock-fp16", "transformers", "compiled")
 OTHER_INT8 = {"plain-w8a8": 0.0, "llm-int8": 6.0}  # the threshold above which a channel is an outlier
 CALIBRATED = "freesam-calibrated"
-ROUTES = (*BASELINES, *OTHER_INT8, *PEERS, *(f"freesam-{precision}" for precision in PRECISIONS))
+ROUTES = (
+    *BASELINES,
+    "stock-autocast",
+    *OTHER_INT8,
+    *PEERS,
+    *(f"freesam-{precision}" for precision in PRECISIONS),
+)
 ARCHITECTURES = ("vit_b", "vit_l", "vit_h")
 
 
@@ -97,6 +103,8 @@ def build(
         return baselines.stock(sam.image_encoder, device, torch.float32)
     if route == "stock-fp16":
         return baselines.stock(sam.image_encoder, device, torch.float16)
+    if route == "stock-autocast":
+        return baselines.stock_autocast(sam.image_encoder, device)
     if route == "transformers":
         dtype = torch.float32 if device.type == "cpu" else torch.float16
         return baselines.transformers_sdpa(sam.image_encoder, device, dtype)
