@@ -75,3 +75,19 @@ def test_other_vits_get_fused_attention_in_fp16():
         with dispatch.using(aten), mock.patch.object(F, "scaled_dot_product_attention", fused):
             assert_near(model(x), wanted, 0.02)
     assert [call.args[0].dtype for call in fused.call_args_list] == [torch.float16] * 2
+
+
+@pytest.mark.gpu
+def test_graphs_of_two_models_run_side_by_side():
+    encoders = [convert_sam(tiny_sam(), precision="int8", device=DEVICE).image_encoder for _ in range(2)]
+    x, streams, results = randn(8, 3, 128, 128), [torch.cuda.Stream() for _ in encoders], []
+    with dispatch.using(aten):
+        with mock.patch.dict("os.environ", FREESAM_CUDA_GRAPHS="off"):
+            wanted = encoders[0](x)
+        for encoder, stream in 2 * list(zip(encoders, streams, strict=True)):
+            stream.wait_stream(torch.cuda.default_stream())
+            with torch.cuda.stream(stream):
+                results.append(encoder(x))
+    torch.cuda.synchronize()
+    assert all("graph" in encoder.cache for encoder in encoders)
+    assert all(torch.equal(result, wanted) for result in results)

@@ -33,12 +33,14 @@ def _check(status: int) -> None:
         raise RuntimeError(f"CUDA error: {(message.value or b'unknown').decode()}")
 
 
-@functools.cache
-def _stream(index: int) -> torch.cuda.Stream:
+def _new_stream(index: int) -> torch.cuda.Stream:
     """A stream of our own. Torch's come from a pool, and another thread's work on one would be captured."""
     handle = c_void_p()
     _check(_driver().cuStreamCreate(byref(handle), _NON_BLOCKING))
     return torch.cuda.ExternalStream(handle.value, index)
+
+
+_shared_stream = functools.cache(_new_stream)
 
 
 class CudaGraph(Generic[T]):
@@ -47,9 +49,11 @@ class CudaGraph(Generic[T]):
     One thread at a time may make one.
     """
 
-    def __init__(self, function: Callable[[], T]) -> None:
+    def __init__(self, function: Callable[[], T], *, cublas: bool) -> None:
+        """cublas: whether `function` runs torch's matmuls. Their workspace belongs to the stream for good, so
+        graphs that were captured on one stream could not run at the same time."""
         index, pool, driver = torch.cuda.current_device(), torch.cuda.graph_pool_handle(), _driver()
-        stream, graph = _stream(index), c_void_p()
+        stream, graph = (_new_stream if cublas else _shared_stream)(index), c_void_p()
         self._executable = c_void_p()
         torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
         weakref.finalize(self, _release, self._executable, index, pool).atexit = False

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from freesam.errors import FallbackWarning, first_line
-from freesam.kernels import dispatch
+from freesam.kernels import dispatch, reference
 from freesam.kernels.ahead import compile_kernels
 from freesam.layers.base import Layer, stamp
 from freesam.layers.capture import CudaGraph
@@ -28,7 +28,8 @@ def can_replay(device: torch.device) -> bool:
     """Whether work for this device may go through a CUDA graph now."""
     return (
         device.type == "cuda"
-        and dispatch.uses_triton(device)
+        and not torch.version.hip
+        and dispatch.backend(device) is not reference  # a comparison asks for those very kernels
         and not torch.cuda.is_current_stream_capturing()
     )
 
@@ -38,11 +39,13 @@ def may_capture() -> bool:
     return not _broken.is_set() and os.environ.get("FREESAM_CUDA_GRAPHS") != "off"
 
 
-def _captured(function: Callable[[], tuple[Tensor, ...]]) -> CudaGraph[tuple[Tensor, ...]]:
+def _captured(
+    function: Callable[[], tuple[Tensor, ...]], cublas: bool = False
+) -> CudaGraph[tuple[Tensor, ...]]:
     if not may_capture():
         raise NotCaptured
     try:
-        return CudaGraph(function)
+        return CudaGraph(function, cublas=cublas)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # `function` has just run without one, so the capture is at fault
@@ -84,11 +87,12 @@ class Capture:
         self._lock, self._device = threading.Lock(), examples[0].device
         with CAPTURING, torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():
             self.inputs = [example.clone(memory_format=torch.contiguous_format) for example in examples]
-            compile_kernels(lambda: function(*self.inputs), self._device)
+            if triton := dispatch.uses_triton(self._device):
+                compile_kernels(lambda: function(*self.inputs), self._device)
             function(*self.inputs)  # fills the layers' caches
             torch.cuda.current_stream().synchronize()  # other streams will read those
             torch.cuda.empty_cache()  # the graph has memory of its own
-            self._graph = _captured(lambda: function(*self.inputs))
+            self._graph = _captured(lambda: function(*self.inputs), cublas=not triton)
             self.outputs = self._graph.result
             self._idle = torch.cuda.Event()
 

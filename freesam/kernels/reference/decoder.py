@@ -120,9 +120,10 @@ def upscale(
     """
     (height, width), count = grid, filters.shape[1]
     logits = cells.new_empty((len(cells), count, height, 2, 2, width, 2, 2))
-    for index in (~(scores <= floor).all(1)).nonzero()[:, 0].tolist():
-        x = _spread(cells[index], layers.first, matmul)
-        x = F.gelu(_spread(F.gelu(F.layer_norm(x, x.shape[2:], *layers.norm)), layers.second, matmul))
-        pixels = matmul(filters[index], x.flatten(0, 2).T).reshape(count, height, width, 2, 2, 2, 2)
-        logits[index] = pixels.permute(0, 1, 3, 5, 2, 4, 6)
+    if wanted := (~(scores <= floor).all(1)).nonzero()[:, 0].tolist():
+        some = slice(None) if len(wanted) == len(cells) else wanted
+        x = _spread(cells[some], layers.first, matmul)
+        x = F.gelu(_spread(F.gelu(F.layer_norm(x, x.shape[3:], *layers.norm)), layers.second, matmul))
+        pixels = matmul(filters[some], x.flatten(1, 3).mT).reshape(-1, count, height, width, 2, 2, 2, 2)
+        logits[some] = pixels.permute(0, 1, 2, 4, 6, 3, 5, 7)
     return logits.view(len(cells), count, 4 * height, 4 * width)
