@@ -56,11 +56,11 @@ def workloads(kernels: ModuleType, model: str, device: str) -> dict[str, tuple[s
     linear = partial(kernels.linear, dtype=half)
     necks = randn(256, 1, 1, c, dtype=half), randn(256, 3, 3, 256, dtype=half)
     return {
-        "norm, quantize": ("norm", partial(kernels.quantize, x, smoothing, norm(c))),
+        "norm, quantize": ("quantize", partial(kernels.quantize, x, smoothing, norm(c))),
         "qkv": ("linear_8", partial(linear, rows(c, c), *layer(3 * c, c))),
         "window attention": ("grid_window", attend(14, half)),
         "global attention": ("grid_global", attend(64, half)),
-        "quantize": ("norm", partial(kernels.quantize, x, smoothing)),
+        "quantize": ("quantize", partial(kernels.quantize, x, smoothing)),
         "proj": ("linear_8", partial(linear, rows(c, c), *layer(c, c), residual=x)),
         "lin1": (
             "linear_requantize",

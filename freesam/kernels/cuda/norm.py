@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from freesam.kernels.cuda.launch import launch, tile_for
-from freesam.kernels.cuda.numerics import load_hadamard, to_int8
-from freesam.kernels.operands import ROTATION, Norm, Quantized, Smoothing, padded_width
+from freesam.kernels.cuda.numerics import load_hadamard, narrowed, to_int8
+from freesam.kernels.operands import Norm, Quantized, Smoothing, padded_width
 from freesam.kernels.reference.quantize import hadamard
 
 
@@ -36,9 +36,48 @@ def _affine(
 
 
 @triton.jit
-def _rotate(x: tl.tensor, matrix: tl.tensor) -> tl.tensor:
-    blocks = tl.reshape(x.to(tl.float16), (x.shape[0] * x.shape[1] // 64, 64))
-    return tl.reshape(tl.dot(blocks, matrix), x.shape)
+def _load_pieces(rows: tl.tensor, K: tl.constexpr, PIECE: tl.constexpr, EVICTION: tl.constexpr) -> tl.tuple:
+    """Rows as pieces of PIECE channels, a power of two: 1280 is five times 256, and not 2048."""
+    pieces = ()
+    for first in tl.static_range(0, K, PIECE):
+        columns = first + tl.arange(0, PIECE)[None, :]
+        pieces += (tl.load(rows[:, None] + columns, columns < K, 0.0, eviction_policy=EVICTION),)
+    return pieces
+
+
+@triton.jit
+def _moments(pieces: tl.tuple, eps: float, K: tl.constexpr, PIECE: tl.constexpr) -> tl.tuple:
+    """Each row's mean, and the inverse of its deviation."""
+    total = tl.zeros(pieces[0].shape, tl.float32)
+    for i in tl.static_range(len(pieces)):
+        total += pieces[i].to(tl.float32)
+    mean = tl.sum(total, 1)[:, None] / K
+    total = tl.zeros_like(total)
+    for i in tl.static_range(len(pieces)):
+        centred = pieces[i].to(tl.float32) - mean
+        if (i + 1) * PIECE > K:
+            centred = tl.where(i * PIECE + tl.arange(0, PIECE)[None, :] < K, centred, 0.0)
+        total += centred * centred
+    return mean, tl.rsqrt(tl.sum(total, 1) / K + eps)[:, None]
+
+
+@triton.jit
+def _store_int8(
+    rotated: tl.tuple, out: tl.tensor, scales: tl.tensor, rows: tl.tensor, M: int, WIDTH: tl.constexpr
+) -> None:
+    """Round and store pieces that are shaped [rows x blocks, 64], as the rotation leaves them."""
+    ROWS: tl.constexpr = rows.shape[0]
+    BLOCKS: tl.constexpr = rotated[0].shape[0] // ROWS
+    largest = tl.abs(rotated[0])
+    for i in tl.static_range(1, len(rotated)):
+        largest = tl.maximum(largest, tl.abs(rotated[i]))
+    peak = tl.max(tl.reshape(tl.max(largest, 1).to(tl.float32), (ROWS, BLOCKS)), 1)
+    tl.store(scales + rows, peak / 127, rows < M)
+    peak = tl.reshape(tl.broadcast_to(peak[:, None], (ROWS, BLOCKS)), (ROWS * BLOCKS,))[:, None]
+    for i in tl.static_range(len(rotated)):
+        columns = i * BLOCKS * 64 + tl.arange(0, BLOCKS * 64)[None, :]
+        values = tl.reshape(to_int8(rotated[i].to(tl.float32), peak), (ROWS, BLOCKS * 64))
+        tl.store(out + rows[:, None] * WIDTH + columns, values, (rows < M)[:, None] & (columns < WIDTH))
 
 
 @triton.jit
@@ -55,46 +94,42 @@ def norm_kernel(
     eps: float,
     K: tl.constexpr,
     WIDTH: tl.constexpr,
-    HEAD: tl.constexpr,
-    TAIL: tl.constexpr,
+    PIECE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    # A row is held as two powers of two, since 1280 is 1024 + 256 and not 2048.
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    rows = row[:, None]
-    left = tl.arange(0, HEAD)[None, :]
-    right = HEAD + tl.arange(0, TAIL)[None, :]
-    head = tl.load(x + rows * K + left, (rows < M) & (left < K), 0.0).to(tl.float32)
-    tail = tl.load(x + rows * K + right, (rows < M) & (right < K), 0.0).to(tl.float32)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    x += tl.minimum(rows, M - 1) * K
+    pieces = _load_pieces(x, K, PIECE, "")
     if norm_weight is not None:
-        mean = (tl.sum(head, 1) + tl.sum(tail, 1))[:, None] / K
-        head = tl.where(left < K, head - mean, 0.0)
-        tail = tl.where(right < K, tail - mean, 0.0)
-        inverse = tl.rsqrt((tl.sum(head * head, 1) + tl.sum(tail * tail, 1)) / K + eps)[:, None]
-        head *= inverse
-        tail *= inverse
-    head = _affine(head, left, norm_weight, norm_bias, gain, offset, K)
-    tail = _affine(tail, right, norm_weight, norm_bias, gain, offset, K)
+        mean, inverse = _moments(pieces, eps, K, PIECE)
+        if scales is not None:
+            # Read again, or the compiler keeps the rows in fp32 and runs out of registers.
+            pieces = _load_pieces(x, K, PIECE, "evict_first")
     if scales is not None:
         matrix = load_hadamard(rotation)
-        head = _rotate(head, matrix)
-        tail = _rotate(tail, matrix)
-        peak = tl.maximum(tl.max(tl.abs(head), 1), tl.max(tl.abs(tail), 1))
-        tl.store(scales + row, peak / 127, row < M)
-        head = to_int8(head, peak[:, None])
-        tail = to_int8(tail, peak[:, None])
-    tl.store(out + rows * WIDTH + left, head, (rows < M) & (left < WIDTH))
-    tl.store(out + rows * WIDTH + right, tail, (rows < M) & (right < WIDTH))
+    rotated = ()
+    for i in tl.static_range(len(pieces)):
+        columns = i * PIECE + tl.arange(0, PIECE)[None, :]
+        y = pieces[i].to(tl.float32)
+        if norm_weight is not None:
+            y = (y - mean) * inverse
+        y = _affine(y, columns, norm_weight, norm_bias, gain, offset, K)
+        if scales is None:
+            tl.store(out + rows[:, None] * WIDTH + columns, y, (rows < M)[:, None] & (columns < WIDTH))
+        else:  # fp16 halves the registers that a row waits in, and is a sixteenth of a step off at worst
+            blocks = tl.reshape(narrowed(y), (ROWS * PIECE // 64, 64))
+            rotated += (tl.dot(blocks, matrix).to(tl.float16),)
+    if scales is not None:
+        _store_int8(rotated, out, scales, rows, M, WIDTH)
 
 
 def _run(
     x: Tensor, out: Tensor, scales: Tensor | None, norm: Norm | None, smoothing: Smoothing | None
 ) -> None:
-    width = padded_width(x.shape[1])
-    head = max(ROTATION, triton.next_power_of_2(width) // 2)
-    tail = max(ROTATION, triton.next_power_of_2(max(1, width - head)))
-    tile = tile_for("norm", x.device)
-    rows = max(1, tile.m * 1024 // max(head, 1024))
+    # A tile is `m` rows of 256 channels. Wide rows take wider pieces, so that there are eight at most.
+    tile = tile_for("norm" if scales is None else "quantize", x.device)
+    piece = max(256, triton.next_power_of_2(x.shape[1]) // 8)
+    rows = max(1, tile.m * 256 // piece)
     weight, bias, eps = norm or (None, None, 0.0)
     rotation = None if scales is None else hadamard(x.device, torch.float16)
     launch(
@@ -104,8 +139,7 @@ def _run(
         *(x.contiguous(), out, scales, weight, bias, *(smoothing or (None, None)), rotation, len(x), eps),
         K=x.shape[1],
         WIDTH=out.shape[1],
-        HEAD=head,
-        TAIL=tail,
+        PIECE=piece,
         ROWS=rows,
     )
 

@@ -16,15 +16,38 @@ GELU_LIMIT = tl.constexpr(36.0)
 # runs at an eighth of an addition's rate.
 ROUNDER = tl.constexpr(12582912.0)
 
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """In one instruction, to 11 bits. Triton's interpreter runs no assembly."""
+    if _INTERPRETED:
+        y = 1 - 2 / (1 + tl.exp(tl.minimum(2 * x, 64.0)))
+    else:
+        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    return y
+
 
 @triton.jit
 def gelu(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+    half = 0.5 * x
     if EXACT:
-        y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+        y = half * (1 + tl.erf(x * 0.7071067811865476))
     else:
         square = tl.minimum(x * x, GELU_LIMIT)
-        slope = -2 * LOG2E * GELU_A + square * (-2 * LOG2E * GELU_B + square * (-2 * LOG2E * GELU_C))
-        y = x / (1 + tl.exp2(tl.minimum(x * slope, 64.0)))
+        y = half * _tanh(x * (GELU_A + square * (GELU_B + square * GELU_C))) + half
+    return y
+
+
+@triton.jit
+def narrowed(x: tl.tensor) -> tl.tensor:
+    """fp32 to fp16, on the way into a matmul. Triton would move a plain cast, and the arithmetic before it,
+    past the change of layout, and send each fp32 input of that through shared memory."""
+    if _INTERPRETED:
+        y = x.to(tl.float16)
+    else:
+        y = tl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", [x], tl.float16, False, 2)
     return y
 
 

@@ -9,24 +9,28 @@ from freesam.kernels.cuda.launch import launch, tile_for
 from freesam.kernels.cuda.softmax import absorb, finish, load_heads, products, split_head, start
 from freesam.kernels.operands import Positions
 
+_HIDDEN = tl.constexpr(float("-inf"))  # the term of a key that lies past the window
+
 
 @triton.jit
-def _position_term(
+def _park_terms(
     q: tl.tuple,
     table: tl.tensor,
     query_at: tl.tensor,
-    key_at: tl.tensor,
+    terms: tl.tensor,
+    scale: float,
     SIZE: tl.constexpr,
-    SPAN: tl.constexpr,
     D: tl.constexpr,
     HEAD: tl.constexpr,
     TAIL: tl.constexpr,
-) -> tl.tensor:
-    """q[i] . table[query_at[i] - key_at[j] + SIZE - 1], and -inf for keys past the window."""
-    distance = tl.arange(0, SPAN)
-    by_distance = products(q, load_heads(table + distance * D, distance < 2 * SIZE - 1, D, HEAD, TAIL), TAIL)
-    index = (query_at[:, None] - key_at[None, :] + SIZE - 1) & (SPAN - 1)
-    return tl.where(key_at[None, :] < SIZE, tl.gather(by_distance, index, 1), float("-inf"))
+) -> None:
+    """Store q[i] . table[query_at[i] - j + SIZE - 1] / scale, for line j of keys, at terms[i] + j * BM."""
+    for first in range(0, 2 * SIZE - 1, 32):
+        distance = first + tl.arange(0, 32)
+        lines = load_heads(table + distance * D, distance < 2 * SIZE - 1, D, HEAD, TAIL)
+        key_at = query_at[:, None] + (SIZE - 1 - distance)[None, :]
+        places = terms[:, None] + key_at * terms.shape[0]
+        tl.store(places, products(q, lines, TAIL) * (1 / scale), (key_at >= 0) & (key_at < SIZE))
 
 
 @triton.jit
@@ -35,7 +39,7 @@ def grid_attention_kernel(
     height_table: tl.tensor,
     width_table: tl.tensor,
     value_bias: tl.tensor,
-    row_terms: tl.tensor,
+    terms: tl.tensor,
     out: tl.tensor,
     scale: float,
     H: tl.constexpr,
@@ -43,20 +47,19 @@ def grid_attention_kernel(
     HEADS: tl.constexpr,
     SH: tl.constexpr,
     SW: tl.constexpr,
-    PH: tl.constexpr,
-    PW: tl.constexpr,
     D: tl.constexpr,
     HEAD: tl.constexpr,
     TAIL: tl.constexpr,
     BM: tl.constexpr,
-    BN: tl.constexpr,
+    KEY_ROWS: tl.constexpr,
+    KEY_COLUMNS: tl.constexpr,
 ) -> None:
-    # The window is SH x SW, or PH x PW in powers of two. A tile of keys is BN / PW whole rows of it, so the
-    # column term is the same for every tile, and the row term is a number for each query and row.
+    # The window is SH x SW. A tile of keys is a patch of it, and moves down: its column terms stay the same,
+    # and its row terms are a number for each query and row.
     C: tl.constexpr = HEADS * D
     TILES: tl.constexpr = (SH * SW + BM - 1) // BM
     ACROSS: tl.constexpr = (W + SW - 1) // SW
-    KEY_ROWS: tl.constexpr = BN // PW
+    BN: tl.constexpr = KEY_ROWS * KEY_COLUMNS
     window = tl.program_id(0) // TILES
     first = tl.program_id(0) % TILES * BM
     top = window // ACROSS * SH
@@ -74,47 +77,56 @@ def grid_attention_kernel(
     token = query // width * W + query % width
     q = load_heads(qkv + token * (3 * C), asks, D, HEAD, TAIL)
 
-    # A loop cannot index registers, so this program parks its PH x BM row terms in memory.
+    # A loop cannot index registers, so this program parks its (SH + SW) x BM terms in memory.
     program = (tl.program_id(2).to(tl.int64) * HEADS + head) * tl.num_programs(0) + tl.program_id(0)
-    row_terms += program * (PH * BM) + tl.arange(0, BM)
-    by_row = _position_term(q, height_table, query // width, tl.arange(0, PH), SH, 2 * PH, D, HEAD, TAIL)
-    tl.store(row_terms[:, None] + tl.arange(0, PH)[None, :] * BM, by_row)
-    key_row = tl.arange(0, BN) // PW
-    key_column = tl.arange(0, BN) % PW
-    by_column = _position_term(q, width_table, query % width, key_column, SW, 2 * PW, D, HEAD, TAIL)
+    row_terms = terms + program * ((SH + SW) * BM) + tl.arange(0, BM)
+    column_terms = row_terms + SH * BM
+    _park_terms(q, height_table, tl.minimum(query // width, SH - 1), row_terms, scale, SH, D, HEAD, TAIL)
+    _park_terms(q, width_table, query % width, column_terms, scale, SW, D, HEAD, TAIL)
     tl.debug_barrier()
 
     state = start(BM, HEAD, TAIL)
-    keys = qkv + (key_row * W + key_column) * (3 * C) + C
-    for row in range(0, SH, KEY_ROWS):
-        on_grid = None
-        if SW != PW or SH % KEY_ROWS != 0 or H % SH != 0 or W % SW != 0:
-            on_grid = (row + key_row < height) & (key_column < width)
-        scores = products(q, load_heads(keys, on_grid, D, HEAD, TAIL), TAIL) * scale + by_column
-        by_query = tl.load(row_terms + row * BM)
-        if KEY_ROWS > 1:
-            by_key = tl.broadcast_to(by_query[:, None], (BM, BN))
-            for below in tl.static_range(1, KEY_ROWS):
-                by_key = tl.where(
-                    key_row[None, :] == below, tl.load(row_terms + (row + below) * BM)[:, None], by_key
-                )
-            scores += by_key
-            by_query = tl.zeros_like(by_query)
-        state = absorb(state, scores, by_query, 1.0, load_heads(keys + C, on_grid, D, HEAD, TAIL), TAIL)
-        keys += KEY_ROWS * W * 3 * C
+    key_row = tl.arange(0, BN) // KEY_COLUMNS
+    for column in range(0, SW, KEY_COLUMNS):
+        key_column = column + tl.arange(0, BN) % KEY_COLUMNS
+        by_column = tl.load(
+            column_terms[:, None] + key_column[None, :] * BM, key_column[None, :] < SW, _HIDDEN
+        )
+        keys = qkv + (key_row * W + key_column) * (3 * C) + C
+        for row in range(0, SH, KEY_ROWS):
+            on_grid = None
+            if SW % KEY_COLUMNS != 0 or SH % KEY_ROWS != 0 or H % SH != 0 or W % SW != 0:
+                on_grid = (row + key_row < height) & (key_column < width)
+            scores = products(q, load_heads(keys, on_grid, D, HEAD, TAIL), TAIL, by_column)
+            by_query = tl.load(row_terms + row * BM)
+            if KEY_ROWS > 1:
+                by_key = tl.broadcast_to(by_query[:, None], (BM, BN))
+                for below in tl.static_range(1, KEY_ROWS):
+                    by_row = tl.load(row_terms + tl.minimum(row + below, SH - 1) * BM)
+                    if SH % KEY_ROWS != 0:
+                        by_row = tl.where(row + below < SH, by_row, _HIDDEN)
+                    by_key = tl.where(key_row[None, :] == below, by_row[:, None], by_key)
+                scores += by_key
+                by_query = tl.zeros_like(by_query)
+            values = load_heads(keys + C, on_grid, D, HEAD, TAIL)
+            state = absorb(state, scores, by_query * scale, scale, values, TAIL)
+            keys += KEY_ROWS * W * 3 * C
     finish(state, out + (corner + token) * C + head * D, asks, value_bias + head * D, D, TAIL)
 
 
 def grid_attention(
     qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor, *, rounded: bool = False
 ) -> Tensor:
+    if scale <= 0:  # the kernel divides by it, so the keys take its sign
+        qkv = qkv * qkv.new_tensor([1, -1 if scale else 0, 1])[:, None, None]
+        scale = -scale or 1.0
     batch, height, width, _, heads, size = qkv.shape
     sh, sw = positions.window
-    ph, pw = (max(16, triton.next_power_of_2(side)) for side in (sh, sw))
-    kind = "grid_32" if qkv.dtype == torch.float32 else "grid_window" if pw == 16 else "grid_global"
+    kind = "grid_32" if qkv.dtype == torch.float32 else "grid_window" if sw <= 16 else "grid_global"
     tile = tile_for(kind, qkv.device)
+    key_columns = min(tile.n, max(16, triton.next_power_of_2(sw)))
     programs = triton.cdiv(height, sh) * triton.cdiv(width, sw) * triton.cdiv(sh * sw, tile.m)
-    row_terms = qkv.new_empty((batch, heads, programs, ph, tile.m), dtype=torch.float32)
+    terms = qkv.new_empty((batch, heads, programs, sh + sw, tile.m), dtype=torch.float32)
     out = qkv.new_empty((batch, height, width, heads * size))
     head, tail = split_head(size)
     launch(
@@ -123,18 +135,17 @@ def grid_attention(
         tile,
         qkv.contiguous(),
         *(table.to(qkv.dtype).contiguous() for table in (positions.height, positions.width)),
-        *(value_bias, row_terms, out, scale),
+        *(value_bias, terms, out, scale),
         H=height,
         W=width,
         HEADS=heads,
         SH=sh,
         SW=sw,
-        PH=ph,
-        PW=pw,
         D=size,
         HEAD=head,
         TAIL=tail,
         BM=tile.m,
-        BN=max(tile.n, pw),
+        KEY_ROWS=tile.n // key_columns,
+        KEY_COLUMNS=key_columns,
     )
     return out

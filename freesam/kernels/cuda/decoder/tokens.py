@@ -28,7 +28,7 @@ def embed_kernel(
     )
     for half in tl.static_range(2):
         place = tl.cos(angles) if half else tl.sin(angles)
-        learned = tl.load(table + (2 * kind + half) * HALF + columns, kind >= 0, 0.0)
+        learned = tl.where(kind >= 0, tl.load(table + (2 * tl.maximum(kind, 0) + half) * HALF + columns), 0.0)
         tl.store(out + (2 * token + half) * HALF + columns, tl.where(kind < _UNPLACED, place, 0.0) + learned)
 
 
@@ -67,18 +67,18 @@ def project_kernel(
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    # Row limits in place of scalar masks, which Triton 3.9's interpreter refuses.
+    added_rows, residual_rows = tl.where(layer < adding, M, 0), tl.where(has_residual != 0, M, 0)
     for start in range(0, K, STEP):
         depth = start + tl.arange(0, STEP)
-        inside = (rows < M) & (depth[None, :] < K)
-        left = tl.load(x + rows * pitch + depth[None, :], inside, 0.0)
-        left += tl.load(add + rows * K + depth[None, :], inside & (layer < adding), 0.0)
+        left = tl.load(x + rows * pitch + depth[None, :], (rows < M) & (depth[None, :] < K), 0.0)
+        left += tl.load(add + rows * K + depth[None, :], (rows < added_rows) & (depth[None, :] < K), 0.0)
         right = tl.load(weight + columns * K + depth[:, None], (columns < N) & (depth[:, None] < K), 0.0)
         sums += tl.dot(left, right, input_precision="tf32x3")  # these rows need fp32's range
     sums += tl.load(bias + columns, columns < N, 0.0)
     sums = tl.where((rectifies != 0) & (sums < 0), 0.0, sums)
-    inside = (rows < M) & (columns < N)
-    sums += tl.load(residual + rows * N + columns, inside & (has_residual != 0), 0.0)
-    tl.store(out + (layer * M + rows) * N + columns, sums, inside)
+    sums += tl.load(residual + rows * N + columns, (rows < residual_rows) & (columns < N), 0.0)
+    tl.store(out + (layer * M + rows) * N + columns, sums, (rows < M) & (columns < N))
 
 
 def project(
