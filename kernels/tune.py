@@ -28,37 +28,41 @@ from freesam.kernels.cuda.tiles import Tile
 MODELS = ("vit_b", "vit_h")
 
 
-def _tiles(shapes: Iterable[tuple[int, int, int, int]], stages: Iterable[int]) -> list[Tile]:
-    return [Tile(*shape, count) for shape, count in itertools.product(shapes, stages)]
+def _tiles(
+    shapes: Iterable[tuple[int, int, int, int]], stages: Iterable[int], registers: int | None = None
+) -> list[Tile]:
+    return [Tile(*shape, count, registers) for shape, count in itertools.product(shapes, stages)]
 
 
 _MATMULS = [
-    *_tiles([(128, 128, 64, 4), (128, 128, 64, 8), (128, 256, 64, 8), (256, 128, 64, 8)], [3, 4, 5]),
-    *_tiles([(128, 128, 128, 4), (128, 128, 128, 8), (128, 256, 128, 8), (128, 64, 128, 4)], [3, 4]),
-    *_tiles([(128, 64, 64, 2), (64, 128, 64, 2), (128, 64, 64, 4), (64, 128, 128, 4)], [3, 4]),
+    *_tiles([(128, 128, 64, 4), (128, 128, 128, 4), (128, 64, 128, 4), (64, 128, 128, 4)], [3, 4]),
+    *_tiles([(128, 128, 128, 8), (128, 256, 128, 8)], [3]),
+    *_tiles([(64, 128, 128, 4)], [3], registers=128),
 ]
+# For grid attention, a tile is m queries, and k rows of n keys.
 CANDIDATES = {
-    "norm": _tiles([(1, 0, 0, 1), (2, 0, 0, 2), (4, 0, 0, 4), (8, 0, 0, 4), (16, 0, 0, 4)], [1]),
+    "norm": _tiles([(2, 0, 0, 2), (4, 0, 0, 4), (8, 0, 0, 4)], [1]),
     "quantize": _tiles([(4, 0, 0, 1), (8, 0, 0, 2), (16, 0, 0, 4), (32, 0, 0, 8)], [1]),
     "neck": _tiles([(32, 0, 64, 4), (32, 0, 64, 8), (64, 0, 64, 4), (64, 0, 64, 8)], [3, 4]),
     "linear_8": _MATMULS,
     "linear_16": [tile._replace(k=tile.k // 2) for tile in _MATMULS],
     "linear_32": _tiles([(64, 64, 16, 4), (128, 64, 16, 4), (128, 128, 16, 8)], [2, 3]),
-    "linear_requantize": [tile for tile in _MATMULS if tile.n == cuda.GROUP]
-    + _tiles([(64, 128, 64, 4)], [3, 4]),
-    "linear_grouped": _tiles(
-        [(64, 128, 128, 4), (128, 128, 128, 8), (128, 64, 128, 4), (64, 64, 128, 4), (64, 64, 128, 2)],
-        [2, 3, 4],
-    ),
-    "grid_window": _tiles(
-        [(64, 16, 0, 4), (64, 32, 0, 4), (64, 64, 0, 4), (128, 32, 0, 4), (32, 32, 0, 2), (64, 32, 0, 2)],
-        [2, 3, 4],
-    ),
-    "grid_global": _tiles(
-        [(64, 64, 0, 4), (64, 32, 0, 2), (128, 32, 0, 4), (128, 64, 0, 4), (128, 64, 0, 8), (256, 32, 0, 8)],
-        [2, 3],
-    ),
-    "grid_32": _tiles([(32, 32, 0, 4), (64, 32, 0, 4), (128, 32, 0, 8)], [1, 2]),
+    "linear_requantize": [tile for tile in _MATMULS if tile.n == cuda.GROUP],
+    "linear_grouped": [
+        *_tiles([(64, 128, 128, 4), (128, 128, 128, 8), (64, 64, 128, 2)], [3, 4]),
+        *_tiles([(64, 64, 128, 4), (64, 128, 128, 8)], [3, 4], registers=128),
+        *_tiles([(32, 128, 128, 2)], [3]),
+    ],
+    "grid_window": [
+        *_tiles([(64, 16, 2, 2), (128, 16, 2, 4), (64, 16, 2, 4)], [3]),
+        *_tiles([(64, 16, 2, 4)], [3, 4], registers=128),
+        *_tiles([(64, 16, 7, 4), (64, 16, 4, 4)], [2, 3], registers=168),
+    ],
+    "grid_global": [
+        *_tiles([(64, 64, 1, 4), (64, 32, 1, 2), (64, 32, 2, 2), (128, 32, 2, 4), (128, 64, 1, 4)], [3, 4]),
+        *_tiles([(64, 16, 4, 2), (128, 16, 4, 4)], [3]),
+    ],
+    "grid_32": _tiles([(32, 16, 2, 4), (32, 32, 1, 4), (64, 16, 2, 4)], [1, 2]),
     "flash_64": _tiles([(64, 64, 0, 4), (128, 64, 0, 4), (128, 64, 0, 8), (64, 128, 0, 4)], [2, 3]),
     "flash_128": _tiles([(64, 64, 0, 4), (64, 32, 0, 4), (128, 64, 0, 8), (128, 128, 0, 8)], [2, 3]),
     "flash_256": _tiles([(64, 32, 0, 4), (128, 32, 0, 8), (128, 64, 0, 8)], [2, 3]),
@@ -119,7 +123,8 @@ def main() -> None:
     candidates = fitting(args.kinds, gpu.shared_memory)
     row = launch.row_of(device) | {kind: _best(kind, candidates[kind]) for kind in args.kinds}
     text = json.dumps(tiles.table() | {args.row or f"sm_{gpu.capability}": row}, indent=2)
-    args.output.write_text(re.sub(r"\[[^]]*]", lambda found: json.dumps(json.loads(found[0])), text) + "\n")
+    text = re.sub(r"\[[^]]*]", lambda found: json.dumps(json.loads(found[0])), text)
+    args.output.write_text(text.replace(", null", "") + "\n")
 
 
 if __name__ == "__main__":

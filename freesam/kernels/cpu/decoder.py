@@ -14,8 +14,12 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return a @ b if built is None else floats.matmul(built, a, b)
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return _matmul(x, weight.T).contiguous() + bias
+
+
 embed = twins.embed
-project = partial(twins.project, matmul=_matmul)
+project = partial(twins.project, linear=_linear)
 attend_among_tokens = twins.attend_among_tokens
 attend_to_image = partial(twins.attend_to_image, matmul=_matmul)
 attend_to_tokens = partial(twins.attend_to_tokens, matmul=_matmul)

@@ -87,7 +87,7 @@ def _step(
             seen &= key[None, :] <= query[:, None]
         scores = tl.where(seen, scores, float("-inf"))
     values = v + first.to(tl.int64) * v_pitch + tl.arange(0, BN) * v_pitch
-    return absorb(state, scores, by_query, scale, load_heads(values, inside, D, HEAD, TAIL), TAIL)
+    return absorb(state, ((scores, by_query, load_heads(values, inside, D, HEAD, TAIL)),), scale, TAIL)
 
 
 @triton.jit

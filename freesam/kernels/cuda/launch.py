@@ -65,4 +65,5 @@ def launch(kernel: Any, grid: tuple[int, ...], tile: tiles.Tile, *arguments: Any
         return
     device = next(argument.device for argument in arguments if isinstance(argument, torch.Tensor))
     with on_device_of(device):
-        start(kernel, grid, *arguments, **OPTIONS | constants, num_warps=tile.warps, num_stages=tile.stages)
+        options = OPTIONS | {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
+        start(kernel, grid, *arguments, **options | constants)

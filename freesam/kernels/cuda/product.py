@@ -78,6 +78,8 @@ def linear_kernel(
 
     SUM: tl.constexpr = tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32
     total = tl.zeros((BM, BN), tl.float32 if GROUP < K else SUM)
+    if GROUP < K:
+        scale = tl.load(a_scales + rows, row_inside, 0.0)
     for start in range(0, K, BK):
         if K % BK == 0:
             left = tl.load(a)
@@ -86,8 +88,10 @@ def linear_kernel(
             left = tl.load(a, depth[None, :] < K - start, 0)
             right = tl.load(b, depth[:, None] < K - start, 0)
         if GROUP < K:
-            scale = tl.load(a_scales + (start // GROUP) * M + rows, row_inside, 0.0)
+            # Triton reads only a matmul's operands ahead.
+            following = tl.load(a_scales + tl.minimum(start + BK, K - 1) // GROUP * M + rows, row_inside, 0.0)
             total += tl.dot(left, right, out_dtype=SUM).to(tl.float32) * scale[:, None]
+            scale = following
         else:
             total = tl.dot(left, right, total, input_precision="ieee", out_dtype=SUM)
         a += BK

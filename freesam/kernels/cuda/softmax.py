@@ -65,24 +65,35 @@ def start(BM: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def absorb(
-    state: tl.tuple, scores: tl.tensor, by_query: tl.tensor, scale: float, v: tl.tuple, TAIL: tl.constexpr
-) -> tl.tuple:
-    """Take in a tile of logits `scores * scale + by_query`, in natural units. The scale must be positive."""
+def absorb(state: tl.tuple, tiles: tl.tuple, scale: float, TAIL: tl.constexpr) -> tl.tuple:
+    """Take in tiles of (scores, by_query, values), with one rescaling of the output for them all.
+
+    The logits are `scores * scale + by_query`, in natural units. The scale must be positive.
+    """
     peak, total, head, tail = state
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale + by_query)
-    if v[0].dtype == tl.float32:
-        # Subtracting first keeps the low bits of logits in the hundreds.
-        weights = tl.exp2((scores * scale + (by_query - new_peak)[:, None]) * LOG2E)
-    else:
-        weights = tl.exp2(scores * (scale * LOG2E) + ((by_query - new_peak) * LOG2E)[:, None])
+    new_peak = peak
+    for i in tl.static_range(len(tiles)):
+        new_peak = tl.maximum(new_peak, tl.max(tiles[i][0], 1) * scale + tiles[i][1])
     fade = tl.exp2((peak - new_peak) * LOG2E)
-    total = total * fade + tl.sum(weights, 1)
-    weights = weights.to(v[0].dtype)
-    head = tl.dot(weights, v[0], head * fade[:, None], input_precision="ieee")
+    head *= fade[:, None]
     if TAIL > 0:
-        tail = tl.dot(weights, v[1], tail * fade[:, None], input_precision="ieee")
-    return new_peak, total, head, tail
+        tail *= fade[:, None]
+    for i in tl.static_range(len(tiles)):
+        scores, by_query, v = tiles[i]
+        if v[0].dtype == tl.float32:
+            # Subtracting first keeps the low bits of logits in the hundreds.
+            weights = tl.exp2((scores * scale + (by_query - new_peak)[:, None]) * LOG2E)
+        else:
+            weights = tl.exp2(scores * (scale * LOG2E) + ((by_query - new_peak) * LOG2E)[:, None])
+        if i == 0:
+            added = weights
+        else:
+            added += weights
+        weights = weights.to(v[0].dtype)
+        head = tl.dot(weights, v[0], head, input_precision="ieee")
+        if TAIL > 0:
+            tail = tl.dot(weights, v[1], tail, input_precision="ieee")
+    return new_peak, total * fade + tl.sum(added, 1), head, tail
 
 
 @triton.jit

@@ -12,6 +12,7 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
+    registers: int | None = None  # a limit for each thread, so that one more block fits a processor
 
 
 @functools.cache

@@ -18,19 +18,20 @@ def _park_terms(
     table: tl.tensor,
     query_at: tl.tensor,
     terms: tl.tensor,
-    scale: float,
+    factor: float,
+    STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
     D: tl.constexpr,
     HEAD: tl.constexpr,
     TAIL: tl.constexpr,
 ) -> None:
-    """Store q[i] . table[query_at[i] - j + SIZE - 1] / scale, for line j of keys, at terms[i] + j * BM."""
-    for first in range(0, 2 * SIZE - 1, 32):
-        distance = first + tl.arange(0, 32)
-        lines = load_heads(table + distance * D, distance < 2 * SIZE - 1, D, HEAD, TAIL)
-        key_at = query_at[:, None] + (SIZE - 1 - distance)[None, :]
-        places = terms[:, None] + key_at * terms.shape[0]
-        tl.store(places, products(q, lines, TAIL) * (1 / scale), (key_at >= 0) & (key_at < SIZE))
+    """Store factor * q[i] . table[query_at[i] - j + SIZE - 1], for keys' line j, at terms[i] + j * STRIDE."""
+    for first in range(1 - SIZE, SIZE, 32):
+        ahead = first + tl.arange(0, 32)
+        lines = load_heads(table + (SIZE - 1 - ahead) * D, ahead < SIZE, D, HEAD, TAIL)
+        key_at = query_at[:, None] + ahead[None, :]
+        inside = (key_at >= 0) & (key_at < SIZE)
+        tl.store(terms[:, None] + key_at * STRIDE, products(q, lines, TAIL) * factor, inside)
 
 
 @triton.jit
@@ -54,12 +55,11 @@ def grid_attention_kernel(
     KEY_ROWS: tl.constexpr,
     KEY_COLUMNS: tl.constexpr,
 ) -> None:
-    # The window is SH x SW. A tile of keys is a patch of it, and moves down: its column terms stay the same,
-    # and its row terms are a number for each query and row.
+    # The window is SH x SW. The keys of one step are a patch of it, which moves down. Its column terms stay
+    # the same and start the matmul's accumulator; its row terms are a number for each query and row.
     C: tl.constexpr = HEADS * D
     TILES: tl.constexpr = (SH * SW + BM - 1) // BM
     ACROSS: tl.constexpr = (W + SW - 1) // SW
-    BN: tl.constexpr = KEY_ROWS * KEY_COLUMNS
     window = tl.program_id(0) // TILES
     first = tl.program_id(0) % TILES * BM
     top = window // ACROSS * SH
@@ -79,38 +79,33 @@ def grid_attention_kernel(
 
     # A loop cannot index registers, so this program parks its (SH + SW) x BM terms in memory.
     program = (tl.program_id(2).to(tl.int64) * HEADS + head) * tl.num_programs(0) + tl.program_id(0)
-    row_terms = terms + program * ((SH + SW) * BM) + tl.arange(0, BM)
-    column_terms = row_terms + SH * BM
-    _park_terms(q, height_table, tl.minimum(query // width, SH - 1), row_terms, scale, SH, D, HEAD, TAIL)
-    _park_terms(q, width_table, query % width, column_terms, scale, SW, D, HEAD, TAIL)
+    terms += program * ((SH + SW) * BM)
+    # Each is laid out so that neighbouring stores share a sector.
+    row_terms = terms + tl.arange(0, BM)
+    column_terms = terms + SH * BM + tl.arange(0, BM) * SW
+    _park_terms(q, height_table, tl.minimum(query // width, SH - 1), row_terms, 1.0, BM, SH, D, HEAD, TAIL)
+    _park_terms(q, width_table, query % width, column_terms, 1 / scale, 1, SW, D, HEAD, TAIL)
     tl.debug_barrier()
 
     state = start(BM, HEAD, TAIL)
-    key_row = tl.arange(0, BN) // KEY_COLUMNS
     for column in range(0, SW, KEY_COLUMNS):
-        key_column = column + tl.arange(0, BN) % KEY_COLUMNS
-        by_column = tl.load(
-            column_terms[:, None] + key_column[None, :] * BM, key_column[None, :] < SW, _HIDDEN
-        )
-        keys = qkv + (key_row * W + key_column) * (3 * C) + C
-        for row in range(0, SH, KEY_ROWS):
-            on_grid = None
-            if SW % KEY_COLUMNS != 0 or SH % KEY_ROWS != 0 or H % SH != 0 or W % SW != 0:
-                on_grid = (row + key_row < height) & (key_column < width)
-            scores = products(q, load_heads(keys, on_grid, D, HEAD, TAIL), TAIL, by_column)
-            by_query = tl.load(row_terms + row * BM)
-            if KEY_ROWS > 1:
-                by_key = tl.broadcast_to(by_query[:, None], (BM, BN))
-                for below in tl.static_range(1, KEY_ROWS):
-                    by_row = tl.load(row_terms + tl.minimum(row + below, SH - 1) * BM)
-                    if SH % KEY_ROWS != 0:
-                        by_row = tl.where(row + below < SH, by_row, _HIDDEN)
-                    by_key = tl.where(key_row[None, :] == below, by_row[:, None], by_key)
-                scores += by_key
-                by_query = tl.zeros_like(by_query)
-            values = load_heads(keys + C, on_grid, D, HEAD, TAIL)
-            state = absorb(state, scores, by_query * scale, scale, values, TAIL)
-            keys += KEY_ROWS * W * 3 * C
+        key_column = column + tl.arange(0, KEY_COLUMNS)
+        by_column = tl.load(column_terms[:, None] + key_column[None, :], key_column[None, :] < SW, _HIDDEN)
+        for first_row in range(0, SH, KEY_ROWS):
+            tiles = ()
+            for below in tl.static_range(KEY_ROWS):
+                row = first_row + below
+                on_grid = None
+                if SW % KEY_COLUMNS != 0 or SH % KEY_ROWS != 0 or H % SH != 0 or W % SW != 0:
+                    on_grid = key_column < tl.where(row < height, width, 0)
+                keys = qkv + row * (W * 3 * C) + C + key_column * (3 * C)
+                scores = products(q, load_heads(keys, on_grid, D, HEAD, TAIL), TAIL, by_column)
+                if SH % KEY_ROWS == 0:
+                    by_row = tl.load(row_terms + row * BM)
+                else:
+                    by_row = tl.where(row < SH, tl.load(row_terms + tl.minimum(row, SH - 1) * BM), _HIDDEN)
+                tiles += ((scores, by_row, load_heads(keys + C, on_grid, D, HEAD, TAIL)),)
+            state = absorb(state, tiles, scale, TAIL)
     finish(state, out + (corner + token) * C + head * D, asks, value_bias + head * D, D, TAIL)
 
 
@@ -145,7 +140,7 @@ def grid_attention(
         HEAD=head,
         TAIL=tail,
         BM=tile.m,
-        KEY_ROWS=tile.n // key_columns,
+        KEY_ROWS=tile.k,
         KEY_COLUMNS=key_columns,
     )
     return out

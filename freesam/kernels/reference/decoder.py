@@ -33,16 +33,13 @@ def project(
     adding: int = 0,
     relu: bool = False,
     residual: Tensor | None = None,
-    matmul: Matmul = torch.matmul,
+    linear: Callable[[Tensor, Tensor, Tensor], Tensor] = F.linear,
 ) -> Sequence[Tensor]:
     """`relu(layer(x)) + residual` for each of several inputs [..., K] and layers, all of one shape. The first
     `adding` inputs get `add` added beforehand."""
     results = []
     for index, (x, layer) in enumerate(zip(inputs, layers, strict=True)):
-        y = (
-            matmul(x + add if add is not None and index < adding else x, layer.weight.T).contiguous()
-            + layer.bias
-        )
+        y = linear(x + add if add is not None and index < adding else x, *layer)
         y = y.relu() if relu else y
         results.append(y if residual is None else y + residual)
     return results
@@ -120,7 +117,8 @@ def upscale(
     """
     (height, width), count = grid, filters.shape[1]
     logits = cells.new_empty((len(cells), count, height, 2, 2, width, 2, 2))
-    if wanted := (~(scores <= floor).all(1)).nonzero()[:, 0].tolist():
+    wanted = range(len(cells)) if floor == -math.inf else (~(scores <= floor).all(1)).nonzero()[:, 0].tolist()
+    if wanted:
         some = slice(None) if len(wanted) == len(cells) else wanted
         x = _spread(cells[some], layers.first, matmul)
         x = F.gelu(_spread(F.gelu(F.layer_norm(x, x.shape[3:], *layers.norm)), layers.second, matmul))
