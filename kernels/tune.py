@@ -44,8 +44,8 @@ CANDIDATES = {
     "norm": _tiles([(2, 0, 0, 2), (4, 0, 0, 4), (8, 0, 0, 4)], [1]),
     "quantize": _tiles([(4, 0, 0, 1), (8, 0, 0, 2), (16, 0, 0, 4), (32, 0, 0, 8)], [1]),
     "neck": _tiles([(32, 0, 64, 4), (32, 0, 64, 8), (64, 0, 64, 4), (64, 0, 64, 8)], [3, 4]),
-    "linear_8": _MATMULS,
-    "linear_16": [tile._replace(k=tile.k // 2) for tile in _MATMULS],
+    **dict.fromkeys(("linear_8", "linear_8_wide"), _MATMULS),
+    **dict.fromkeys(("linear_16", "linear_16_wide"), [tile._replace(k=tile.k // 2) for tile in _MATMULS]),
     "linear_32": _tiles([(64, 64, 16, 4), (128, 64, 16, 4), (128, 128, 16, 8)], [2, 3]),
     "linear_requantize": [tile for tile in _MATMULS if tile.n == cuda.GROUP],
     "linear_grouped": [
@@ -84,7 +84,7 @@ def _shared_memory(capability: int, kind: str, tile: Tile, model: str) -> int:
     with compiling_for(capability) as compiled, mock.patch.object(launch, "row_of", lambda _: {kind: tile}):
         for call in _calls(kind, model, "meta").values():
             call()
-    return max(kernel.metadata.shared for kernel in compiled)
+    return max((kernel.metadata.shared for kernel in compiled), default=0)
 
 
 def fitting(kinds: list[str], limit: int) -> dict[str, list[Tile]]:

@@ -7,6 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from freesam.kernels.cuda.product import WIDE
 from freesam.kernels.operands import Norm, Positions, Quantized, Smoothing, Weight
 
 WIDTHS = {"vit_b": (768, 12), "vit_l": (1024, 16), "vit_h": (1280, 16)}
@@ -34,6 +35,9 @@ def workloads(kernels: ModuleType, model: str, device: str) -> dict[str, tuple[s
             return Weight(int8(n, k), randn(n).abs() / 35 / k**0.5), randn(n)
         return Weight(randn(n, k, dtype=dtype, scale=k**-0.5)), randn(n)
 
+    def wide(n: int) -> str:
+        return "_wide" if n >= WIDE else ""
+
     def norm(k: int) -> Norm:
         return Norm(randn(k), randn(k), 1e-6)
 
@@ -51,13 +55,13 @@ def workloads(kernels: ModuleType, model: str, device: str) -> dict[str, tuple[s
         bias = (terms[0], terms[1]) if side else None
         return partial(kernels.attention, q, k, v, size**-0.5, bias=bias, causal=causal)
 
-    x, wide = randn(TOKENS, c, dtype=half), randn(TOKENS, 4 * c, dtype=half)
+    x, hidden = randn(TOKENS, c, dtype=half), randn(TOKENS, 4 * c, dtype=half)
     smoothing, wide_smoothing = (Smoothing(randn(k), randn(k)) for k in (c, 4 * c))
     linear = partial(kernels.linear, dtype=half)
     necks = randn(256, 1, 1, c, dtype=half), randn(256, 3, 3, 256, dtype=half)
     return {
         "norm, quantize": ("quantize", partial(kernels.quantize, x, smoothing, norm(c))),
-        "qkv": ("linear_8", partial(linear, rows(c, c), *layer(3 * c, c))),
+        "qkv": ("linear_8" + wide(3 * c), partial(linear, rows(c, c), *layer(3 * c, c))),
         "window attention": ("grid_window", attend(14, half)),
         "global attention": ("grid_global", attend(64, half)),
         "quantize": ("quantize", partial(kernels.quantize, x, smoothing)),
@@ -77,10 +81,10 @@ def workloads(kernels: ModuleType, model: str, device: str) -> dict[str, tuple[s
             partial(kernels.conv_norm, randn(1, 64, 64, 256, dtype=half), necks[1], norm(256), last=True),
         ),
         "norm fp16": ("norm", partial(kernels.layer_norm, x, norm(c))),
-        "qkv fp16": ("linear_16", partial(linear, x, *layer(3 * c, c, half))),
+        "qkv fp16": ("linear_16" + wide(3 * c), partial(linear, x, *layer(3 * c, c, half))),
         "proj fp16": ("linear_16", partial(linear, x, *layer(c, c, half), residual=x)),
-        "lin1 fp16": ("linear_16", partial(linear, x, *layer(4 * c, c, half), gelu=True)),
-        "lin2 fp16": ("linear_16", partial(linear, wide, *layer(c, 4 * c, half), residual=x)),
+        "lin1 fp16": ("linear_16" + wide(4 * c), partial(linear, x, *layer(4 * c, c, half), gelu=True)),
+        "lin2 fp16": ("linear_16", partial(linear, hidden, *layer(c, 4 * c, half), residual=x)),
         "proj fp32": (
             "linear_32",
             partial(linear, x.float(), *layer(c, c, torch.float32), dtype=torch.float32),

@@ -13,6 +13,9 @@ from freesam.kernels.reference.quantize import hadamard
 GROUP = 128
 """Channels of the MLP's hidden activations that share a scale: a tile knows the peak of its own only."""
 
+WIDE = 3072
+"""From this many outputs on, large tiles fill the GPU as evenly as small ones, and read less."""
+
 
 @triton.jit
 def _requantize(
@@ -137,6 +140,8 @@ def _run(
         kind = "linear_grouped"
     else:
         kind = f"linear_{8 * a.element_size()}"
+        if n >= WIDE and a.dtype != torch.float32:
+            kind += "_wide"
     tile, b = tile_for(kind, a.device), weight.values
     if b.dtype == torch.float32 and m >= 256:
         b = b.T.contiguous().T  # multiply-adds want the outputs side by side, or shared memory's banks clash
