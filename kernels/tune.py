@@ -39,13 +39,16 @@ _MATMULS = [
     *_tiles([(128, 128, 128, 8), (128, 256, 128, 8)], [3]),
     *_tiles([(64, 128, 128, 4)], [3], registers=128),
 ]
+_HALF_MATMULS = [tile._replace(k=tile.k // 2) for tile in _MATMULS]
 # For grid attention, a tile is m queries, and k rows of n keys.
 CANDIDATES = {
     "norm": _tiles([(2, 0, 0, 2), (4, 0, 0, 4), (8, 0, 0, 4)], [1]),
     "quantize": _tiles([(4, 0, 0, 1), (8, 0, 0, 2), (16, 0, 0, 4), (32, 0, 0, 8)], [1]),
     "neck": _tiles([(32, 0, 64, 4), (32, 0, 64, 8), (64, 0, 64, 4), (64, 0, 64, 8)], [3, 4]),
-    **dict.fromkeys(("linear_8", "linear_8_wide"), _MATMULS),
-    **dict.fromkeys(("linear_16", "linear_16_wide"), [tile._replace(k=tile.k // 2) for tile in _MATMULS]),
+    "linear_8": _MATMULS,
+    "linear_8_wide": _MATMULS,
+    "linear_16": _HALF_MATMULS,
+    "linear_16_wide": _HALF_MATMULS,
     "linear_32": _tiles([(64, 64, 16, 4), (128, 64, 16, 4), (128, 128, 16, 8)], [2, 3]),
     "linear_requantize": [tile for tile in _MATMULS if tile.n == cuda.GROUP],
     "linear_grouped": [
