@@ -1,6 +1,7 @@
 """`freesam.SamAutomaticMaskGenerator`: segment-anything's generator, without its full-size float masks."""
 
 import copy
+import inspect
 import math
 import threading
 import warnings
@@ -76,18 +77,22 @@ class SamAutomaticMaskGenerator(stock.SamAutomaticMaskGenerator):
         self.predictor = SamPredictor(model)
         check_settings(self)
 
-    def generate(self, image: ImageLike) -> list[dict[str, Any]]:
+    def generate(self, image: ImageLike, multimask_output: bool = True) -> list[dict[str, Any]]:
         """A record for each mask: segmentation, area, bbox, predicted_iou, point_coords, stability_score and
         crop_box.
 
         image: as for `SamPredictor.set_image`. An array's colours are in RGB order.
+        multimask_output: as in SAM-HQ, which alone can turn it off.
         """
-        if method := self._replaced_method():
-            message = f"{method} is replaced, so segment-anything's slower mask generator runs"
-            warnings.warn(message, FallbackWarning, stacklevel=2)
+        if not multimask_output and "multimask_output" not in inspect.signature(super().generate).parameters:
+            raise FreesamError("multimask_output=False needs SAM-HQ installed as segment_anything")
+        method = self._replaced_method()
+        if method or not multimask_output:
+            cause = f"{method} is replaced" if method else "multimask_output is off"
+            warnings.warn(f"{cause}, so segment-anything's slower mask generator runs", FallbackWarning, 2)
             check_settings(self)
             with _STOCK_RUNS:
-                return super().generate(as_array(image))
+                return super().generate(as_array(image), *(() if multimask_output else (False,)))
         records = self._records(image)
         for record in records:
             rle = record["segmentation"]

@@ -77,12 +77,20 @@ def test_our_predictor_gives_the_forks_masks(build, options):
 
 
 @pytest.mark.parametrize("build", [plain, hq])
-def test_our_generator_gives_the_forks_masks(build):
+@pytest.mark.parametrize("multimask", [True, False])
+def test_our_generator_gives_the_forks_masks(build, multimask):
     kinds = freesam.SamAutomaticMaskGenerator, fork.SamAutomaticMaskGenerator
-    got, wanted = (kind(build(), **EVERY_MASK).generate(IMAGE) for kind in kinds)
+    got, wanted = (kind(build(), **EVERY_MASK).generate(IMAGE, multimask_output=multimask) for kind in kinds)
     assert len(got) == len(wanted) > 0
     for ours, theirs in zip(got, wanted, strict=True):
         assert (ours["segmentation"] == theirs["segmentation"]).mean() > 0.999
+
+
+def test_no_boxes_give_no_hq_masks():
+    predictor = freesam.SamPredictor(hq())
+    predictor.set_image(IMAGE)
+    two, none = (predictor.predict(box=boxes) for boxes in (np.stack([BOX, BOX]), np.zeros((0, 4))))
+    assert [part.shape for part in none] == [(0, *part.shape[1:]) for part in two]
 
 
 def test_load_gives_one_tensor_as_everywhere(tmp_path):
@@ -124,7 +132,7 @@ def test_a_model_of_the_registry_is_called_and_saved_as_one_of_load(tmp_path):
     image, boxes = torch.tensor(IMAGE).permute(2, 0, 1), torch.tensor(BOX)[None]
     batch = [{"image": image, "original_size": (96, 128), "boxes": boxes}]
     (got,), (wanted,) = (
-        sam(batch, False),
+        sam(batch, False, hq_token_only=False),
         freesam.load(tmp_path / "int8.safetensors", device="cpu")(batch, False),
     )
     assert torch.equal(got["low_res_logits"], wanted["low_res_logits"])

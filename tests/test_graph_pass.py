@@ -288,6 +288,14 @@ def test_old_gpu_is_left_alone(monkeypatch):
     assert flash_count(module) == 0
 
 
+def test_a_gpu_whose_kernels_failed_their_trial_is_left_alone(monkeypatch):
+    monkeypatch.setattr(dispatch, "obstacle", lambda device: None)
+    monkeypatch.setattr(dispatch, "uses_triton", lambda device: False)
+    module = fuse_attention(classic, [torch.empty(SHAPE, device="meta")] * 3)
+    assert "do not run with this Triton" in module.attention_report.left[0][1]
+    assert flash_count(module) == 0
+
+
 def test_a_classifier_is_no_attention():
     module = fuse_attention(lambda x, w: (x @ w).softmax(-1), (randn(4, 16), randn(16, 16)))
     assert str(module.attention_report) == "found no attention"

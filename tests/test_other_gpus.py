@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest import mock
@@ -186,6 +187,32 @@ def test_a_kernel_that_does_not_compile_gives_way_to_its_reference_and_says_so_o
         tried = kernel.launches
         assert torch.equal(layer_norm(x, norm), reference.layer_norm(x, norm))
     assert len(caught) == 1 and kernel.launches == tried
+
+
+def test_a_shape_that_is_too_large_leaves_the_kernel_to_the_others(monkeypatch):
+    from triton.runtime.errors import OutOfResources
+
+    kernel, x, norm = Kernel(builds=False), randn(3, 8), random_norm(8)
+    monkeypatch.setattr(kernel, "run", mock.Mock(side_effect=OutOfResources(2, 1, "shared memory")))
+    layer_norm = guarded_norm(kernel)
+    for launches in (1, 2):
+        with pytest.warns(FallbackWarning, match="shared memory"):
+            assert torch.equal(layer_norm(x, norm), reference.layer_norm(x, norm))
+        assert kernel.launches == launches
+
+
+def test_other_threads_keep_their_standard_output_during_a_trial(machine, capsys):
+    def use_it():
+        print(sys.stdout.encoding, hasattr(sys.stdout, "buffer"), flush=True)
+
+    def error_of(kernels, device):
+        with ThreadPoolExecutor(1) as other:
+            other.submit(use_it).result()
+        return 0.001
+
+    trial.error_of.side_effect = error_of
+    assert dispatch.backend(GPU).__name__ == "freesam.kernels.cuda"
+    assert capsys.readouterr().out == f"{sys.stdout.encoding} True\n"
 
 
 def test_a_launch_that_fails_for_another_reason_raises():

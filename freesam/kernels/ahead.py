@@ -21,6 +21,11 @@ _noted: ContextVar[dict[Hashable, Callable[[], Any]] | None] = ContextVar("frees
 class CompileError(RuntimeError):
     """This Triton cannot build a kernel for this GPU."""
 
+    @property
+    def too_large(self) -> bool:
+        """Whether it was built, and needs more shared memory or threads than the GPU has."""
+        return type(self.__cause__).__name__ == "OutOfResources"
+
 
 def _build(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
     """Everything that a first launch does, short of launching."""

@@ -22,14 +22,14 @@ def _or_else(fast: Callable[..., Any], slow: Callable[..., Any]) -> Callable[...
                 return fast(*arguments, **options)
             except CompileError as error:
                 warnings.warn(f"running a slower {fast.__name__}: {error}", FallbackWarning, stacklevel=2)
-                compiles = False
+                compiles = error.too_large  # other shapes may fit, and Triton remembers this one's fate
         return slow(*arguments, **options)
 
     return run
 
 
 class Guarded(ModuleType):
-    """A copy of `kernels` whose functions give way, for good, to those of the same name in `spares`."""
+    """A copy of `kernels` whose functions give way to those of the same name in `spares`."""
 
     def __init__(self, kernels: ModuleType, spares: Mapping[str, Any]) -> None:
         super().__init__(kernels.__name__)

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import importlib
-import io
 import sys
 import threading
 from types import ModuleType
@@ -16,14 +15,17 @@ from freesam.errors import first_line
 from freesam.kernels import reference
 from freesam.kernels.operands import Smoothing, Weight
 
-_TOLERANCE = 0.01  # ten times what two right kernels differ by
+_TOLERANCE = 0.01  # five times what two right kernels differ by
 
 
-class _Muted(io.TextIOBase):
+class _Muted:
     """Standard output, less what one thread prints: Triton prints all of a kernel that ptxas refuses."""
 
     def __init__(self) -> None:
         self._stream, self._thread = sys.stdout, threading.current_thread()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
         return len(text) if threading.current_thread() is self._thread else self._stream.write(text)

@@ -142,8 +142,11 @@ class FusedSam(Layer, Sam):
             self.register_buffer(name, getattr(stock, name).float(), persistent=False)
 
     @torch.no_grad()
-    def forward(self, batched_input: list[dict[str, Any]], multimask_output: bool) -> list[dict[str, Tensor]]:
-        """As segment-anything's, and an image may have zero prompts."""
+    def forward(
+        self, batched_input: list[dict[str, Any]], multimask_output: bool, hq_token_only: bool = False
+    ) -> list[dict[str, Tensor]]:
+        """As segment-anything's, and an image may have zero prompts. SAM-HQ's programs pass `hq_token_only`,
+        which only the HQ decoder reads."""
         if not batched_input:
             return []
         stock: Sam = self

@@ -67,8 +67,7 @@ def _decode(
             "this decoder's num_multimask_outputs is 0: it needs prompts, and multimask_output=False"
         )
     if prompts.size() == 0:
-        scores = torch.empty((0, len(range(outputs)[masks])), device=device)
-        return own(scores.new_empty((*scores.shape, *encoder.mask_input_size)), scores)
+        return own(*_no_results(sam, len(range(outputs)[masks])))
     # Launch first and ask afterwards: looking the modules over then costs no GPU time.
     last = last_runner(sam)
     with _without_autocast(device):
@@ -86,6 +85,11 @@ def _decode(
         return own(*_decode_by_stock(sam, features, prompts, multimask_output))
     with _without_autocast(device):
         return own(*runner.decode(sam, features, prompts, masks, floor))
+
+
+def _no_results(sam: Sam, masks: int) -> tuple[Tensor, Tensor]:
+    scores = torch.empty((0, masks), device=sam.device)
+    return scores.new_empty((0, masks, *sam.prompt_encoder.mask_input_size)), scores
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -108,6 +112,8 @@ def decode_hq(
     """`decode` for SAM-HQ, whose decoder also reads the encoder's intermediate features."""
     warnings.warn("running SAM-HQ's own decoder, which is slower", FallbackWarning, stacklevel=2)
     prompts = prompts.checked(sam.prompt_encoder.mask_input_size)
+    if prompts.size() == 0:
+        return _no_results(sam, 1)  # it picks the best candidate itself
     with memory.PROMPTS:
         return _decode_by_stock(sam, features, prompts, multimask_output, intermediates, token_only)
 

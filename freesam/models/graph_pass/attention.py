@@ -51,6 +51,8 @@ def require_kernel(attention: Attention) -> None:
     device = value(attention.result.node).device
     if device.type != "cpu" and (reason := dispatch.obstacle(device)):
         raise Unfusable(reason)
+    if device.type != "cpu" and not dispatch.uses_triton(device):
+        raise Unfusable("freesam's kernels do not run with this Triton on this GPU")
     if attention.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise Unfusable(f"the dtype is {attention.dtype}, and the kernel takes fp32, fp16 and bf16")
     if not q[:-2] == k[:-2] == v[:-2] or q[-1] != k[-1] or k[-2] != v[-2]:
