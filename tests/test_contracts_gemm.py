@@ -1,5 +1,8 @@
 """`gemm` against products in fp64."""
 
+import contextlib
+from functools import partial
+
 import pytest
 import torch
 from contract_cases import on_each_device, seed, spread  # noqa: F401
@@ -45,18 +48,29 @@ def test_the_triton_kernel_serves(version):
         check(*operands(131, 67, 45, version, "cuda" if torch.cuda.is_available() else "cpu"), version)
 
 
+@contextlib.contextmanager
+def narrow_matmuls(device):
+    if hasattr(torch.backends.mkldnn, "matmul"):
+        settings = (torch.backends.cuda if device == "cuda" else torch.backends.mkldnn).matmul
+        choose = partial(setattr, settings, "fp32_precision")
+        before, narrow = settings.fp32_precision, "tf32" if device == "cuda" else "bf16"
+    else:  # torch 2.8
+        choose, before, narrow = torch.set_float32_matmul_precision, "highest", "medium"
+    choose(narrow)
+    try:
+        yield
+    finally:
+        choose(before)
+
+
 @on_each_device
 @pytest.mark.parametrize("fallback", [False, True])
 def test_fp32_stays_full_whatever_the_settings(fallback, device):
     a, b = operands(256, 1024, 512, 0, device)
     with dispatch.using(reference if fallback else dispatch.backend(a.device)), torch.autocast(device):
         check(a, b, 0)
-        settings = (torch.backends.cuda if device == "cuda" else torch.backends.mkldnn).matmul
-        before, settings.fp32_precision = settings.fp32_precision, "tf32" if device == "cuda" else "bf16"
-        try:
+        with narrow_matmuls(device):
             check(a, b, 0)
-        finally:
-            settings.fp32_precision = before
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from freesam.errors import first_line
 from freesam.kernels import dispatch, reference
 from freesam.quantize.convert import convert_encoder
+from freesam.torch_state import torch_defaults
 
 _SIDE = 8  # in tokens. The original needs gigabytes for a whole image's attention.
 _ROOM = 5e-3  # for TF32, in which cuDNN computes the original's convolutions
@@ -29,6 +30,7 @@ def _cropped(encoder: Any) -> Any:
     return small
 
 
+@torch_defaults()  # segment-anything makes its indices on the default device
 def difference_from_ours(encoder: Any, images: Tensor) -> str | None:
     """How an encoder that has the released parts differs from ours in what it gives, or None."""
     small, device = _cropped(encoder), encoder.pos_embed.device

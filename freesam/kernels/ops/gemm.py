@@ -21,6 +21,8 @@ def _torch_may_narrow(device: torch.device) -> bool:
     """Whether the user has let torch multiply fp32 as TF32 or bf16 on this device."""
     if device.type not in ("cpu", "cuda"):
         return False
+    if not hasattr(torch.backends.mkldnn, "matmul"):  # torch 2.8 has one setting for all devices
+        return torch.get_float32_matmul_precision() != "highest"
     library = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return library.matmul.fp32_precision in ("tf32", "bf16")
 
@@ -30,9 +32,8 @@ def _gemm(a: Tensor, b: Tensor) -> Tensor:
     if not a.numel() or not b.numel():
         return a.new_zeros(a.shape[0], b.shape[1])
     if a.dtype == torch.float32 and not dispatch.uses_triton(a.device) and _torch_may_narrow(a.device):
-        return (
-            a.double() @ b.double()
-        ).float()  # The setting is global and not ours to flip; fp64 escapes it.
+        # The setting is global and not ours to flip; fp64 escapes it.
+        return (a.double() @ b.double()).float()
     return dispatch.backend(a.device).linear(a, Weight(b.T), None, dtype=a.dtype)
 
 

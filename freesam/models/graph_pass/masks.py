@@ -11,7 +11,7 @@ from freesam.models.graph_pass import nodes
 # Each gives the same tensor on every call. Random and uninitialized tensors are not among them.
 _FACTORIES = {"arange", "full", "ones", "scalar_tensor", "tensor", "zeros"}
 # Dynamo's calls have no tags that tell whether chance has a part in them. In these it has none.
-_PLAIN_CALLS = _FACTORIES | {"add", "expand", "ge", "getitem", "to", "where"}
+_PLAIN_CALLS = _FACTORIES | {"add", "expand", "ge", "getitem", "repeat", "to", "where"}
 
 
 def hides_nothing(mask: Any) -> bool:
