@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from freesam.embeddings import load_embedding, save_embedding
     from freesam.errors import FreesamError
     from freesam.io.images import read_image
+    from freesam.jobs.api import embed, segment
+    from freesam.jobs.report import JobReport
     from freesam.loader import load, save
     from freesam.models.graph_pass.rewrite import fuse_attention
     from freesam.optimization import optimize
@@ -30,6 +32,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckReport",
     "FreesamError",
+    "JobReport",
     "SamAutomaticMaskGenerator",
     "SamPredictor",
     "build_sam",
@@ -37,6 +40,7 @@ __all__ = [
     "build_sam_vit_h",
     "build_sam_vit_l",
     "check",
+    "embed",
     "fuse_attention",
     "load",
     "load_embedding",
@@ -46,12 +50,14 @@ __all__ = [
     "sam_model_registry",
     "save",
     "save_embedding",
+    "segment",
 ]
 
 # Names are imported on first use (PEP 562): torch takes seconds, and `freesam --help` should not.
 _HOMES = {
     "CheckReport": "freesam.accuracy",
     "FreesamError": "freesam.errors",
+    "JobReport": "freesam.jobs.report",
     "SamAutomaticMaskGenerator": "freesam.automatic",
     "SamPredictor": "freesam.predictor",
     "build_sam": "freesam.registry",
@@ -59,6 +65,7 @@ _HOMES = {
     "build_sam_vit_h": "freesam.registry",
     "build_sam_vit_l": "freesam.registry",
     "check": "freesam.accuracy",
+    "embed": "freesam.jobs.api",
     "fuse_attention": "freesam.models.graph_pass.rewrite",
     "load": "freesam.loader",
     "load_embedding": "freesam.embeddings",
@@ -68,6 +75,7 @@ _HOMES = {
     "sam_model_registry": "freesam.registry",
     "save": "freesam.loader",
     "save_embedding": "freesam.embeddings",
+    "segment": "freesam.jobs.api",
 }
 # `import segment_anything` is enough to reach its modules, so the same goes for their mirrors.
 _MIRRORS = ("automatic_mask_generator", "modeling", "predictor", "utils")

@@ -6,7 +6,7 @@ class FreesamError(ValueError):
 
 
 class SettingError(FreesamError):
-    """A job's setting that turns out to be wrong only once the job has started."""
+    """A job's wrong setting, as opposed to a failure of its work."""
 
 
 class FallbackWarning(UserWarning):

@@ -1,5 +1,6 @@
 """`freesam.load` and `freesam.save`: a checkpoint in, a fast Sam out, and that Sam to one file."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,6 +22,8 @@ from freesam.models.sam import PRECISIONS
 from freesam.quantize.convert import convert_sam
 from freesam.stock import Sam
 from freesam.torch_state import torch_defaults
+
+_log = logging.getLogger("freesam")
 
 
 @torch_defaults()
@@ -126,7 +129,9 @@ def _load_converted(path: Path, precision: str, device: torch.device) -> Sam:
 
 def _load_cached(origin: Origin, device: torch.device) -> Sam:
     def build() -> Sam:
-        return convert_sam(read_sam(origin.path), precision="int8", device=device)
+        original, name = read_sam(origin.path), origin.source["hub_id"] or origin.path.name
+        _log.info("converting %s to int8; later runs will use the cached result", name)
+        return convert_sam(original, precision="int8", device=device)
 
     def write(sam: Sam, entry: Path) -> None:
         if not origin.is_unchanged():

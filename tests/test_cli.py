@@ -127,7 +127,8 @@ def test_bad_images_are_skipped_and_equal_stems_kept_apart():
     Image.new("RGB", (3000, 2)).save("thin.png")
     result = run(f"segment text.jpg a.jpg thin.png a.png -o out --point 1,1 {TINY}")
     assert result.exit_code == 1
-    assert [line.split(": ")[2] for line in result.stderr.splitlines()] == ["text.jpg", "thin.png"]
+    first, converting, last = (line.split(": ")[2] for line in result.stderr.splitlines())
+    assert (first, last) == ("text.jpg", "thin.png") and converting.startswith("converting")
     assert (mask("out/a/0.png").shape, mask("out/a-2/0.png").shape) == ((400, 600), (20, 30))
 
 

@@ -89,7 +89,7 @@ def test_someone_elses_files_are_not_replaceable(tmp_path, name):
 def test_a_failed_write_keeps_the_old_file(tmp_path):
     (tmp_path / "a").write_bytes(b"old")
     with pytest.raises(KeyboardInterrupt), atomic_write(tmp_path / "a") as file:
-        file.write(b"ne")
+        file.write_bytes(b"ne")
         raise KeyboardInterrupt
     assert names_in(tmp_path) == {"a"}
     assert (tmp_path / "a").read_bytes() == b"old"

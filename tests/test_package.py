@@ -3,8 +3,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
+from typer.testing import CliRunner
 
 import freesam
+from freesam.cli.main import app
+from freesam.data import SAMPLE_IMAGE
 
 ROOT = Path(__file__).parents[1]
 
@@ -32,3 +36,22 @@ def test_help_does_not_import_torch():
     assert "segment" in result.stdout
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "huggingface_hub"}
+
+
+def test_the_version():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"freesam {freesam.__version__}\n"
+
+
+@pytest.mark.parametrize("name", ["segment", "embed", "demo", "check", "convert"])
+def test_help_has_groups_and_examples_that_parse(name):
+    command = typer.main.get_command(app).commands[name]
+    text = CliRunner().invoke(app, [name, "--help"]).stdout
+    assert "\nModel:\n" in text and "<list" not in text
+    examples = text.partition("\nExamples:\n")[2].splitlines()
+    assert examples and all(command.make_context(name, line.split()[2:]) for line in examples)
+
+
+def test_only_the_first_run_says_that_it_is_converting(tiny_checkpoint, tmp_path):
+    words = ["embed", str(SAMPLE_IMAGE), "-o", str(tmp_path), "--overwrite", "--model", str(tiny_checkpoint)]
+    first, second = (CliRunner().invoke(app, words).stderr for _ in range(2))
+    assert "converting tiny.pth to int8" in first and "converting" not in second

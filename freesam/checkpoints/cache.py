@@ -61,7 +61,7 @@ def digest(path: Path) -> str:
         with contextlib.suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(note) as file:
-                file.write(json.dumps({"path": str(path), "stamp": trusted, "sha256": sha256}).encode())
+                file.write_bytes(json.dumps({"path": str(path), "stamp": trusted, "sha256": sha256}).encode())
     return sha256
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from freesam.checkpoints.converted import Header, Record, read_header
 from freesam.checkpoints.converted_model import architecture_of, blank_sam, recipes_of
 from freesam.errors import FreesamError, first_line
-from freesam.io.files import atomic_path
+from freesam.io.files import atomic_write
 from freesam.io.headers import header_bytes
 from freesam.models.sam import FusedImageEncoder, FusedSam
 from freesam.stock import Sam
@@ -35,7 +35,7 @@ def write_converted(sam: Sam, path: Path, *, source: Record, calibration: Record
         sam.image_encoder.precision, architecture, recipes_of(sam), _checksums(tensors), calibration, source
     )
     try:
-        with atomic_path(path) as partial:
+        with atomic_write(path) as partial:
             save_file(tensors, partial, header.to_metadata())
     except (OSError, SafetensorError) as error:
         code = re.search(r"(?:os error|code:) (\d+)", str(error)) if os.name == "posix" else None

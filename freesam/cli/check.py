@@ -13,18 +13,24 @@ from freesam.cli.console import FAILED, USAGE, DeviceOption, ModelOption, report
 from freesam.errors import FreesamError
 from freesam.io.files import atomic_write, find_images
 
+EXAMPLES = """
+freesam check my-images/ --model vit_h
+freesam check val2017/ --annotations instances.json --picture worst.png
+"""
 _PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 
 
 def check(
     images: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="IMAGE|FOLDER", help="What to test on. By default a built-in photograph."),
+        typer.Argument(metavar="IMAGE|FOLDER", help="The test images. The default is a built-in photograph."),
     ] = None,
     model: ModelOption = "vit_b",
     reference: Annotated[
         str | None,
-        typer.Option(metavar="SOURCE", help="The float original. By default the model's own checkpoint."),
+        typer.Option(
+            metavar="SOURCE", help="The float model to compare with. The default is the model's checkpoint."
+        ),
     ] = None,
     annotations: Annotated[
         Path | None, typer.Option(metavar="FILE", help="COCO instance annotations of the images in FOLDER.")

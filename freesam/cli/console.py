@@ -1,5 +1,6 @@
 """What the commands share: options, one-line messages and exit statuses."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Iterator
@@ -9,19 +10,43 @@ from typing import Annotated
 import typer
 
 from freesam import memory
-from freesam.errors import FreesamError, first_line, one_line
+from freesam.cli.help import MODEL
+from freesam.errors import FreesamError, SettingError, first_line, one_line
 
 FAILED = 1
 USAGE = 2
 
-ModelOption = Annotated[
-    str,
-    typer.Option(metavar="SOURCE", help="vit_b, vit_l, vit_h, a Hugging Face id, a folder or a checkpoint."),
+MODEL_SOURCES = "vit_b, vit_l, vit_h, a Hugging Face id, a folder or a checkpoint file."
+ModelOption = Annotated[str, typer.Option(metavar="SOURCE", help=MODEL_SOURCES, rich_help_panel=MODEL)]
+PrecisionOption = Annotated[
+    str, typer.Option(metavar="NAME", help="int8, fp16, bf16 or fp32.", rich_help_panel=MODEL)
 ]
-PrecisionOption = Annotated[str, typer.Option(metavar="P", help="int8, fp16, bf16 or fp32.")]
 DeviceOption = Annotated[
-    str | None, typer.Option(metavar="D", help="cpu, cuda, cuda:N or mps. By default the best one present.")
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="cpu, cuda, cuda:N or mps. The default is the fastest present.",
+        rich_help_panel=MODEL,
+    ),
 ]
+
+
+class _LogLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print_line(record.levelname.lower(), record.getMessage())
+
+
+@contextmanager
+def _printing_the_log() -> Iterator[None]:
+    log = logging.getLogger("freesam")
+    before = log.handlers, log.level, log.propagate
+    log.handlers, log.propagate = [_LogLines()], False
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.handlers, level, log.propagate = before
+        log.setLevel(level)
 
 
 def print_error(error: Exception) -> None:
@@ -33,11 +58,11 @@ def print_error(error: Exception) -> None:
 
 @contextmanager
 def reporting(status: int) -> Iterator[None]:
-    """Print each warning as one line. Bad input prints as one line too, and exits with `status`.
+    """Print each warning and log message as one line. So does bad input, which exits with `status`.
 
-    So does a lack of memory, with FAILED.
+    A lack of memory exits with FAILED, and a job's wrong setting with USAGE.
     """
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _printing_the_log():
         warnings.showwarning = lambda message, *args, **kwargs: print_line("warning", message)
         try:
             yield
@@ -45,7 +70,7 @@ def reporting(status: int) -> Iterator[None]:
             raise
         except (FreesamError, OSError) as error:
             print_error(error)
-            raise typer.Exit(status) from error
+            raise typer.Exit(USAGE if isinstance(error, SettingError) else status) from error
         except Exception as error:
             if not memory.is_out_of_memory(error):
                 raise

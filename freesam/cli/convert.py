@@ -8,7 +8,7 @@ import typer
 
 import freesam
 from freesam.checkpoints.sources import identify, locate
-from freesam.cli.console import FAILED, USAGE, DeviceOption, reporting
+from freesam.cli.console import FAILED, MODEL_SOURCES, USAGE, DeviceOption, reporting
 from freesam.errors import FreesamError
 from freesam.io.files import find_images, require_writable
 
@@ -16,15 +16,17 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
 
+EXAMPLES = """
+freesam convert vit_h -o vit_h_int8.safetensors
+freesam convert tuned.pth -o tuned.safetensors --calibrate my-images/
+"""
 _MOST_IMAGES = 32  # time and memory grow with each one
 
 
 def convert(
     source: Annotated[
         str,
-        typer.Argument(
-            metavar="SOURCE", help="vit_b, vit_l, vit_h, a Hugging Face id, a folder or a checkpoint."
-        ),
+        typer.Argument(metavar="SOURCE", help=MODEL_SOURCES),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")],
     calibrate: Annotated[

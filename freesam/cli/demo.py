@@ -16,15 +16,22 @@ from freesam.cli.console import (
     reporting,
 )
 
+EXAMPLES = "freesam demo --model vit_h --port 8000"
+
 
 def demo(
     model: ModelOption = "vit_b",
     precision: PrecisionOption = "int8",
     device: DeviceOption = None,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where to listen. The default admits only this machine.")
+        str,
+        typer.Option(
+            metavar="ADDRESS", help="The address to listen on. By default only this machine can connect."
+        ),
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 7860,
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="The port, or 0 for any free one.")
+    ] = 7860,
 ) -> None:
     """Serve a local page for clicking on a picture and downloading the mask."""
     from freesam.demo import server

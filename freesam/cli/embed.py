@@ -5,12 +5,15 @@ from typing import Annotated
 
 import typer
 
+import freesam
 from freesam.cli import job
-from freesam.cli.console import USAGE, DeviceOption, ModelOption, PrecisionOption, reporting
+from freesam.cli.console import DeviceOption, ModelOption, PrecisionOption
+
+EXAMPLES = "freesam embed images/ -o embeddings --model vit_h"
 
 
 def embed(
-    images: Annotated[list[Path], typer.Argument(metavar="IMAGE|FOLDER", help="What to embed.")],
+    images: Annotated[list[Path], typer.Argument(metavar="IMAGE|FOLDER", help="The images to embed.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="OUT", help="Each image goes to OUT/<stem>.safetensors.")
     ],
@@ -25,9 +28,6 @@ def embed(
     overwrite: job.OverwriteOption = False,
 ) -> None:
     """Store each image's embedding, for freesam.load_embedding. Run it again to resume."""
-    from freesam.jobs.work import Machine, Settings
-
-    with reporting(USAGE):
-        settings = Settings("embedding", model, precision, bands=job.parse_bands(bands))
-    machine = Machine(device, max_pixels=max_pixels, workers=workers, ray=ray)
-    job.run_job(images, output, settings, machine, page=page, overwrite=overwrite)
+    options = {"model": model, "precision": precision, "device": device, "overwrite": overwrite}
+    reading = {"bands": job.split(bands), "page": job.parse_page(page), "max_pixels": max_pixels}
+    job.run_job(freesam.embed, images, output, **options, **reading, workers=workers, ray=ray)

@@ -1,15 +1,13 @@
 """The `freesam` program."""
 
 import gc
+from typing import Annotated
 
 import typer
 
-from freesam.cli.check import check
-from freesam.cli.convert import convert
-from freesam.cli.demo import demo
-from freesam.cli.embed import embed
-from freesam.cli.info import info
-from freesam.cli.segment import segment
+import freesam
+from freesam.cli import check, convert, demo, embed, info, segment
+from freesam.cli.help import GroupedCommand
 
 app = typer.Typer(
     help="Segment Anything, quantized and fast.",
@@ -19,8 +17,31 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (segment, embed, demo, check, convert, info):
-    app.command()(command)
+for command, examples in (
+    (segment.segment, segment.EXAMPLES),
+    (embed.embed, embed.EXAMPLES),
+    (demo.demo, demo.EXAMPLES),
+    (check.check, check.EXAMPLES),
+    (convert.convert, convert.EXAMPLES),
+    (info.info, None),
+):
+    app.command(cls=GroupedCommand, epilog=examples)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"freesam {freesam.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -6,7 +6,6 @@ annotations without them. So merging, which settles the ids, need not parse a ma
 
 import itertools
 import json
-import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, TypeGuard
@@ -14,6 +13,7 @@ from typing import Any, TypeGuard
 from freesam.io.polygons import to_polygons
 from freesam.io.records import Mask, Prompt
 from freesam.io.rle import to_strings
+from freesam.io.scratch import Scratch
 
 ANNOTATIONS = "annotations.json"
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
@@ -64,15 +64,11 @@ def merged(header: Mapping[str, Any], parts: Parts) -> Iterator[str]:
 
 def _annotations(parts: Parts, new_ids: Iterator[int], default_category: int) -> Iterator[str]:
     separator = "\n"
-    # A database with no name spills to a temporary file, where a set would grow with the job.
-    with closing(sqlite3.connect("")) as used:
-        used.execute("CREATE TABLE ids (id INTEGER PRIMARY KEY)")
+    with closing(Scratch("CREATE TABLE ids (id INTEGER PRIMARY KEY)")) as used:
         for image, part in parts():
             first, *lines = part.split("\n")
             for (wanted, category), line in zip(json.loads(first)[2], lines, strict=True):
-                kept = (
-                    _is_id(wanted) and used.execute("INSERT OR IGNORE INTO ids VALUES (?)", [wanted]).rowcount
-                )
+                kept = _is_id(wanted) and used.run("INSERT OR IGNORE INTO ids VALUES (?)", wanted)
                 ids = {
                     "id": wanted if kept else next(new_ids),
                     "image_id": image["id"],

@@ -82,7 +82,7 @@ def write_embedding(path: Path, embedding: Embedding) -> None:
     try:
         content = embedding_bytes(embedding)
         with atomic_write(path) as file:
-            file.write(content)
+            file.write_bytes(content)
     except (FreesamError, OSError) as error:
         raise FreesamError(f"cannot write {path}: {first_line(error)}") from error
 

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from freesam.errors import FreesamError
 
@@ -40,30 +39,26 @@ def find_images(inputs: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A binary file that appears at `path` whole, or not at all."""
-    partial = _partial(path)
-    try:
-        with partial.open("xb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def atomic_write(path: Path, *, resumable: bool = False) -> Iterator[Path]:
+    """Gives a file to write, which then appears at `path` whole, or not at all.
 
-
-@contextmanager
-def resumable_write(path: Path) -> Iterator[BinaryIO]:
-    """`atomic_write`, with its folders, for the only writer of `path`. What a killed one leaves behind has a
-    fixed name, so the next one removes it."""
-    partial = partial_of(path)
+    resumable: for a job, which is the only writer of `path` and can redo it. Missing folders are made, the
+        file is not flushed to the disk, and the next writer reuses what a killed one has left.
+    """
+    partial = partial_of(path) if resumable else path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        try:
-            file = partial.open("wb")
-        except FileNotFoundError:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = partial.open("wb")
-        with file:
-            yield file
+        if resumable:
+            if not os.path.isdir(path.parent):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+        else:
+            partial.touch(exist_ok=False)
+            mode = partial.stat().st_mode
+            yield partial
+            if partial.stat().st_mode != mode:  # the writer put a private temporary file in its place
+                partial.chmod(mode)
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
         partial.replace(path)
     except BaseException as error:
         with suppress(OSError):
@@ -77,30 +72,9 @@ def partial_of(path: Path) -> Path:
     return path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:32]}.partial")
 
 
-@contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """`atomic_write` for a writer that wants a name. The file is on the disk before it replaces another."""
-    partial = _partial(path)
-    partial.touch(exist_ok=False)
-    try:
-        mode = partial.stat().st_mode
-        yield partial
-        if partial.stat().st_mode != mode:  # the writer put a private temporary file in its place
-            partial.chmod(mode)
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def require_writable(path: Path) -> None:
     """Refuse a file name that could not be written, before the work that fills it."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise FreesamError(f"cannot write {path}: it is a folder or a special file")
     if not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
         raise FreesamError(f"cannot write {path}: {path.parent} is not a writable folder")
-
-
-def _partial(path: Path) -> Path:
-    return path.with_name(f".{uuid.uuid4().hex}.partial")

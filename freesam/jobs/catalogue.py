@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from freesam.errors import FreesamError, first_line
-from freesam.io.records import Prompt
+from freesam.io.scratch import decode
 from freesam.jobs.categories import Categories
-from freesam.jobs.index import Index, decode
+from freesam.jobs.index import Index
 from freesam.jobs.listing import claim_name, list_files
 from freesam.jobs.prompt_index import PromptIndex
-from freesam.jobs.work import Item
+from freesam.jobs.work import Inputs, Item, JobPrompts
 
 
 class Catalogue:
@@ -23,9 +23,9 @@ class Catalogue:
 
     def __init__(
         self,
-        inputs: list[Path],
+        inputs: Inputs,
         output: Path,
-        prompts: Path | tuple[Prompt, ...] | None,
+        prompts: JobPrompts,
         page: int | str | None,
     ) -> None:
         """`page` counts from 0, or is "all"."""
@@ -68,7 +68,7 @@ class Catalogue:
         query = "SELECT message FROM notes WHERE problem = ? ORDER BY place, id"
         return (message for (message,) in self._index.stream(query, problem))
 
-    def _items(self, prompts: Path | tuple[Prompt, ...] | None, page: int | str | None) -> Iterator[Item]:
+    def _items(self, prompts: JobPrompts, page: int | str | None) -> Iterator[Item]:
         index, unnamed = self._index, 0
         source = PromptIndex(index, prompts) if isinstance(prompts, Path) else None
         common = None if isinstance(prompts, Path) else prompts

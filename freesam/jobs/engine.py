@@ -12,6 +12,7 @@ from freesam.jobs.work import Item, Machine, Outcome, Settings, image_failure
 
 if TYPE_CHECKING:
     from freesam.jobs.segmenter import Segmenter
+    from freesam.stock import Sam
 
 _THREADS = min(4, os.cpu_count() or 1)  # for each of reading and writing; more only fight for the GIL
 _WINDOW = 48  # images under way on either side of the device
@@ -21,8 +22,8 @@ Pending = Callable[[], Outcome]
 
 
 class Engine:
-    def __init__(self, settings: Settings, machine: Machine) -> None:
-        self.settings, self.machine = settings, machine
+    def __init__(self, settings: Settings, machine: Machine, sam: "Sam | None" = None) -> None:
+        self.settings, self.machine, self._sam = settings, machine, sam
         self._segmenter: Segmenter | None = None
         self._largest = 0  # bytes, of the latest images
 
@@ -31,7 +32,7 @@ class Engine:
         if self._segmenter is None:
             from freesam.jobs.segmenter import Segmenter
 
-            self._segmenter = Segmenter(self.settings, self.machine)
+            self._segmenter = Segmenter(self.settings, self.machine, self._sam)
         return self._segmenter
 
     def outcomes(

@@ -17,13 +17,22 @@ from filelock import FileLock, Timeout
 
 from freesam import __version__
 from freesam.errors import FreesamError, first_line
-from freesam.io.files import partial_of, resumable_write
+from freesam.io.files import atomic_write, partial_of
 from freesam.jobs.guards import clear_the_way
 from freesam.jobs.work import Item, Outcome
 
 FOLDER = ".freesam"
 FORMAT_VERSION = 1
 _PATIENCE = 5  # seconds
+_PROMPT_V1 = (
+    "box",
+    "points",
+    "relative",
+    "id",
+    "category_id",
+    "category",
+    "score",
+)  # in a stamp, in this order
 
 Record = dict[str, Any]
 
@@ -79,8 +88,8 @@ class Ledger:
         if self._overwrite:
             self._forget()
         record = {"version": FORMAT_VERSION, "casual": self._casual, "settings": self._settings}
-        with resumable_write(path) as file:
-            file.write(json.dumps(record, indent=1).encode())
+        with atomic_write(path, resumable=True) as file:
+            file.write_bytes(json.dumps(record, indent=1).encode())
 
     def _require_same(self, earlier: Record) -> None:
         for name in {**earlier, **self._settings}:
@@ -120,13 +129,15 @@ class Ledger:
         return self._home / "done" / key[:2] / f"{key[2:]}.json"
 
     def _stamp(self, item: Item) -> str | None:
-        """Changes with the image's file, its prompts or the settings."""
+        """Changes with the image, its prompts or the settings."""
         try:
-            stat = item.path.stat()
+            image = _marks(item)
         except OSError:
             return None
-        prompts = item.prompts and [vars(prompt) | {"origin": None} for prompt in item.prompts]
-        facts = item.file_name, item.page, item.size, stat.st_size, stat.st_mtime_ns, prompts, self._settings
+        prompts = item.prompts and [
+            {name: getattr(prompt, name) for name in _PROMPT_V1} | {"origin": None} for prompt in item.prompts
+        ]
+        facts = item.file_name, item.page, item.size, *image, prompts, self._settings
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def recall(self, item: Item) -> Outcome | None:
@@ -162,7 +173,7 @@ class Ledger:
     def store_whole(self, name: str, pieces: Iterable[str]) -> Path:
         """Write a file that the whole job makes."""
         self._reserve(f"/{name}", [name])  # no item has such a name
-        with resumable_write(self.output / name) as file:
+        with atomic_write(self.output / name, resumable=True) as partial, partial.open("wb") as file:
             file.writelines(piece.encode() for piece in pieces)
         return self.output / name
 
@@ -173,16 +184,15 @@ class Ledger:
                 yield record["name"]
 
     def _store(self, outcome: Outcome, stamp: str | None) -> None:
-        name = outcome.item.name
-        self._reserve(name, list(outcome.files), outcome.item.path)
+        name, image = outcome.item.name, outcome.item.path if outcome.item.pixels is None else None
+        self._reserve(name, list(outcome.files), image)
         for file_name, content in outcome.files.items():
-            with resumable_write(self.output / file_name) as file:
-                file.write(content)
+            with atomic_write(self.output / file_name, resumable=True) as file:
+                file.write_bytes(content)
         sizes = {file_name: len(content) for file_name, content in outcome.files.items()}
         told = {key: getattr(outcome, key) for key in ("summary", "part", "errors", "warnings")}
-        self._note(
-            name, {"source": os.path.abspath(outcome.item.path), "stamp": stamp, "files": sizes, **told}
-        )
+        source = "" if image is None else os.path.abspath(image)
+        self._note(name, {"source": source, "stamp": stamp, "files": sizes, **told})
 
     def _reserve(self, name: str, files: list[str], image: Path | None = None) -> None:
         """Record that `files` are about to be this job's, and delete those that `name` had before."""
@@ -191,10 +201,9 @@ class Ledger:
         ours, source = list(record.get("files", ())), record.get("source", "")
         if (
             ours
-            and image
             and not self._casual
             and os.path.exists(source)
-            and not os.path.samefile(source, image)
+            and not (image and os.path.samefile(source, image))
         ):
             raise FreesamError(
                 f"{self.output / ours[-1]} is a result of {source}; choose another output folder"
@@ -205,8 +214,16 @@ class Ledger:
             self._delete(file for file in reversed(ours) if file not in files or len(files) > 1)
 
     def _note(self, name: str, record: Record) -> None:
-        with resumable_write(self._entry(name)) as file:
-            file.write(json.dumps({"name": name, **record}).encode())
+        with atomic_write(self._entry(name), resumable=True) as file:
+            file.write_bytes(json.dumps({"name": name, **record}).encode())
+
+
+def _marks(item: Item) -> tuple[object, object]:
+    """What tells the image from another under its name."""
+    if item.pixels is not None:
+        return item.pixels.shape, hashlib.sha256(item.pixels.data).hexdigest()
+    stat = item.path.stat()
+    return stat.st_size, stat.st_mtime_ns
 
 
 def _size(path: Path) -> int | None:

@@ -3,17 +3,24 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from freesam.errors import FreesamError, first_line
 from freesam.io.files import IMAGE_SUFFIXES
+from freesam.io.scratch import decode, encode
 from freesam.io.walking import walk
-from freesam.jobs.index import Index, decode, encode, folded
+from freesam.jobs.index import Index, folded
 from freesam.jobs.ledger import FOLDER
+from freesam.jobs.work import Inputs
 
 
-def list_files(index: Index, inputs: list[Path], output: Path) -> None:
+def list_files(index: Index, inputs: Inputs, output: Path) -> None:
+    if isinstance(inputs, Mapping):
+        for name in inputs:
+            _add(index, Path(name), name, strip=Path(name).suffix.lower() in IMAGE_SUFFIXES)
+        return
     for path in inputs:
         if os.path.isdir(path):
             _list_folder(index, path, output)
@@ -76,8 +83,9 @@ def _drop_results(index: Index, output: Path) -> None:
                 index.run("DELETE FROM found WHERE place = ?", _place(name))
 
 
-def _add(index: Index, path: Path, inside: str) -> None:
-    parts = *inside.split("/")[:-1], PurePosixPath(inside).stem
+def _add(index: Index, path: Path, inside: str, *, strip: bool = True) -> None:
+    """strip: whether the results' name leaves the suffix out."""
+    parts = *inside.split("/")[:-1], PurePosixPath(inside).stem if strip else PurePosixPath(inside).name
     stem = "/".join(re.sub(r"\.\.+", "_", part.lstrip(".")) or "image" for part in parts)
     values = map(encode, (os.path.abspath(path), str(path), inside, stem))
     if index.run("INSERT OR IGNORE INTO files VALUES (NULL, ?, ?, ?, ?)", *values):

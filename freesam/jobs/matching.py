@@ -7,7 +7,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from freesam.io.prompt_files.entries import Image
-from freesam.jobs.index import Index, decode, encode, folded
+from freesam.io.scratch import decode, encode
+from freesam.jobs.index import Index, folded
 
 _NUMBER = re.compile(r"(?:COCO_[a-z]+[0-9]{4}_)?0*([0-9]+)")
 

@@ -9,9 +9,10 @@ from freesam.io.prompt_files import read_prompts
 from freesam.io.prompt_files.entries import Category, Header, Image, Note, Row
 from freesam.io.prompt_files.values import is_undecoded
 from freesam.io.records import Prompt
+from freesam.io.scratch import decode, encode
 from freesam.jobs import matching
 from freesam.jobs.categories import Categories
-from freesam.jobs.index import Index, decode, encode
+from freesam.jobs.index import Index
 
 
 class PromptIndex:

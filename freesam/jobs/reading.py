@@ -1,11 +1,13 @@
 """An item's pixels, and its prompts in those pixels."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from freesam.errors import FreesamError
-from freesam.io.images import read_page
+from freesam.io.images import as_array, read_page
 from freesam.io.records import Prompt
 from freesam.jobs.work import Item, Outcome, Settings
 
@@ -19,10 +21,23 @@ class Loaded:
     warnings: tuple[str, ...]
 
 
+def with_pixels(item: Item, images: Mapping[str, Any]) -> Item | Outcome:
+    """An item that names one of `images`, with that image. An Outcome if it cannot be used."""
+    try:
+        # A copy, since the job reads ahead and the caller may reuse one buffer for all.
+        return replace(item, pixels=np.array(as_array(images[item.path.as_posix()]), order="C"))
+    except FreesamError as error:
+        return Outcome(item, errors=(f"{item.path}: {error}",))
+
+
 def read_item(item: Item, settings: Settings, max_pixels: int | None) -> Loaded | Outcome:
     """An Outcome if the item cannot be used."""
     try:
-        pixels, pages = read_page(item.path, page=item.page or 0, bands=settings.bands, max_pixels=max_pixels)
+        pixels, pages = (
+            (item.pixels, 1)
+            if item.pixels is not None
+            else read_page(item.path, page=item.page or 0, bands=settings.bands, max_pixels=max_pixels)
+        )
     except FreesamError as error:
         return Outcome(item, errors=(str(error),))
     height, width = pixels.shape[:2]

@@ -80,7 +80,7 @@ def _overlay(pixels: np.ndarray, masks: list[Mask]) -> bytes:
 def _label_image(item: Item, masks: list[Mask], size: tuple[int, int]) -> tuple[dict[str, bytes], list[str]]:
     labels, unseen = paint(masks, size)
     warnings = [f"empty, or wholly hidden in the label image: {_naming(masks, unseen)}"] if unseen else []
-    if item.path.suffix.lower() not in (".tif", ".tiff"):
+    if item.pixels is not None or item.path.suffix.lower() not in (".tif", ".tiff"):
         return {f"{item.name}.png": labels_png(labels)}, warnings
     content, lost = labels_tiff(labels, item.path, item.page or 0)
     if lost is not None:

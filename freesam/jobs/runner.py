@@ -4,93 +4,137 @@ import contextlib
 import hashlib
 import os
 import sqlite3
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import asdict
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from freesam.checkpoints.sources import identify
 from freesam.errors import FreesamError
-from freesam.io.records import Prompt
+from freesam.io.scratch import Scratch, encode
 from freesam.jobs.catalogue import Catalogue
 from freesam.jobs.engine import Engine
-from freesam.jobs.index import encode
 from freesam.jobs.ledger import Ledger, Record
+from freesam.jobs.options import checking
+from freesam.jobs.reading import with_pixels
 from freesam.jobs.rendering import whole_job_files
-from freesam.jobs.work import Item, Machine, Outcome, Settings
+from freesam.jobs.report import JobReport, Progress, log, note_error, note_outcome
+from freesam.jobs.work import Inputs, Item, Job, JobPrompts, Outcome, Settings
+
+if TYPE_CHECKING:
+    from freesam.stock import Sam
+
+# Each of these is part of every image's stamp, in this order. A later setting must be recorded only where it
+# differs from its default, or no version 1 job could be resumed.
+_SETTINGS_V1 = ("format", "model", "precision", "polygons", "overlay", "bands", "tile", "tile_overlap")
 
 
 def describe(
-    settings: Settings, images: list[Path], prompts: Path | tuple[Prompt, ...] | None, page: int | str | None
+    settings: Settings, inputs: Inputs, prompts: JobPrompts, page: int | str | None, sam: "Sam | None" = None
 ) -> Record:
-    """The settings as the ledger compares them. A model's file is known by its content, not by its place."""
-    model = identify(settings.model)
-    if isinstance(model, Path):
-        with model.open("rb") as file:
-            model = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
-    record: Record = asdict(settings) | {"model": model, "page": page + 1 if isinstance(page, int) else page}
+    """The settings as the ledger compares them."""
+    record: Record = {name: getattr(settings, name) for name in _SETTINGS_V1}
+    record["model"] = _model_by_source(settings.model) if sam is None else _model_by_weights(sam)
+    record["page"] = page + 1 if isinstance(page, int) else page
     if isinstance(prompts, Path):  # by name alone, so that after a correction only its images are done again
         record["prompts"] = os.path.basename(os.path.abspath(prompts))
     else:
         record["prompts"] = prompts and [prompt.box or prompt.points for prompt in prompts]
     if settings.format == "coco":  # its one file would lose the images that a later run does not name
-        names = sorted(map(os.path.abspath, images))
+        names = sorted(inputs if isinstance(inputs, Mapping) else map(os.path.abspath, inputs))
         record["inputs"] = names if len(names) < 5 else hashlib.sha256(repr(names).encode()).hexdigest()
-    record["generator"].pop("points_per_batch", None)  # it changes only the memory
-    return record | record.pop("generator")
+    # points_per_batch changes only the memory.
+    return record | {name: value for name, value in settings.generator.items() if name != "points_per_batch"}
 
 
-def run(
-    catalogue: Catalogue,
-    settings: Settings,
-    machine: Machine,
-    ledger: Ledger,
-    report: Callable[[Outcome, bool], None],
-) -> tuple[list[Path], int]:
-    """Tell `report` of each item, and whether it was done before. Gives the files of the whole job, and how
-    many images have results from earlier runs that this one has not confirmed."""
+def _model_by_source(source: str) -> str:
+    """A file is known by its content, not by its place."""
+    if isinstance(found := identify(source), str):
+        return found
+    with found.open("rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
 
-    ledger.require_free(name for name, _ in whole_job_files(settings, catalogue.header, lambda: iter(())))
 
-    with _temporary_parts() as parts:
+def _model_by_weights(sam: "Sam") -> str:
+    """A loaded model may have been trained since it was read."""
+    import torch
+
+    digest = hashlib.sha256()
+    for name, tensor in sorted(sam.state_dict().items()):
+        digest.update(name.encode())
+        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return f"weights:{digest.hexdigest()}"
+
+
+def run(job: Job, progress: Progress | None) -> JobReport:
+    files = [] if isinstance(job.inputs, Mapping) else job.inputs
+    # Trying prompts on a few named pictures replaces their results, as one expects.
+    has_folder, has_prompt_file = any(map(os.path.isdir, files)), isinstance(job.prompts, Path)
+    casual = job.settings.format == "png" and not has_prompt_file and not has_folder
+    with checking():
+        record = describe(job.settings, job.inputs, job.prompts, job.page, job.sam)
+        ledger = Ledger(job.output, record, casual=casual, overwrite=job.overwrite, inputs=files)
+    with (
+        contextlib.closing(ledger),
+        Catalogue(job.inputs, job.output, job.prompts, job.page) as catalogue,
+        _temporary_parts() as parts,
+    ):
+        report = JobReport(total=len(catalogue))
+        for problem in catalogue.problems():
+            note_error(report, problem)
+        for remark in catalogue.warnings():
+            log.warning("%s", remark)
+        ledger.require_free(
+            name for name, _ in whole_job_files(job.settings, catalogue.header, lambda: iter(()))
+        )
 
         def tell(outcome: Outcome, earlier: bool) -> None:
             parts.add(outcome)
-            report(outcome, earlier)
-
-        def remaining() -> Iterator[Item]:
-            for item in catalogue:
-                if (earlier := ledger.recall(item)) is None:
-                    yield item
-                else:
-                    tell(earlier, True)
+            result = note_outcome(report, outcome, job.output, earlier=earlier)
+            if progress is not None:
+                progress(result, report)
 
         # Closed, because its threads must stop writing before the ledger's lock is given up.
-        with contextlib.closing(_outcomes(remaining(), settings, machine, ledger)) as outcomes:
+        with contextlib.closing(_outcomes(job, _remaining(job, catalogue, ledger, tell), ledger)) as outcomes:
             for outcome in outcomes:
                 tell(outcome, False)
         others = sum(not parts.has(name) for name in ledger.earlier_names())
-        if next(parts.of(catalogue), None) is None:
-            return [], others
-        files = whole_job_files(settings, catalogue.header, lambda: parts.of(catalogue))
-        return [ledger.store_whole(name, pieces) for name, pieces in files], others
+        if report.done or report.skipped:
+            whole = whole_job_files(job.settings, catalogue.header, lambda: parts.of(catalogue))
+            report.files = [ledger.store_whole(name, pieces) for name, pieces in whole]
+    if others and (has_prompt_file or report.errors) and not casual:
+        count = f"{others} image{'s' * (others != 1)} that this run left out or could not use"
+        log.warning("%s still holds earlier results for %s; --overwrite drops them", job.output, count)
+    return report
 
 
-def _outcomes(
-    items: Iterator[Item], settings: Settings, machine: Machine, ledger: Ledger
-) -> Generator[Outcome, None, None]:
-    if machine.workers is None and machine.ray is None:
-        yield from Engine(settings, machine).outcomes(items, ledger.commit)
+def _remaining(
+    job: Job, items: Iterable[Item], ledger: Ledger, tell: Callable[[Outcome, bool], None]
+) -> Iterator[Item]:
+    """The items that need the model. `tell` gets the others."""
+    for item in items:
+        found = with_pixels(item, job.inputs) if isinstance(job.inputs, Mapping) else item
+        if isinstance(found, Outcome):
+            tell(found, False)
+        elif (earlier := ledger.recall(found)) is not None:
+            tell(earlier, True)
+        else:
+            yield found
+
+
+def _outcomes(job: Job, items: Iterator[Item], ledger: Ledger) -> Generator[Outcome, None, None]:
+    if not job.machine.uses_ray:
+        yield from Engine(job.settings, job.machine, job.sam).outcomes(items, ledger.commit)
         return
     from freesam.jobs import cluster
 
-    with contextlib.closing(cluster.outcomes(items, settings, machine)) as outcomes:
+    with contextlib.closing(cluster.outcomes(items, job.settings, job.machine)) as outcomes:
         yield from map(ledger.commit, outcomes)
 
 
 @contextlib.contextmanager
 def _temporary_parts() -> Iterator["_Parts"]:
     try:
-        with contextlib.closing(_Parts()) as parts:
+        with contextlib.closing(_Parts("CREATE TABLE parts (name PRIMARY KEY, part)")) as parts:
             yield parts
     except sqlite3.Error as error:
         raise FreesamError(
@@ -98,28 +142,17 @@ def _temporary_parts() -> Iterator["_Parts"]:
         ) from error
 
 
-class _Parts:
-    """The finished items' parts, in a temporary file: they come in any order, and may not fill the memory."""
-
-    def __init__(self) -> None:
-        self._database = sqlite3.connect("")
-        self._database.execute("CREATE TABLE parts (name PRIMARY KEY, part)")
+class _Parts(Scratch):
+    """The finished items' parts, which come in any order."""
 
     def add(self, outcome: Outcome) -> None:
         if outcome.summary is not None:
-            self._database.execute(
-                "INSERT INTO parts VALUES (?, ?)", (encode(outcome.item.name), outcome.part)
-            )
+            self.run("INSERT INTO parts VALUES (?, ?)", encode(outcome.item.name), outcome.part)
 
     def has(self, name: str) -> bool:
-        return bool(self._database.execute("SELECT 1 FROM parts WHERE name = ?", [encode(name)]).fetchall())
+        return bool(self.all("SELECT 1 FROM parts WHERE name = ?", encode(name)))
 
     def of(self, items: Iterable[Item]) -> Iterator[tuple[Item, str]]:
         for item in items:
-            for (part,) in self._database.execute(
-                "SELECT part FROM parts WHERE name = ?", [encode(item.name)]
-            ):
+            for (part,) in self.all("SELECT part FROM parts WHERE name = ?", encode(item.name)):
                 yield item, part
-
-    def close(self) -> None:
-        self._database.close()

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from freesam import automatic, memory
 from freesam.checkpoints.identity import identity_of
-from freesam.errors import FreesamError, SettingError
+from freesam.errors import FreesamError
 from freesam.io.embeddings import Embedding, embedding_bytes
 from freesam.io.records import Mask
 from freesam.jobs import tiles
+from freesam.jobs.options import checking
 from freesam.jobs.prompted import start_masks
 from freesam.jobs.reading import Loaded
 from freesam.jobs.rendering import render
@@ -21,29 +22,34 @@ from freesam.jobs.work import Machine, Outcome, Settings, image_failure
 from freesam.kernels.mask_frame import Frame
 from freesam.kernels.transfer import Download
 from freesam.loader import load, pick_device, require_precision
+from freesam.models import forks
 from freesam.models.full_size import frame_of
 from freesam.models.preprocess import prepare_image
 from freesam.registry import require_size
+from freesam.stock import Sam
+from freesam.torch_state import torch_defaults
 
 _BATCH = 16  # on a GPU. The encoder's checks of its own weights are paid once a batch.
 
 
 class Segmenter:
-    def __init__(self, settings: Settings, machine: Machine) -> None:
+    def __init__(self, settings: Settings, machine: Machine, sam: Sam | None = None) -> None:
         self.settings = settings
-        with _as_setting():
+        with checking():
             require_precision(settings.precision)
             device = pick_device(machine.device)
         with _fitting("the model"):
-            self.sam = load(settings.model, device=device, precision=settings.precision)
+            self.sam = (
+                load(settings.model, device=device, precision=settings.precision) if sam is None else sam
+            )
             self.identity = identity_of(self.sam) if settings.format == "embedding" else None
-        with _as_setting():
+        with checking():
             if machine.model_type is not None:
                 require_size(machine.model_type, settings.model, self.sam)
             self.generator = automatic.SamAutomaticMaskGenerator(self.sam, **settings.generator)
         self.batch_size = _BATCH if self.sam.device.type == "cuda" else 1
 
-    @torch.no_grad()
+    @torch_defaults()
     def start(self, batch: list[Loaded]) -> list[Callable[[], Outcome]]:
         """Queue each image's work. Each result waits for it, on any thread, and raises what went wrong."""
         inputs: dict[Loaded, tuple[Tensor, Frame]] = {}
@@ -81,7 +87,7 @@ class Segmenter:
         return [pending[one] for one in batch]
 
     def _encode(self, images: list[Tensor]) -> list[Tensor]:
-        return list(self.sam.image_encoder(torch.cat(images)).split(1)) if images else []
+        return list(forks.embed(self.sam, torch.cat(images))[0].split(1)) if images else []
 
     def _is_tiled(self, one: Loaded) -> bool:
         return self.settings.tile is not None and max(one.pixels.shape[:2]) > self.settings.tile
@@ -108,14 +114,6 @@ class Segmenter:
         assert self.identity is not None
         content = embedding_bytes(Embedding(download.wait()[0], frame.size, frame.input_size, self.identity))
         return Outcome(one.item, "embedding", {f"{one.item.name}.safetensors": content})
-
-
-@contextmanager
-def _as_setting() -> Iterator[None]:
-    try:
-        yield
-    except FreesamError as error:
-        raise SettingError(str(error)) from error
 
 
 @contextmanager

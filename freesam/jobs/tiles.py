@@ -14,6 +14,7 @@ from freesam.io.records import Box, Mask, Prompt
 from freesam.jobs import seams, spans
 from freesam.jobs.prompted import start_masks
 from freesam.jobs.spans import Rect
+from freesam.models import forks
 from freesam.models.full_size import frame_of
 from freesam.models.preprocess import prepare_image
 from freesam.stock import Sam
@@ -137,7 +138,7 @@ def _masks_in(sam: Sam, pixels: np.ndarray, crop: Rect, prompts: list[Prompt], t
     part = _cut_out(pixels, crop, step)
     x, inner = prepare_image(sam, part, swap=sam.image_format != "RGB")
     with memory.MODEL:
-        features, frame = sam.image_encoder(x), frame_of(sam, inner, part.shape[:2])
+        features, frame = forks.embed(sam, x)[0], frame_of(sam, inner, part.shape[:2])
     if step == 1:
         return start_masks(sam, features, frame, prompts, (left, top), size)()
 

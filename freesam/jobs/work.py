@@ -1,12 +1,21 @@
-"""What a job's parts hand to each other. All of it can be pickled, and nothing here imports torch."""
+"""What a job's parts hand to each other. Nothing here imports torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from freesam import memory
 from freesam.errors import FreesamError, first_line
 from freesam.io.records import Prompt
+
+if TYPE_CHECKING:
+    from freesam.stock import Sam
+
+Inputs = list[Path] | Mapping[str, Any]  # files and folders, or images in memory by their names
+JobPrompts = Path | tuple[Prompt, ...] | None  # a prompt file, every image's prompts, or none
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,22 @@ class Machine:
     workers: int | None = None
     ray: str | None = None
 
+    @property
+    def uses_ray(self) -> bool:
+        return self.workers is not None or self.ray is not None
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: Inputs
+    output: Path
+    settings: Settings
+    machine: Machine
+    prompts: JobPrompts
+    page: int | str | None  # from 0, or "all"
+    overwrite: bool
+    sam: "Sam | None"  # a loaded model, in place of `settings.model`
+
 
 @dataclass(frozen=True)
 class Item:
@@ -46,6 +71,7 @@ class Item:
     prompts: tuple[Prompt, ...] | None = None  # None: find every object
     page: int | None = None  # from 0; None if no page was asked for
     size: tuple[int, int] | None = None  # the height and width that the prompts were made for
+    pixels: np.ndarray | None = field(default=None, compare=False)  # of an image that is no file
 
 
 @dataclass(frozen=True)

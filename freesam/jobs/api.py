@@ -1,0 +1,129 @@
+"""`freesam.segment` and `freesam.embed`: a job over many images, with the command line's options."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from freesam.jobs import options, runner
+from freesam.jobs.report import JobReport, Progress
+from freesam.jobs.work import Job, JobPrompts, Machine, Settings
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from numpy.typing import ArrayLike
+    from PIL import Image
+
+    from freesam.stock import Sam
+
+PathLike = str | os.PathLike[str]
+
+
+def segment(
+    images: "PathLike | Iterable[PathLike] | Mapping[str, np.ndarray | Image.Image]",
+    output: PathLike,
+    *,
+    model: "PathLike | Sam | None" = None,
+    prompts: PathLike | None = None,
+    box: "ArrayLike | None" = None,
+    point: "ArrayLike | None" = None,
+    format: str = "png",
+    polygons: bool = False,
+    overlay: bool | None = None,
+    precision: str = "int8",
+    device: "str | torch.device | None" = None,
+    tile: int | None = None,
+    tile_overlap: int | None = None,
+    bands: Sequence[int] | None = None,
+    page: int | str | None = None,
+    max_pixels: int | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    overwrite: bool = False,
+    model_type: str | None = None,
+    convert_to_rle: bool = False,
+    progress: Progress | None = None,
+    **generator: float | None,
+) -> JobReport:
+    """Write masks for many images into the folder `output`, as `freesam segment` does.
+
+    images: files and folders, or a mapping from names to arrays or PIL images.
+    model: what `freesam.load` takes (by default `vit_b`), or a loaded model.
+    prompts: a file of each image's own prompts.
+    box, point: one or several, for every image: (X0, Y0, X1, Y1), and (X, Y) or (X, Y, LABEL).
+    progress: called after each image.
+    generator: with no prompts, settings of the mask generator, such as `points_per_side`.
+
+    The other arguments are the command's options. A bad one raises FreesamError, and nothing is written.
+    A bad image or prompt is logged and counted, and the job goes on. The same call resumes a stopped job.
+    """
+    with options.checking():
+        given, found = options.common_prompts(box, point), options.generator_settings(generator)
+        options.require_one_source(prompts, given, found)
+        size = options.model_size(model_type)
+        source, sam = options.model((size or "vit_b") if model is None else model, precision, device)
+        settings = Settings(
+            options.output_format(format, polygons, overlay, convert_to_rle),
+            source,
+            precision,
+            bool(polygons),
+            overlay=format == "png" and not convert_to_rle and (overlay is None or bool(overlay)),
+            bands=options.bands(bands),
+            tile=options.whole("tile", tile, least=32),
+            tile_overlap=options.tile_overlap(tile, tile_overlap),
+            generator=found,
+        )
+        machine = _machine(device, size, max_pixels, workers, ray)
+        file = None if prompts is None else options.path("prompts", prompts)
+        job = _job(images, output, settings, machine, file or given or None, page, overwrite, sam)
+    return runner.run(job, progress)
+
+
+def embed(
+    images: "PathLike | Iterable[PathLike] | Mapping[str, np.ndarray | Image.Image]",
+    output: PathLike,
+    *,
+    model: "PathLike | Sam" = "vit_b",
+    precision: str = "int8",
+    device: "str | torch.device | None" = None,
+    bands: Sequence[int] | None = None,
+    page: int | str | None = None,
+    max_pixels: int | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> JobReport:
+    """Write each image's embedding to `output/<name>.safetensors`, for `freesam.load_embedding`.
+
+    The arguments are those of `freesam.segment`.
+    """
+    with options.checking():
+        source, sam = options.model(model, precision, device)
+        settings = Settings("embedding", source, precision, bands=options.bands(bands))
+        machine = _machine(device, None, max_pixels, workers, ray)
+        job = _job(images, output, settings, machine, None, page, overwrite, sam)
+    return runner.run(job, progress)
+
+
+def _machine(
+    device: object, size: str | None, max_pixels: object, workers: object, ray: str | None
+) -> Machine:
+    limits = options.whole("max_pixels", max_pixels), options.whole("workers", workers)
+    return Machine(None if device is None else str(device), size, *limits, ray)
+
+
+def _job(
+    images: object,
+    output: PathLike,
+    settings: Settings,
+    machine: Machine,
+    prompts: JobPrompts,
+    page: int | str | None,
+    overwrite: bool,
+    sam: "Sam | None",
+) -> Job:
+    inputs, folder = options.images(images), options.output_folder(output)
+    job = Job(inputs, folder, settings, machine, prompts, options.page(page), bool(overwrite), sam)
+    options.require_consistent(job)
+    return job

@@ -1,0 +1,231 @@
+"""Checking a job's options, and giving each one form: a job begun on the command line can then be resumed
+from Python. Messages name an option as the command line spells it."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral, Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from freesam.checkpoints.sources import identify
+from freesam.errors import FreesamError, SettingError, first_line
+from freesam.io.records import Box, Point, Prompt
+from freesam.jobs.work import Inputs, Job
+
+if TYPE_CHECKING:
+    from freesam.stock import Sam
+
+FORMATS = ("png", "coco", "yolo", "labels")
+# In this order they are part of a version 1 job's stamps.
+GENERATOR = {
+    "points_per_side": int,
+    "points_per_batch": int,
+    "pred_iou_thresh": float,
+    "stability_score_thresh": float,
+    "stability_score_offset": float,
+    "box_nms_thresh": float,
+    "crop_n_layers": int,
+    "crop_nms_thresh": float,
+    "crop_overlap_ratio": float,
+    "crop_n_points_downscale_factor": int,
+    "min_mask_region_area": int,
+}
+_MODEL_TYPES = {"default": "vit_h", "vit_h": "vit_h", "vit_l": "vit_l", "vit_b": "vit_b"}
+
+
+@contextlib.contextmanager
+def checking() -> Iterator[None]:
+    """What is refused inside is a wrong setting, and no failure of the work."""
+    try:
+        yield
+    except FreesamError as error:
+        raise SettingError(str(error)) from error
+    except OSError as error:
+        raise SettingError(f"{error.filename}: {first_line(error)}") from error
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _refuse(*mistakes: tuple[object, str]) -> None:
+    for is_made, message in mistakes:
+        if is_made:
+            raise FreesamError(message)
+
+
+def whole(name: str, value: Any, least: int = 1) -> int | None:
+    if value is not None and not (isinstance(value, Integral) and int(value) >= least):
+        raise FreesamError(f"{_flag(name)} takes a whole number from {least}, not {value!r}")
+    return None if value is None else int(value)
+
+
+def path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise FreesamError(f"{name} must be a path, not {type(value).__name__}")
+    return Path(value)
+
+
+def images(given: object) -> Inputs:
+    inputs: Inputs
+    if isinstance(given, Mapping):
+        for name in (inputs := given):
+            if not isinstance(name, str) or {"", ".", ".."} & set(name.split("/")):
+                raise FreesamError(
+                    f"an image's name must be a relative path such as a or cats/a, not {name!r}"
+                )
+    elif hasattr(given, "__array_interface__"):
+        raise FreesamError('an image in memory needs a name for its results: pass {"name": image}')
+    else:
+        several = isinstance(given, Iterable) and not isinstance(given, str)
+        inputs = [path("each image", one) for one in (given if several else [given])]  # type: ignore[attr-defined]
+    if not inputs:
+        raise FreesamError("name an image or a folder of images")
+    return inputs
+
+
+def output_folder(given: object) -> Path:
+    output = path("output", given)
+    nearest = next(place for place in (output, *output.absolute().parents) if os.path.exists(place))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise FreesamError(f"cannot write to {output}: {nearest} is not a writable folder")
+    return output
+
+
+def output_format(name: str, polygons: bool, overlay: bool | None, convert_to_rle: bool) -> str:
+    _refuse(
+        (name not in FORMATS, f"unknown format {name!r}: use {', '.join(FORMATS)}"),
+        (polygons and name != "coco", "--polygons needs --format coco"),
+        (convert_to_rle and name != "png", "give either --convert-to-rle or --format"),
+        (overlay and (name != "png" or convert_to_rle), "--overlay needs --format png"),
+    )
+    return "rle" if convert_to_rle else name
+
+
+def model_size(model_type: str | None) -> str | None:
+    _refuse((model_type not in (None, *_MODEL_TYPES), f"--model-type takes {', '.join(_MODEL_TYPES)}"))
+    return _MODEL_TYPES.get(model_type or "")
+
+
+def model(given: Any, precision: str, device: object) -> "tuple[str, Sam | None]":
+    """What to call the model, and the model itself if it is loaded."""
+    if isinstance(given, str | os.PathLike):
+        found = identify(given)
+        return given if isinstance(given, str) else str(found), None
+    from freesam.models import forks
+    from freesam.stock import Sam
+
+    if not isinstance(given, Sam):
+        raise FreesamError(f"the model must be a name, a path or a Sam, not {type(given).__name__}")
+    _refuse(
+        (forks.is_hq(given), "a job cannot run SAM-HQ's decoder: use freesam.SamPredictor"),
+        (precision != "int8" or device, "a loaded model keeps its precision and device: give those to load"),
+    )
+    return "the loaded model", given
+
+
+def tile_overlap(tile: int | None, overlap: Any) -> int | None:
+    if (overlap := whole("tile_overlap", overlap, least=0)) is None:
+        return None if tile is None else int(tile) // 4
+    _refuse((overlap * 2 > (tile or -1), "--tile-overlap needs a --tile twice as large"))
+    return overlap
+
+
+def bands(given: Any) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    numbers = _numbers(given)
+    if len(numbers) not in (1, 3) or not all(number.is_integer() and number > 0 for number in numbers):
+        raise FreesamError(
+            f"--bands takes one or three band numbers, from 1, as in 4,3,2, not {_shown(given)}"
+        )
+    return tuple(map(int, numbers))
+
+
+def page(given: Any) -> int | str | None:
+    """From 0, where the option counts from 1."""
+    if given is None or given == "all":
+        return given
+    if not isinstance(given, Integral) or int(given) < 1:
+        raise FreesamError(f"--page takes a number from 1, or all, not {given!r}")
+    return int(given) - 1
+
+
+def generator_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Their ranges are checked by the generator itself."""
+    for name, value in given.items():
+        if name not in GENERATOR:
+            raise FreesamError(f"unknown option {name!r}")
+        kind, wanted = (Integral, "a whole number") if GENERATOR[name] is int else (Real, "a number")
+        _refuse((not isinstance(value, kind | None), f"{_flag(name)} takes {wanted}, not {value!r}"))
+    return {name: kind(given[name]) for name, kind in GENERATOR.items() if given.get(name) is not None}
+
+
+def common_prompts(boxes: Any, points: Any) -> tuple[Prompt, ...]:
+    """The prompts that every image gets: one for each box, then one for the points together."""
+    clicks, prompts = tuple(map(_point, _rows(points))), tuple(Prompt(_box(row)) for row in _rows(boxes))
+    if clicks and not any(label for _, _, label in clicks):
+        raise FreesamError("the points make a mask of their own, so one --point must have label 1")
+    if not clicks and not prompts and (boxes is not None or points is not None):
+        raise FreesamError("the list of boxes or points is empty: pass None to find every object")
+    return (*prompts, Prompt(points=clicks)) if clicks else prompts
+
+
+def require_one_source(file: object, common: tuple[Prompt, ...], generator: Mapping[str, Any]) -> None:
+    _refuse((common and file, "give either --prompts, or --point and --box"))
+    for name in generator if common or file else ():
+        raise FreesamError(f"{_flag(name)} is for finding every object, with no prompt")
+
+
+def require_consistent(job: Job) -> None:
+    for_files = job.settings.bands or job.page is not None or job.machine.max_pixels
+    _refuse(
+        (
+            isinstance(job.inputs, Mapping) and for_files,
+            "--bands, --page and --max-pixels are for image files",
+        ),
+        (job.sam is not None and job.machine.uses_ray, "Ray's workers load the model: give its name or path"),
+    )
+
+
+def _rows(given: Any) -> list[Any]:
+    """Several boxes or points, or one alone."""
+    if given is None:
+        return []
+    rows = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(rows, str) or not isinstance(rows, Iterable):
+        return [rows]
+    rows = list(rows)
+    return [rows] if rows and isinstance(rows[0], Real) else rows
+
+
+def _numbers(row: Any) -> list[float]:
+    """None at all unless each is a finite number."""
+    try:
+        numbers = [] if isinstance(row, str) else [float(part) for part in row]
+    except (TypeError, ValueError):
+        return []
+    return numbers if all(map(math.isfinite, numbers)) else []
+
+
+def _shown(row: Any) -> str:
+    return repr(",".join(map(str, row)) if isinstance(row, list | tuple) else row)
+
+
+def _point(row: Any) -> Point:
+    match _numbers(row):
+        case [x, y]:
+            return x, y, 1
+        case [x, y, 0 | 1 as label]:
+            return x, y, int(label)
+    wanted = "X,Y or X,Y,LABEL with label 1 (object) or 0 (background)"
+    raise FreesamError(f"--point takes {wanted}, not {_shown(row)}")
+
+
+def _box(row: Any) -> Box:
+    match _numbers(row):
+        case [x0, y0, x1, y1] if x0 < x1 and y0 < y1:
+            return x0, y0, x1, y1
+    raise FreesamError(f"--box takes X0,Y0,X1,Y1 with X0 < X1 and Y0 < Y1, not {_shown(row)}")
