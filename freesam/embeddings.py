@@ -4,11 +4,12 @@ import os
 from pathlib import Path
 
 import torch
+from segment_anything import SamPredictor
+from segment_anything.modeling import Sam
 
-from freesam.checkpoints.identity import identity_of, is_same_encoder
 from freesam.errors import FreesamError
-from freesam.io.embeddings import Embedding, read_embedding, write_embedding
-from freesam.stock import Sam, SamPredictor
+from freesam.io.embeddings import StoredEmbedding, read_embedding, write_embedding
+from freesam.models.identity import identity_of, is_same_encoder
 
 
 def save_embedding(predictor: SamPredictor, path: str | os.PathLike[str]) -> None:
@@ -22,7 +23,7 @@ def save_embedding(predictor: SamPredictor, path: str | os.PathLike[str]) -> Non
     if predictor.original_size is None or predictor.input_size is None:
         raise FreesamError("the predictor has features, but no original_size or input_size")
     features = predictor.features.detach().float().cpu().numpy()
-    embedding = Embedding(
+    embedding = StoredEmbedding(
         features, tuple(predictor.original_size), tuple(predictor.input_size), identity_of(sam)
     )
     _require_fit(embedding, sam, f"cannot write {target}")
@@ -69,7 +70,7 @@ def _path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def _require_fit(embedding: Embedding, sam: Sam, subject: str) -> None:
+def _require_fit(embedding: StoredEmbedding, sam: Sam, subject: str) -> None:
     prompts, size = sam.prompt_encoder, sam.image_encoder.img_size
     found, wanted = list(embedding.features.shape), [1, prompts.embed_dim, *prompts.image_embedding_size]
     if found != wanted:

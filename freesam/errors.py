@@ -1,4 +1,7 @@
-"""The exception and the warning that freesam raises. Imports nothing, so any module may use it."""
+"""The exception and the warning that freesam raises. Any module may use it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class FreesamError(ValueError):
@@ -11,6 +14,15 @@ class SettingError(FreesamError):
 
 class FallbackWarning(UserWarning):
     """A slower path is running in place of a fast one. The message says which, and why."""
+
+
+@contextmanager
+def prefixed(subject: object) -> Iterator[None]:
+    """A FreesamError from inside gets `subject`, such as a file's path, in front of its message."""
+    try:
+        yield
+    except FreesamError as error:
+        raise FreesamError(f"{subject}: {error}") from error
 
 
 def first_line(error: BaseException) -> str:

@@ -1,8 +1,8 @@
-"""`freesam.load` and `freesam.save`: a checkpoint in, a fast Sam out, and that Sam to one file."""
+"""`freesam.load` and `freesam.save`: a checkpoint in, a fast model out, and that model to one file."""
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +10,16 @@ import torch
 
 from freesam import memory
 from freesam.checkpoints.cache import cache_folder, cached
-from freesam.checkpoints.converted import Record, is_converted
+from freesam.checkpoints.converted import Header, Record, is_converted
 from freesam.checkpoints.converted_io import read_converted, write_converted
 from freesam.checkpoints.origin import Origin
-from freesam.checkpoints.read import read_sam
 from freesam.checkpoints.sources import Source, locate
-from freesam.errors import FreesamError
+from freesam.checkpoints.tensors import read_tensors
+from freesam.errors import FreesamError, prefixed
 from freesam.io.files import require_writable
 from freesam.kernels import dispatch
-from freesam.models.sam import PRECISIONS
-from freesam.quantize.convert import convert_sam
-from freesam.stock import Sam
+from freesam.layers.linear import WEIGHT_DTYPES
+from freesam.models.family import Model, Progress, families, family_named, family_of, hub_ids
 from freesam.torch_state import torch_defaults
 
 _log = logging.getLogger("freesam")
@@ -29,7 +28,7 @@ _log = logging.getLogger("freesam")
 @torch_defaults()
 def load(
     source: Source = "vit_b", *, device: str | torch.device | None = None, precision: str = "int8"
-) -> Sam:
+) -> Model:
     """Load a SAM whose image encoder runs on freesam's kernels.
 
     source: `vit_b`, `vit_l`, `vit_h`, a Hugging Face id, a folder, a checkpoint or a converted file.
@@ -40,43 +39,47 @@ def load(
     A checkpoint's int8 conversion is kept in the user's cache folder for the next load.
     """
     require_precision(precision)
+    target, origin = pick_device(device), Origin.of(source, hub_ids())
     with memory.MODEL:
-        return _load(source, pick_device(device), precision)
+        if is_converted(origin.path):
+            dispatch.prepare(target)
+            return _load_converted(origin.path, precision, target)
+        origin.calibration = _calibration(precision)
+        if precision == "int8" and cache_folder() is not None:
+            model = _load_cached(origin, target)
+        else:
+            model = read_float(origin.path)
+            model = family_of(model).convert(model, precision=precision, device=target)
+    model._freesam_origin = origin
+    return model
 
 
-def _load(source: Source, target: torch.device, precision: str) -> Sam:
-    origin = Origin.of(source, locate(source))
-    if is_converted(origin.path):
-        dispatch.prepare(target)
-        return _load_converted(origin.path, precision, target)
-    origin.calibration = _calibration(precision)
-    if precision == "int8" and cache_folder() is not None:
-        sam = _load_cached(origin, target)
-    else:
-        sam = convert_sam(read_sam(origin.path), precision=precision, device=target)
-    if precision == "fp32" and target.type == "cpu":
-        # Nothing has copied these out of the mapped file, which the user is free to overwrite.
-        for tensor in sam.image_encoder.blocks.state_dict(keep_vars=True).values():
-            tensor.data = tensor.data.clone()
-    sam._freesam_origin = origin
-    return sam
+def save(sam: Model, path: str | os.PathLike[str]) -> None:
+    """Write a model from `load` or `optimize` as one safetensors file, which `load` reads back exactly.
 
-
-def save(sam: Sam, path: str | os.PathLike[str]) -> None:
-    """Write a Sam from `load` or `optimize` as one safetensors file, which `load` reads back exactly.
-
-    A file that is already at `path` is replaced, but only once the new one is whole.
+    A file that is already at `path` is replaced, but only once the new one is complete.
     """
     if not isinstance(path, str | os.PathLike):
         raise FreesamError(f"the file to save to must be a path, not {type(path).__name__}")
-    target, origin = Path(os.path.expanduser(path)), _origin_of(sam)
+    target, origin = Path(os.path.expanduser(path)), getattr(sam, "_freesam_origin", None)
     require_writable(target)
-    if origin is None:
-        write_converted(sam, target, source={}, calibration={})
-    elif not origin.converted and target.exists() and origin.path.exists() and target.samefile(origin.path):
+    if (
+        origin
+        and not origin.converted
+        and origin.path.exists()
+        and target.exists()
+        and target.samefile(origin.path)
+    ):
         raise FreesamError(f"cannot write {target}: it is the float checkpoint that the model came from")
-    else:
-        write_converted(sam, target, source=origin.hashed_source(), calibration=origin.calibration)
+    _write(sam, target, origin)
+
+
+def read_float(source: Source) -> Model:
+    """The checkpoint's own fp32 model, on the CPU and in eval mode."""
+    path = locate(source, hub_ids())
+    with prefixed(path):
+        tensors = read_tensors(path)
+        return next(family for family in families() if family.recognizes(tensors)).read(tensors)
 
 
 @torch_defaults()
@@ -85,28 +88,23 @@ def convert_checkpoint(
     *,
     device: torch.device,
     images: Sequence[np.ndarray] | None = None,
-    progress: Callable[[int, int], None] | None = None,
-) -> Sam:
-    """A new int8 conversion, past the cache. `images` and `progress` are as for `convert_sam`."""
-    origin = Origin.of(source, locate(source))
+    progress: Progress | None = None,
+) -> Model:
+    """A new int8 conversion that bypasses the cache. `images` and `progress` are as for `Family.convert`."""
+    origin = Origin.of(source, hub_ids())
     if is_converted(origin.path):
         raise FreesamError(f"{origin.path} is converted already: give the float checkpoint")
     origin.calibration = _calibration("int8", len(images or ()))
-    sam = convert_sam(
-        read_sam(origin.path), precision="int8", device=device, images=images, progress=progress
-    )
-    sam._freesam_origin = origin
-    return sam
+    model = read_float(origin.path)
+    model = family_of(model).convert(model, precision="int8", device=device, images=images, progress=progress)
+    model._freesam_origin = origin
+    return model
 
 
-def checkpoint_of(sam: Sam) -> Path | None:
+def checkpoint_of(model: Model) -> Path | None:
     """The float checkpoint behind a model from `load`; for a converted file, if it can be found unchanged."""
-    origin = _origin_of(sam)
-    return None if origin is None else origin.float_checkpoint()
-
-
-def _origin_of(sam: Sam) -> Origin | None:
-    return getattr(sam, "_freesam_origin", None)
+    origin = getattr(model, "_freesam_origin", None)
+    return None if origin is None else origin.float_checkpoint(hub_ids())
 
 
 def _calibration(precision: str, images: int = 0) -> Record:
@@ -117,35 +115,49 @@ def _calibration(precision: str, images: int = 0) -> Record:
     return {"data": "built_in", "images": 1, "rounding": "nearest"}
 
 
-def _load_converted(path: Path, precision: str, device: torch.device) -> Sam:
-    sam, header = read_converted(path, device)
+def _blank(header: Header) -> Model:
+    return family_named(header.architecture.get("family")).blank(header.architecture, header.precision)
+
+
+def _write(model: Model, path: Path, origin: Origin | None) -> None:
+    with prefixed("cannot save this model"):
+        architecture = family_of(model).architecture(model)
+    source, calibration = ({}, {}) if origin is None else (origin.hashed_source(), origin.calibration)
+    write_converted(model, path, architecture, source=source, calibration=calibration)
+
+
+def _load_converted(path: Path, precision: str, device: torch.device) -> Model:
+    model: Model
+    model, header = read_converted(path, device, _blank)
     if precision not in ("int8", header.precision):
         raise FreesamError(
             f"{path} holds {header.precision} weights: for {precision}, load the checkpoint it was made from"
         )
-    sam._freesam_origin = Origin(path, header.source, header.calibration, converted=True)
-    return sam
+    model._freesam_origin = Origin(path, header.source, header.calibration, converted=True)
+    return model
 
 
-def _load_cached(origin: Origin, device: torch.device) -> Sam:
-    def build() -> Sam:
-        original, name = read_sam(origin.path), origin.source["hub_id"] or origin.path.name
+def _load_cached(origin: Origin, device: torch.device) -> Model:
+    def build() -> Model:
+        original, name = read_float(origin.path), origin.source["hub_id"] or origin.path.name
         _log.info("converting %s to int8; later runs will use the cached result", name)
-        return convert_sam(original, precision="int8", device=device)
+        return family_of(original).convert(original, precision="int8", device=device)
 
-    def write(sam: Sam, entry: Path) -> None:
+    def write(model: Model, entry: Path) -> None:
         if not origin.is_unchanged():
             raise FreesamError(f"{origin.path} changed while it was being read")
-        write_converted(sam, entry, source=origin.source, calibration=origin.calibration)
+        _write(model, entry, origin)
 
     if (sha256 := origin.hashed_source()["sha256"]) is None:
         return build()
-    return cached(sha256, read=lambda entry: read_converted(entry, device)[0], build=build, write=write)
+    return cached(
+        sha256, read=lambda entry: read_converted(entry, device, _blank)[0], build=build, write=write
+    )
 
 
 def require_precision(precision: str) -> None:
-    if precision not in PRECISIONS:
-        raise FreesamError(f"unknown precision {precision!r}: use {', '.join(PRECISIONS)}")
+    if precision not in tuple(WEIGHT_DTYPES):
+        raise FreesamError(f"unknown precision {precision!r}: use {', '.join(WEIGHT_DTYPES)}")
 
 
 def pick_device(device: str | torch.device | None) -> torch.device:

@@ -63,7 +63,10 @@ POINTS = Advice(
 MASKS = Advice("use output_mode='uncompressed_rle', or a smaller image", IMAGE.on_command_line)
 
 
+def advice_of(error: BaseException) -> Advice | None:
+    return vars(error).get("freesam_advice")
+
+
 def out_of_memory_line(error: BaseException, otherwise: Advice) -> str:
     """What the command line says of such an error. `otherwise` is for one that has no advice yet."""
-    advice: Advice = vars(error).get("freesam_advice", otherwise)
-    return f"out of memory: {advice.on_command_line}"
+    return f"out of memory: {(advice_of(error) or otherwise).on_command_line}"

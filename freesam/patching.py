@@ -7,8 +7,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from freesam import registry, stock
-from freesam.automatic import SamAutomaticMaskGenerator
+from freesam import registry
+from freesam.automatic_mask_generator import SamAutomaticMaskGenerator
 from freesam.errors import FallbackWarning
 from freesam.predictor import SamPredictor
 
@@ -18,7 +18,7 @@ _PATCHING = threading.Lock()
 
 def _registry() -> dict[str, Any]:
     """Ours, with any further models of a fork."""
-    ours, theirs = registry.sam_model_registry, stock.sam_model_registry
+    ours, theirs = registry.sam_model_registry, registry.stock_registry
     return ours if theirs.keys() <= ours.keys() else theirs | ours
 
 

@@ -4,37 +4,30 @@ import warnings
 from typing import Any
 
 import numpy as np
+import segment_anything
 import torch
 from numpy.typing import ArrayLike
-from PIL import Image
+from segment_anything.utils.transforms import ResizeLongestSide
 from torch import Tensor
 
-from freesam import memory, stock
+from freesam import memory
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.io.images import ImageLike, as_array
 from freesam.kernels.transfer import Download, to_numpy
-from freesam.models import forks
-from freesam.models.decoder import Prompts, decode, decode_for, decode_hq
-from freesam.models.decoder.prompts import batch_of, require_one_batch
-from freesam.models.full_size import frame_of, full_size
-from freesam.models.preprocess import prepare_image
+from freesam.models.decoder.prompts import Prompts, batch_of, require_one_batch
 from freesam.models.replaced import replaced_method, replaced_resize
+from freesam.models.sam import forks
+from freesam.models.sam.decoding import decode, decode_for, decode_hq
+from freesam.models.sam.geometry import frame_for, full_size
+from freesam.models.sam.segmenter import SamSegmenter
+
+_PillowResize = ResizeLongestSide  # its name in pickles from version 0.1.0
 
 
-class _PillowResize(stock.ResizeLongestSide):
-    """The same pixels as stock's, which goes to Pillow by way of torchvision and has to import it."""
-
-    def apply_image(self, image: np.ndarray) -> np.ndarray:
-        height, width = self.get_preprocess_shape(*image.shape[:2], self.target_length)
-        return np.array(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
-
-
-class SamPredictor(stock.SamPredictor):
+class SamPredictor(segment_anything.SamPredictor):
     """Embeds an image once, then predicts masks for any number of prompts."""
 
-    def __init__(self, sam_model: stock.Sam) -> None:
-        super().__init__(sam_model)
-        self.transform = _PillowResize(sam_model.image_encoder.img_size)
+    original_size: Any
 
     def set_image(self, image: ImageLike, image_format: str = "RGB") -> None:
         """Compute the embedding that `predict` uses. If this fails, no image is set.
@@ -47,17 +40,16 @@ class SamPredictor(stock.SamPredictor):
         if image_format not in ("RGB", "BGR"):
             raise FreesamError(f"image_format must be 'RGB' or 'BGR', not {image_format!r}")
         pixels = as_array(image)
-        require_resizable(pixels, self.model.image_encoder.img_size)
         order = image_format if isinstance(image, np.ndarray) else "RGB"
-        if _slowed_by(replaced_method(self, "set_torch_image") or replaced_resize(self)):
+        if method := replaced_method(self, "set_torch_image") or replaced_resize(self):
+            frame_for(self.model, pixels)  # refuses an image that is too narrow
+            warnings.warn(f"{method} is replaced, so the image takes a slower path", FallbackWarning, 2)
             with memory.MODEL:
                 super().set_image(pixels, order)
             return
-        with torch.no_grad():
-            x, input_size = prepare_image(self.model, pixels, swap=order != self.model.image_format)
-            with memory.MODEL:
-                self.features, self.interm_features = forks.embed(self.model, x)
-        self.original_size, self.input_size, self.is_image_set = pixels.shape[:2], input_size, True
+        ((levels, frame),) = SamSegmenter(self.model).embed([pixels if order == "RGB" else pixels[..., ::-1]])
+        self.features, self.interm_features = levels[0], list(levels[1:]) or None
+        self.original_size, self.input_size, self.is_image_set = frame.size, frame.input_size, True
 
     if forks.ENCODER_GIVES_TUPLE:  # the inherited method would then expect one from a model of `load` too
 
@@ -138,8 +130,7 @@ class SamPredictor(stock.SamPredictor):
         return self._full_size(logits, return_logits), scores, logits
 
     def _full_size(self, logits: Tensor, return_logits: bool) -> Tensor:
-        frame = frame_of(self.model, self.input_size, self.original_size)
-        return full_size(self.model, logits, frame, None if return_logits else self.model.mask_threshold)
+        return full_size(self.model, logits, self.input_size, self.original_size, not return_logits)
 
     def _require_image(self) -> None:
         if not self.is_image_set:
@@ -182,21 +173,6 @@ class SamPredictor(stock.SamPredictor):
             )
 
         return Prompts(tensor(points), tensor(labels, np.int32), tensor(boxes), tensor(masks)), bool(batch)
-
-
-def _slowed_by(method: str | None) -> bool:
-    if method:
-        warnings.warn(
-            f"{method} is replaced, so the image takes a slower path", FallbackWarning, stacklevel=3
-        )
-    return method is not None
-
-
-def require_resizable(image: np.ndarray, size: int) -> None:
-    """Refuse an H x W x 3 image whose short side vanishes when its long side is scaled to `size`."""
-    height, width = image.shape[:2]
-    if min(height, width) * size / max(height, width) < 0.5:
-        raise FreesamError(f"an image of {width} x {height} pixels is too narrow for a {size}-pixel model")
 
 
 def _numbers(name: str, values: ArrayLike | None) -> np.ndarray | None:

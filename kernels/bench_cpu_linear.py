@@ -31,7 +31,7 @@ def _torch_int8(layer: nn.Linear) -> nn.Module:
 def _freesam_int8(layer: nn.Linear) -> nn.Module:
     seen = Statistics()
     seen.add(torch.randn(256, layer.in_features))
-    return to_int8(FloatLinear.of(layer), seen)
+    return to_int8(FloatLinear(layer.weight, layer.bias), seen)
 
 
 # How to make the layer, its input's dtype, and the bytes of one weight.

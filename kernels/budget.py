@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from workloads import TOKENS, WIDTHS, Call, workloads
 
 from freesam.kernels import dispatch
+from freesam.kernels.cuda import Portable
 
 BLOCKS = {"vit_b": 12, "vit_l": 24, "vit_h": 32}
 GLOBAL_BLOCKS = 4
@@ -56,6 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=WIDTHS, default=["vit_h"])
     kernels = dispatch.backend(torch.device("cuda"))
+    assert isinstance(kernels, Portable), "the Triton kernels do not run on this GPU"
     for model in parser.parse_args().models:
         calls, total = workloads(kernels, model, "cuda"), 0.0
         print(f"\n{model}, {torch.cuda.get_device_name()}, torch {torch.__version__}\n")

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from freesam.kernels.cuda import decoder
+from freesam.kernels.cuda import Portable
 from freesam.kernels.decoder_operands import Affine, Image, Upscaling
 from freesam.kernels.operands import Norm
 
@@ -27,14 +27,14 @@ def decoder_workloads(device: str, batch: int = 128, tokens: int = 8) -> dict[st
         Affine(randn(256, 64, 2, 2), randn(64)), norm(64), Affine(randn(64, 32, 2, 2), randn(32))
     )
     return {
-        "prompt tokens": partial(decoder.embed, prompts, randn(2, 128), randn(10, 256)),
-        "token projection": partial(decoder.project, [wide] * 3, [layer(256, 256)] * 3),
-        "among tokens": partial(decoder.attend_among_tokens, wide, wide, wide, prompts, 8),
-        "tokens to image": partial(decoder.attend_to_image, narrow, image, inward, inward, 8),
+        "prompt tokens": partial(Portable.embed, prompts, randn(2, 128), randn(10, 256)),
+        "token projection": partial(Portable.project, [wide] * 3, [layer(256, 256)] * 3),
+        "among tokens": partial(Portable.attend_among_tokens, wide, wide, wide, prompts, 8),
+        "tokens to image": partial(Portable.attend_to_image, narrow, image, inward, inward, 8),
         "image to tokens": partial(
-            decoder.attend_to_tokens, image, narrow, narrow, prompts, inward, layer(256, 128), norm(256), 8
+            Portable.attend_to_tokens, image, narrow, narrow, prompts, inward, layer(256, 128), norm(256), 8
         ),
         "upscaling": partial(
-            decoder.upscale, image.cells, (64, 64), layers, randn(batch, 3, 32), randn(batch, 3), -9.0
+            Portable.upscale, image.cells, (64, 64), layers, randn(batch, 3, 32), randn(batch, 3), -9.0
         ),
     }

@@ -4,7 +4,6 @@ python kernels/fit.py [80 86 89 90 120]
 """
 
 import argparse
-import importlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +13,9 @@ from mask_workloads import mask_workloads
 from offline import SHARED_MEMORY, compiling_for
 from resize_workloads import resize_workloads
 from workloads import workloads
+
+from freesam.kernels.cuda import Portable
+from freesam.kernels.cuda.hopper import Hopper
 
 
 def fits(kernel: Any, capability: int, label: str) -> bool:
@@ -27,10 +29,9 @@ def fits(kernel: Any, capability: int, label: str) -> bool:
 
 
 def calls_for(capability: int) -> Iterator[tuple[str, Callable[[], object]]]:
-    for name in ("cuda", "cuda.hopper") if capability == 90 else ("cuda",):
-        kernels = importlib.import_module(f"freesam.kernels.{name}")
+    for kernels in (Portable(), Hopper()) if capability == 90 else (Portable(),):
         # ViT-H has the widest rows and heads. The Hopper kernels choose their tiles by the shape.
-        for model in ("vit_h",) if name == "cuda" else ("vit_b", "vit_h"):
+        for model in ("vit_b", "vit_h") if isinstance(kernels, Hopper) else ("vit_h",):
             for label, (_, call) in workloads(kernels, model, "meta").items():
                 yield f"{model} {label}", call
     for around_encoder in (resize_workloads, decoder_workloads, mask_workloads):

@@ -21,8 +21,7 @@ from offline import compiling_for
 from timing import microseconds
 from workloads import Call, workloads
 
-from freesam.kernels import cuda
-from freesam.kernels.cuda import launch, tiles
+from freesam.kernels.cuda import Portable, launch, tiles
 from freesam.kernels.cuda.tiles import Tile
 
 MODELS = ("vit_b", "vit_h")
@@ -50,7 +49,7 @@ CANDIDATES = {
     "linear_16": _HALF_MATMULS,
     "linear_16_wide": _HALF_MATMULS,
     "linear_32": _tiles([(64, 64, 16, 4), (128, 64, 16, 4), (128, 128, 16, 8)], [2, 3]),
-    "linear_requantize": [tile for tile in _MATMULS if tile.n == cuda.GROUP],
+    "linear_requantize": [tile for tile in _MATMULS if tile.n == Portable.GROUP],
     "linear_grouped": [
         *_tiles([(64, 128, 128, 4), (128, 128, 128, 8), (64, 64, 128, 2)], [3, 4]),
         *_tiles([(64, 64, 128, 4), (64, 128, 128, 8)], [3, 4], registers=128),
@@ -79,7 +78,7 @@ CANDIDATES = {
 
 
 def _calls(kind: str, model: str, device: str) -> dict[str, Call]:
-    return {name: call for name, (its, call) in workloads(cuda, model, device).items() if its == kind}
+    return {name: call for name, (its, call) in workloads(Portable(), model, device).items() if its == kind}
 
 
 def _shared_memory(capability: int, kind: str, tile: Tile, model: str) -> int:

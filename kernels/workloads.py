@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from freesam.kernels.cuda import Portable
 from freesam.kernels.cuda.product import WIDE
 from freesam.kernels.operands import Norm, Positions, Quantized, Smoothing, Weight
 
@@ -16,7 +16,7 @@ TOKENS = 4096
 Call = Callable[[], object]
 
 
-def workloads(kernels: ModuleType, model: str, device: str) -> dict[str, tuple[str, Call]]:
+def workloads(kernels: Portable, model: str, device: str) -> dict[str, tuple[str, Call]]:
     """By name, the kind of tile that a call's portable kernel uses, and the call."""
     c, heads = WIDTHS[model]
     half = torch.float16

@@ -28,8 +28,8 @@ from segment_anything.modeling import Sam
 from segment_anything.utils.transforms import ResizeLongestSide
 from torch import Tensor
 
+from freesam.accuracy.annotations import inner_point, read_annotations
 from freesam.errors import first_line
-from freesam.io.coco import inner_points, read_coco
 from freesam.io.images import read_image
 
 COLUMNS = {
@@ -68,10 +68,12 @@ def read_samples(sam: Sam, coco: Path, limit: int | None = None, others: Path | 
         return torch.from_numpy(resize.apply_image(image)).permute(2, 0, 1).contiguous().to(sam.device)
 
     samples = []
-    for entry in read_coco(coco / "instances.json", coco / "images")[:limit]:
-        masks = entry.masks()
+    for entry in read_annotations(coco / "instances.json", coco / "images")[:limit]:
+        masks = np.array([entry.mask(index) for index in range(len(entry.boxes))], order="C")
         boxes = resize.apply_boxes(entry.boxes, entry.size).astype(np.float32)
-        points = resize.apply_coords(inner_points(masks)[:, None], entry.size).astype(np.float32)
+        points = resize.apply_coords(
+            np.array([inner_point(mask) for mask in masks], float)[:, None], entry.size
+        ).astype(np.float32)
         objects = Objects(*(torch.from_numpy(array).to(sam.device) for array in (boxes, points, masks)))
         samples.append(Sample("coco", resized(read_image(entry.path)), objects))
     samples += [Sample("other", resized(image)) for image in read_folder(others)]

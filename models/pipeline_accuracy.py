@@ -32,8 +32,8 @@ from segment_anything.modeling import Sam
 from torch import Tensor
 
 import freesam
+from freesam.accuracy.annotations import AnnotatedImage, inner_point, read_annotations
 from freesam.errors import first_line
-from freesam.io.coco import CocoImage, inner_points, read_coco
 
 MATCH = 0.9
 
@@ -70,9 +70,12 @@ def our_masks(predictor: Any, prompts: Prompts, multimask: bool) -> Tensor:
     return torch.cat([torch.from_numpy(mask).to(predictor.device) for mask in masks])
 
 
-def prompts_of(entry: CocoImage, stock: Any) -> dict[str, Prompts]:
-    masks, random = entry.masks(), np.random.default_rng(0)
-    deepest = inner_points(masks)
+def prompts_of(entry: AnnotatedImage, stock: Any) -> dict[str, Prompts]:
+    masks, random = (
+        np.array([entry.mask(index) for index in range(len(entry.boxes))], order="C"),
+        np.random.default_rng(0),
+    )
+    deepest = np.array([inner_point(mask) for mask in masks], float)
     point = {"point_coords": deepest[:, None], "point_labels": np.ones((len(masks), 1), int)}
     inside = np.array([random.choice(np.argwhere(mask))[::-1] for mask in masks])
     several = np.stack([deepest, inside, entry.boxes[:, :2] - 2], axis=1)  # the last is outside the box
@@ -86,7 +89,7 @@ def prompts_of(entry: CocoImage, stock: Any) -> dict[str, Prompts]:
     }
 
 
-def compare_prompts(stock_sam: Sam, sam: Sam, entries: list[CocoImage]) -> Scores:
+def compare_prompts(stock_sam: Sam, sam: Sam, entries: list[AnnotatedImage]) -> Scores:
     stock = segment_anything.SamPredictor(stock_sam)
     given, own = freesam.SamPredictor(sam), freesam.SamPredictor(sam)
     scores: Scores = defaultdict(list)
@@ -125,7 +128,9 @@ def best_matches(a: list[Any], b: list[Any], device: torch.device) -> tuple[list
     return iou.amax(1).tolist(), iou.amax(0).tolist()
 
 
-def compare_automatic(stock_sam: Sam, sam: Sam, entries: list[CocoImage], points_per_side: int) -> Scores:
+def compare_automatic(
+    stock_sam: Sam, sam: Sam, entries: list[AnnotatedImage], points_per_side: int
+) -> Scores:
     stock = segment_anything.SamAutomaticMaskGenerator(stock_sam, points_per_side)
     ours = freesam.SamAutomaticMaskGenerator(sam, points_per_side)
     scores: Scores = defaultdict(list)
@@ -167,7 +172,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_arguments()
-    entries = read_coco(args.coco / "instances.json", args.coco / "images")
+    entries = read_annotations(args.coco / "instances.json", args.coco / "images")
     models = routes.real_sam(args.model).to(args.device), freesam.load(args.model, device=args.device)
     machine, model = routes.describe_machine(args.device), Path(args.model).stem
     print(f"{model}, {machine}\n\n| comparison | of | masks | mean IoU | worst IoU | share at {MATCH} |")

@@ -72,9 +72,9 @@ def random_sam(architecture: str, device: torch.device) -> Sam:
 
 def real_sam(source: str) -> Sam:
     """A stock fp32 CPU Sam from anything that `freesam.load` accepts."""
-    from freesam.checkpoints.read import read_sam
+    from freesam.loader import read_float
 
-    return read_sam(source)
+    return read_float(source)
 
 
 def random_images(sam: Sam, batch: int, device: torch.device) -> Tensor:
@@ -118,7 +118,7 @@ def build(
         photographs = (calibration or [read_image(SAMPLE_IMAGE)]) if PEERS[route].calibrates else []
         return PEERS[route](sam.image_encoder, [encoder_input(sam, one) for one in photographs], peer_cache)
     # Imported late, so that the baselines can still be measured when freesam is broken.
-    from freesam.quantize.convert import convert_sam
+    from freesam.models.sam.convert import convert_sam
 
     if route == CALIBRATED:
         return convert_sam(

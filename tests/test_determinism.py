@@ -10,7 +10,7 @@ import torch
 from kernel_cases import DEVICE
 from tiny import tiny_sam
 
-from freesam.quantize.convert import convert_sam
+from freesam.models.sam.convert import convert_sam
 
 # On a GPU, two of ViT-H's blocks.
 SHAPE = (

@@ -4,12 +4,12 @@ import importlib
 import pkgutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import segment_anything
 import torch
+from places import ROOT
 
 import freesam
 from freesam.data import SAMPLE_IMAGE
@@ -70,7 +70,7 @@ freesam.predictor.SamPredictor, freesam.automatic_mask_generator.SamAutomaticMas
 freesam.load_embedding
 assert not {"torchvision", "torch._dynamo"} & sys.modules.keys()
 """
-    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -6,7 +6,6 @@
 import json
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,16 +13,17 @@ import segment_anything
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from places import FIXTURES
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from tiny import decisive_sam, tiny_sam
 
 import freesam
 from freesam import FreesamError
-from freesam.checkpoints import identity
-from freesam.io.embeddings import Embedding, read_embedding, write_embedding
+from freesam.io.embeddings import StoredEmbedding, read_embedding, write_embedding
+from freesam.models import identity
 
-FIXTURE = Path(__file__).parent / "fixtures" / "embedding_v1.safetensors"
+FIXTURE = FIXTURES / "embedding_v1.safetensors"
 FIXTURE_MODEL = FIXTURE.with_name("format_v1.safetensors")
 IMAGE = np.random.default_rng(0).integers(256, size=(60, 90, 3), dtype=np.uint8)
 BOX = np.array([5, 5, 70, 50])
@@ -188,7 +188,7 @@ def test_threads_write_arrays_of_any_layout(sam, tmp_path):
     model, path = identity.identity_of(sam), tmp_path / "e.safetensors"
     features = np.random.default_rng(0).random((8, 8, 32, 1), np.float32).T
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(write_embedding, [path] * 8, [Embedding(features, (6, 9), (85, 128), model)] * 8))
+        list(pool.map(write_embedding, [path] * 8, [StoredEmbedding(features, (6, 9), (85, 128), model)] * 8))
     np.testing.assert_array_equal(read_embedding(path).features, features)
 
 

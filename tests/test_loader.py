@@ -5,7 +5,7 @@ from tiny import decisive_sam, tiny_sam
 
 import freesam
 from freesam.loader import checkpoint_of, pick_device
-from freesam.quantize.convert import convert_sam
+from freesam.models.sam.convert import convert_sam
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from kernel_cases import backend
 from tiny import decisive_sam
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -15,7 +16,7 @@ import freesam
 from freesam.cli.main import app
 from freesam.data import SAMPLE_IMAGE
 from freesam.errors import FallbackWarning
-from freesam.kernels import aten, dispatch
+from freesam.kernels import dispatch
 
 IMAGE = freesam.read_image(SAMPLE_IMAGE)[::5, ::5]
 LOOSE = {"points_per_side": 2, "pred_iou_thresh": 0.0, "stability_score_thresh": 0.0}
@@ -44,7 +45,7 @@ class NoFloat64OnDevice(TorchFunctionMode):
 
 @contextlib.contextmanager
 def like_mps():
-    with dispatch.using(aten), NoFloat64OnDevice():
+    with dispatch.using(backend("aten")), NoFloat64OnDevice():
         yield
 
 

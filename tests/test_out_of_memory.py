@@ -16,8 +16,8 @@ from freesam.errors import FallbackWarning
 
 IMAGE = freesam.read_image(SAMPLE_IMAGE)[::5, ::5]
 DECODER = "freesam.models.decoder.network.run"
-ENCODER = "freesam.models.sam.FusedImageEncoder._encode"
-LOADING = "freesam.quantize.convert.convert_encoder"
+ENCODER = "freesam.models.sam.modules.FusedImageEncoder._encode"
+LOADING = "freesam.models.sam.convert.convert_encoder"
 LOOSE = {"points_per_side": 2, "pred_iou_thresh": 0.0, "stability_score_thresh": 0.0}
 
 
@@ -58,13 +58,13 @@ def generate(predictor):
     ("place", "call", "advice"),
     [
         (ENCODER, lambda predictor: predictor.set_image(IMAGE), "use a smaller model"),
-        ("freesam.kernels.cpu.resize.encoder_input", lambda p: p.set_image(IMAGE), "use a smaller image"),
+        ("freesam.kernels.cpu.Cpu.encoder_input", lambda p: p.set_image(IMAGE), "use a smaller image"),
         (DECODER, lambda predictor: predictor.predict(box=np.ones((3, 4))), "pass fewer prompts"),
-        ("freesam.kernels.cpu.masks.enlarge", lambda p: p.predict_torch(None, None), "pass fewer prompts"),
+        ("freesam.kernels.cpu.Cpu.enlarge", lambda p: p.predict_torch(None, None), "pass fewer prompts"),
         (ENCODER, lambda p: p.model.image_encoder(torch.zeros(2, 3, 128, 128)), "pass fewer images"),
         (ENCODER, generate, "use a smaller model"),
         (DECODER, generate, "lower points_per_batch"),
-        ("freesam.automatic.to_mask", generate, "use output_mode='uncompressed_rle'"),
+        ("freesam.automatic_mask_generator.to_mask", generate, "use output_mode='uncompressed_rle'"),
     ],
 )
 def test_the_error_keeps_its_class_and_words(monkeypatch, predictor, failure, place, call, advice):
@@ -128,21 +128,23 @@ def run(line, checkpoint):
         (ENCODER, "embed -o out", "use a smaller model"),
         (LOADING, "embed -o out", "use a smaller model"),
         (ENCODER, "check", "use a smaller model"),
-        ("freesam.jobs.segmenter.render", "segment -o out --box 1,1,50,50", "use a smaller image"),
+        ("freesam.jobs.batches.render", "segment -o out --box 1,1,50,50", "use a smaller image"),
     ],
 )
 def test_a_command_says_it_in_one_line(tmp_path, monkeypatch, tiny_checkpoint, failure, place, line, advice):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(place, FAILURES[failure])
     result = run(f"{line} {SAMPLE_IMAGE}", tiny_checkpoint)
-    [error] = [line for line in result.stderr.splitlines() if "warning" not in line]
+    [error] = [
+        line for line in result.stderr.splitlines() if ": warning: " not in line and ": info: " not in line
+    ]
     assert result.exit_code == 1 and f"out of memory: {advice}" in error
 
 
 @pytest.mark.parametrize(("failure", "status"), [("cuda", 507), ("mps", 507), ("cpu", 507), (None, 500)])
 def test_the_demo_tells_it_from_a_bug(monkeypatch, sam, failure, status):
     pytest.importorskip("flask")
-    from freesam.demo.app import create_app
+    from freesam.server.app import create_app
 
     monkeypatch.setattr(ENCODER, FAILURES.get(failure, raising(RuntimeError, "a bug")))
     response = create_app(sam, "tiny", "127.0.0.1").test_client().post("/sample")

@@ -1,16 +1,14 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import typer
+from places import ROOT
 from typer.testing import CliRunner
 
 import freesam
 from freesam.cli.main import app
 from freesam.data import SAMPLE_IMAGE
-
-ROOT = Path(__file__).parents[1]
 
 
 def test_every_public_name_resolves_and_is_documented():

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import segment_anything
 import torch
+from segment_anything import SamPredictor as StockPredictor
+from segment_anything.modeling import Sam
 from tiny import tiny_sam
 
 import freesam
-from freesam import stock
 from freesam.errors import FallbackWarning
 
 BUILDERS = ("build_sam", "build_sam_vit_b", "build_sam_vit_h", "build_sam_vit_l")
@@ -55,8 +56,8 @@ def test_every_import_path_gives_our_names():
     for name, home in HOMES.items():
         for path in ("segment_anything", f"segment_anything.{home}"):
             assert getattr(importlib.import_module(path), name) is getattr(freesam, name)
-    assert segment_anything.modeling.Sam is stock.Sam
-    assert freesam.SamPredictor.__base__ is stock.SamPredictor is not freesam.SamPredictor
+    assert segment_anything.modeling.Sam is Sam
+    assert freesam.SamPredictor.__base__ is StockPredictor is not freesam.SamPredictor
 
 
 def test_a_library_gets_int8_and_freesams_masks(tmp_path, monkeypatch):
@@ -94,7 +95,7 @@ def test_earlier_imports_are_named_once(monkeypatch):
     with pytest.warns(FallbackWarning, match=r"an_early_library.*call freesam\.patch\(\) before") as caught:
         freesam.patch()
     assert "only_the_package" not in str(caught[0].message) and "freesam.stock" not in str(caught[0].message)
-    assert early.SamPredictor is stock.SamPredictor
+    assert early.SamPredictor is StockPredictor
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         freesam.patch()

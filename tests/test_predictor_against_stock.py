@@ -13,11 +13,13 @@ from tiny import decisive_sam
 import freesam
 from freesam.data import SAMPLE_IMAGE
 from freesam.errors import FallbackWarning
-from freesam.quantize.convert import convert_sam
+from freesam.models.sam.convert import convert_sam
 
 IMAGE = freesam.read_image(SAMPLE_IMAGE)
 BOXES = np.array([[10, 20, 300, 200], [100, 50, 590, 390], [0, 0, 40, 40]])
-pytestmark = pytest.mark.filterwarnings("error::freesam.errors.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::freesam.errors.FallbackWarning", "ignore:the Hopper kernels need"
+)
 
 
 def settings_of_torch():

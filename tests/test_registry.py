@@ -5,7 +5,7 @@ from tiny import tiny_sam
 
 import freesam
 from freesam import FreesamError, sam_model_registry
-from freesam.checkpoints.read import read_sam
+from freesam.loader import read_float
 
 
 def write(path, depth):
@@ -60,7 +60,7 @@ def test_without_a_checkpoint_float_weights_can_be_loaded(monkeypatch):
 
 @pytest.mark.parametrize(("suffix", "depth"), [("", 32), ("_vit_h", 32), ("_vit_l", 24), ("_vit_b", 12)])
 def test_each_builder_asks_for_its_size(tmp_path, monkeypatch, suffix, depth):
-    monkeypatch.setattr("freesam.registry.load", lambda path, device: read_sam(path))
+    monkeypatch.setattr("freesam.registry.load", lambda path, device: read_float(path))
     sam = getattr(freesam, f"build_sam{suffix}")(write(tmp_path / "sam.pth", depth))
     assert len(sam.image_encoder.blocks) == depth
 

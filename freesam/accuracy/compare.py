@@ -10,7 +10,9 @@ from statistics import fmean
 
 import numpy as np
 import torch
+from PIL import Image
 
+from freesam.accuracy.annotations import AnnotatedImage, read_annotations
 from freesam.accuracy.layer_errors import layer_errors
 from freesam.accuracy.masks import Match, match_annotated_objects, match_clear_objects
 from freesam.accuracy.picture import CloseUp, close_up
@@ -19,12 +21,11 @@ from freesam.accuracy.report import AnnotatedIoU, CheckReport, ImageScore
 from freesam.checkpoints.sources import Source
 from freesam.data import SAMPLE_IMAGE
 from freesam.errors import FreesamError
-from freesam.io.coco import CocoImage, read_coco
 from freesam.io.files import find_images
 from freesam.io.images import ImageLike, as_array
 from freesam.loader import checkpoint_of, load
-from freesam.predictor import require_resizable
-from freesam.stock import ResizeLongestSide, Sam
+from freesam.models.family import Model
+from freesam.models.segmenter import Embedding
 from freesam.torch_state import torch_defaults
 
 # Sound int8 gives about 0.01 on photographs, and int8 that ignores outlier channels 0.038.
@@ -39,10 +40,10 @@ _IMAGES_FOR_LAYERS = 2  # each costs another pass through the reference
 
 @torch_defaults()
 def check(
-    sam: Sam,
+    sam: Model,
     images: ImageLike | Iterable[ImageLike] | None = None,
     *,
-    reference: Sam | Source | None = None,
+    reference: Model | Source | None = None,
     annotations: str | os.PathLike[str] | None = None,
     max_embedding_error: float | None = None,
     min_mean_iou: float = 0.98,
@@ -51,23 +52,24 @@ def check(
     """Measure how closely `sam` follows its float original, and what each costs.
 
     images: one or several arrays, PIL images, files or folders; by default the built-in photograph.
-    reference: a Sam, used as it is, or a source to load in fp16 (fp32 on a CPU). By default the checkpoint
+    reference: a model, used as it is, or a source to load in fp16 (fp32 on a CPU). By default the checkpoint
         that `freesam.load` read `sam` from.
     annotations: a COCO instances file, whose boxes become the prompts. `images` is then its images' folder.
     max_embedding_error: by default 0.025, with 0.08 allowed for each flat image.
     """
     given = _as_list(images)
-    inputs: Sequence[ImageLike | CocoImage]
+    inputs: Sequence[ImageLike | AnnotatedImage]
     inputs = _list_images(given) if annotations is None else _list_annotated(given, Path(annotations))
-    ours, theirs = Probe(sam), Probe(_reference_for(sam, reference))
-    tally = _Tally()
+    ours, tally = Probe(sam), _Tally()
+    device = ours.segmenter.device
+    theirs = Probe(_reference_for(sam, reference, device))
     for index, item in enumerate(inputs):
         _compare(ours, theirs, item, _name(item, index), tally)
 
     worst = sorted(range(len(inputs)), key=lambda i: _largest_first(tally.images[i].embedding_error))
-    layers = layer_errors(ours, theirs, (_read(inputs[i], sam)[1] for i in worst[:_IMAGES_FOR_LAYERS]))
+    layers = layer_errors(ours, theirs, (_read(inputs[i]) for i in worst[:_IMAGES_FOR_LAYERS]))
     return CheckReport(
-        device=str(sam.device),
+        device=str(device),
         images=len(inputs),
         masks=len(tally.ious),
         embedding_error=fmean(score.embedding_error for score in tally.images),
@@ -106,25 +108,38 @@ class _Tally:
             del self.close_ups[_DRAWN:]
 
 
-def _compare(ours: Probe, theirs: Probe, item: ImageLike | CocoImage, name: str, tally: _Tally) -> None:
-    whole, image = _read(item, ours.sam)
-    wanted, got = theirs.embed(image).cpu().double(), ours.embed(image).cpu().double()
-    if got.shape != wanted.shape:
-        raise FreesamError(
-            f"the reference's embedding is {list(wanted.shape)}, the model's {list(got.shape)}"
-        )
-    error = float((got - wanted).norm() / wanted.norm())
+def _compare(ours: Probe, theirs: Probe, item: ImageLike | AnnotatedImage, name: str, tally: _Tally) -> None:
+    image, is_annotated = _read(item), isinstance(item, AnnotatedImage)
+    for probe in (theirs, ours):
+        probe.embed(image, own_size=is_annotated)
+    error = _embedding_error(ours.embedding, theirs.embedding)
+    if not is_annotated:
+        image = np.asarray(Image.fromarray(image).resize(ours.size[::-1], Image.Resampling.BILINEAR))
     flat = image.std(axis=(0, 1)).max() < _FLAT_DEVIATION
     tally.allowances.append(_FLAT_IMAGE_ERROR if flat else _PHOTOGRAPH_ERROR)
 
     earlier = len(tally.ious)
-    if isinstance(item, CocoImage):
-        for match in match_annotated_objects(ours, theirs, item):
-            tally.add(name, whole, match)
-    else:
-        for match in match_clear_objects(ours, theirs):
-            tally.add(name, image, match)
+    annotated = match_annotated_objects(ours, theirs, item) if isinstance(item, AnnotatedImage) else None
+    for match in annotated or match_clear_objects(ours, theirs):
+        tally.add(name, image, match)
     tally.images.append(ImageScore(name=name, embedding_error=error, worst_iou=_lowest(tally.ious[earlier:])))
+
+
+def _embedding_error(ours: Embedding, theirs: Embedding) -> float:
+    """Of the level that is worst."""
+    if ours.frame.side != theirs.frame.side:
+        raise FreesamError(
+            f"the reference takes images of {theirs.frame.side} pixels, the model of {ours.frame.side}"
+        )
+    errors = []
+    for got, wanted in zip(ours.levels, theirs.levels, strict=False):
+        if got.shape != wanted.shape:
+            raise FreesamError(
+                f"the reference's embedding is {list(wanted.shape)}, the model's {list(got.shape)}"
+            )
+        got, wanted = got.cpu().double(), wanted.cpu().double()
+        errors.append(float((got - wanted).norm() / wanted.norm()))
+    return min(errors, key=_largest_first)
 
 
 def _annotated_iou(ious: list[tuple[float, ...]]) -> AnnotatedIoU:
@@ -147,17 +162,14 @@ def _largest_first(value: float) -> float:
     return _lowest_first(-value)
 
 
-def _name(item: ImageLike | CocoImage, index: int) -> str:
-    if isinstance(item, CocoImage):
+def _name(item: ImageLike | AnnotatedImage, index: int) -> str:
+    if isinstance(item, AnnotatedImage):
         return str(item.path)
     return str(item) if isinstance(item, Path) else f"image {index}"
 
 
-def _read(item: ImageLike | CocoImage, sam: Sam) -> tuple[np.ndarray, np.ndarray]:
-    """The image at its own size, and at the encoder's."""
-    image = item.read() if isinstance(item, CocoImage) else as_array(item)
-    require_resizable(image, sam.image_encoder.img_size)
-    return image, ResizeLongestSide(sam.image_encoder.img_size).apply_image(image)
+def _read(item: ImageLike | AnnotatedImage) -> np.ndarray:
+    return item.read() if isinstance(item, AnnotatedImage) else as_array(item)
 
 
 def _as_list(images: ImageLike | Iterable[ImageLike] | None) -> list[ImageLike]:
@@ -177,22 +189,19 @@ def _list_images(given: list[ImageLike]) -> list[ImageLike]:
     return inputs
 
 
-def _list_annotated(given: list[ImageLike], annotations: Path) -> list[CocoImage]:
+def _list_annotated(given: list[ImageLike], annotations: Path) -> list[AnnotatedImage]:
     if len(given) != 1 or not isinstance(given[0], str | os.PathLike) or not os.path.isdir(given[0]):
         raise FreesamError("with annotations, images must be the one folder that holds the annotated images")
-    return read_coco(annotations, Path(given[0]))
+    return read_annotations(annotations, Path(given[0]))
 
 
-def _reference_for(sam: Sam, reference: Sam | Source | None) -> Sam:
-    original: Sam = checkpoint_of(sam) if reference is None else reference
+def _reference_for(sam: Model, reference: Model | Source | None, device: torch.device) -> Model:
+    original: Model = checkpoint_of(sam) if reference is None else reference
     if original is None:
         raise FreesamError(
             "this model has no float checkpoint to compare with: pass its float original as reference=,"
             " or as --reference SOURCE on the command line"
         )
-    if not isinstance(original, torch.nn.Module):
-        original = load(original, device=sam.device, precision="fp32" if sam.device.type == "cpu" else "fp16")
-    theirs, ours = original.image_encoder.img_size, sam.image_encoder.img_size
-    if theirs != ours:
-        raise FreesamError(f"the reference takes images of {theirs} pixels, the model of {ours}")
-    return original
+    if isinstance(original, torch.nn.Module):
+        return original
+    return load(original, device=device, precision="fp32" if device.type == "cpu" else "fp16")

@@ -18,14 +18,13 @@ from freesam.accuracy.report import LayerError
 from freesam.errors import FallbackWarning
 from freesam.kernels import dispatch
 from freesam.layers.linear import Linear
-from freesam.models import forks
 
 _TOKENS = 1024  # of an image's 4096: a quarter of the products' time
 
 
 @torch.no_grad()
 def layer_errors(ours: Probe, theirs: Probe, images: Iterable[np.ndarray]) -> list[LayerError]:
-    """The mean error of each linear layer that both encoders have. Images are as `Probe.embed` takes them."""
+    """The mean error of each linear layer that both encoders have."""
     errors: dict[str, list[float]] = defaultdict(list)
 
     def measure(name: str, layer: Any, original: Any, args: tuple[Tensor], options: dict[str, Any]) -> None:
@@ -36,15 +35,15 @@ def layer_errors(ours: Probe, theirs: Probe, images: Iterable[np.ndarray]) -> li
         wanted = _output(original, rows)
         errors[name].append(float((_output(layer, rows) - wanted).norm() / wanted.norm().clamp_min(1e-30)))
 
-    layers = _linears(ours.sam.image_encoder)
+    layers = _linears(ours.segmenter.encoder)
     with ExitStack() as hooks, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "a forward hook", FallbackWarning)
-        for key, original in _linears(theirs.sam.image_encoder).items():
+        for key, original in _linears(theirs.segmenter.encoder).items():
             if key in layers:
                 hook = partial(measure, key[0], layers[key])
                 hooks.enter_context(original.register_forward_pre_hook(hook, with_kwargs=True))
         for image in images:
-            forks.embed(theirs.sam, theirs.batch_of(image))
+            theirs.segmenter.embed([image])
     return [LayerError(name=name, error=fmean(values)) for name, values in errors.items()]
 
 

@@ -5,19 +5,24 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from freesam.accuracy.objects import clear_objects
+from freesam.accuracy.annotations import AnnotatedImage, inner_point
 from freesam.accuracy.probe import Probe
-from freesam.io.coco import CocoImage, inner_points
+from freesam.masks.records import Box, Prompt
+from freesam.segmentation.automatic import Crop, search
+from freesam.segmentation.settings import AutomaticSettings
+
+# An ambiguous prompt flips on any rounding, and so measures nothing. These find clear objects.
+_CLEAR = AutomaticSettings.with_grid(6, points_per_batch=8, pred_iou_thresh=0.85, stability_score_thresh=0.9)
+_MIN_AREA = 0.002  # of the image: in a smaller mask, a few edge pixels decide the IoU
+_MOST_OBJECTS = 16
 
 
 class Match(NamedTuple):
     """One box through both models. The box and the masks are in the same pixels."""
 
     iou: float  # NaN if either model gave NaN
-    box: list[float]  # XYXY
+    box: Box
     reference: np.ndarray  # H x W bool
     model: np.ndarray
     # Against the annotated mask: the model's from the box and from the point, then the reference's.
@@ -25,44 +30,35 @@ class Match(NamedTuple):
 
 
 def match_clear_objects(ours: Probe, theirs: Probe) -> Iterator[Match]:
-    """The objects that the reference is sure of, in the pixels of the embedded image."""
-    boxes, wanted = clear_objects(theirs)
-    if len(boxes):
-        for box, reference, logits in zip(boxes, wanted.numpy(), ours.from_boxes(boxes), strict=True):
-            yield Match(_iou(ours, logits, reference), box.tolist(), reference, _mask(ours, logits))
-        return
+    """The objects that the reference is sure of."""
+    (height, width), least = theirs.size, _MIN_AREA * math.prod(theirs.size)
+    whole, matched = Crop([0, 0, width, height], theirs.size, theirs.embedding, _CLEAR.point_grids[0]), False
+    found = [mask.corners for mask in search(theirs.segmenter, whole, _CLEAR) if mask.area >= least]
+    for box in ((x0, y0, x1 + 1, y1 + 1) for x0, y0, x1, y1 in found[:_MOST_OBJECTS]):
+        (wanted,) = theirs.logits([Prompt(box)])
+        is_stable = (wanted > 1).sum() >= _CLEAR.stability_score_thresh * (wanted > -1).sum()
+        if is_stable and (wanted > 0).sum() >= least:
+            (got,), matched = ours.logits([Prompt(box)]), True
+            yield Match(_iou(got, wanted > 0), box, wanted > 0, got > 0)
     # With nothing to compare, a decoder that gives NaN must still fail.
-    whole = [0.0, 0.0, *ours.size[::-1]]
-    if not ours.from_boxes(torch.tensor([whole], dtype=torch.float32)).isfinite().all():
+    if not matched and not np.isfinite(ours.logits([Prompt((0, 0, width, height))])).all():
         nothing = np.zeros(ours.size, bool)
-        yield Match(math.nan, whole, nothing, nothing)
+        yield Match(math.nan, (0, 0, width, height), nothing, nothing)
 
 
-def match_annotated_objects(ours: Probe, theirs: Probe, image: CocoImage) -> Iterator[Match]:
-    """Every annotated object, in the file's pixels. One at a time: an image may hold hundreds."""
-    scale = np.divide(ours.size, image.size)[::-1]
-    for index, box in enumerate(image.boxes):
+def match_annotated_objects(ours: Probe, theirs: Probe, image: AnnotatedImage) -> Iterator[Match]:
+    """Every annotated object. One at a time: an image may hold hundreds."""
+    for index, box in enumerate(map(tuple, image.boxes.tolist())):
         truth = image.mask(index)
-        boxes = torch.tensor(box * np.tile(scale, 2), dtype=torch.float32)[None]
-        points = torch.tensor(inner_points(truth[None]) * scale, dtype=torch.float32)
-        got, wanted = (probe.from_boxes(boxes, image.size)[0] for probe in (ours, theirs))
-        annotated = tuple(
-            _iou(probe, logits, truth)
-            for probe, boxed in ((ours, got), (theirs, wanted))
-            for logits in (boxed, probe.best_from_points(points, image.size)[0])
-        )
-        reference = _mask(theirs, wanted)
-        iou = _iou(ours, got, reference) if wanted.isfinite().all() else math.nan
-        yield Match(iou, box.tolist(), reference, _mask(ours, got), annotated)
+        prompts = Prompt(box), Prompt(points=((*inner_point(truth), 1),))
+        results = [probe.logits([prompt])[0] for probe in (ours, theirs) for prompt in prompts]
+        got, wanted = results[::2]
+        iou = _iou(got, wanted > 0) if np.isfinite(wanted).all() else math.nan
+        yield Match(iou, box, wanted > 0, got > 0, tuple(_iou(logits, truth) for logits in results))
 
 
-def _mask(probe: Probe, logits: Tensor) -> np.ndarray:
-    return logits.numpy() > probe.sam.mask_threshold
-
-
-def _iou(probe: Probe, logits: Tensor, wanted: np.ndarray) -> float:
-    if not logits.isfinite().all():
+def _iou(logits: np.ndarray, wanted: np.ndarray) -> float:
+    if not np.isfinite(logits).all():
         return math.nan
-    mask = _mask(probe, logits)
-    union = np.count_nonzero(mask | wanted)
-    return float(np.count_nonzero(mask & wanted) / union) if union else 1.0
+    union = np.count_nonzero((logits > 0) | wanted)
+    return float(np.count_nonzero((logits > 0) & wanted) / union) if union else 1.0

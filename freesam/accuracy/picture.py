@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from freesam.io.overlay import draw_overlay
+from freesam.io.outputs.overlay import draw_overlay
 
 _PANEL, _GAP, _CAPTION = 400, 8, 30
 _LOST, _GAINED = (255, 60, 40), (0, 225, 255)

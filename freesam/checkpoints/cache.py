@@ -4,12 +4,13 @@ import contextlib
 import hashlib
 import json
 import os
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
+
+import platformdirs
 
 from freesam.checkpoints.converted import FORMAT_VERSION
 from freesam.errors import FreesamError, first_line
@@ -28,10 +29,10 @@ def cache_folder() -> Path | None:
     """Where the cache is, or None if it is turned off or the user has no home."""
     if chosen := os.environ.get("FREESAM_CACHE"):
         return None if chosen.lower() in ("off", "0") else Path(os.path.expanduser(chosen))
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME", "")
-    if not os.path.isabs(base):
-        base = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
-    return Path(base, "freesam") if os.path.isabs(base) else None
+    with contextlib.suppress(RuntimeError):  # no home
+        folder = platformdirs.user_cache_path("freesam", appauthor=False, opinion=False)
+        return folder if folder.is_absolute() else None
+    return None
 
 
 def file_stamp(path: Path) -> list[int] | None:

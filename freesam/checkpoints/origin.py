@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from freesam.checkpoints.cache import digest, file_stamp, seen_at
 from freesam.checkpoints.converted import Record
-from freesam.checkpoints.sources import NAMED, Source, identify, locate
+from freesam.checkpoints.sources import Source, identify, locate
 from freesam.errors import FreesamError
 
 
@@ -23,9 +23,9 @@ class Origin:
     stamp: list[int] | None = None
 
     @classmethod
-    def of(cls, source: Source, path: Path) -> "Origin":
-        """Of the checkpoint that `source` was located at. Reads none of it."""
-        named = identify(source)
+    def of(cls, source: Source, hub_ids: Mapping[str, str]) -> "Origin":
+        """Of the checkpoint that `source` names, which is downloaded if need be. Reads none of it."""
+        named, path = identify(source, hub_ids), locate(source, hub_ids)
         hub_id = named if isinstance(named, str) else None
         return cls(path, {"hub_id": hub_id, "file": path.name, "sha256": None}, stamp=file_stamp(path))
 
@@ -38,25 +38,25 @@ class Origin:
             self.source["sha256"] = digest(self.path)
         return self.source
 
-    def float_checkpoint(self) -> Path | None:
+    def float_checkpoint(self, hub_ids: Mapping[str, str]) -> Path | None:
         if not self.converted:
             return self.path
         if not isinstance(sha256 := self.source.get("sha256"), str):
             return None
         with contextlib.suppress(FreesamError):
-            for path in self._candidates(sha256):
+            for path in self._candidates(sha256, hub_ids):
                 with contextlib.suppress(FreesamError):
                     if os.path.isfile(path) and digest(path) == sha256:
                         return path
         return None
 
-    def _candidates(self, sha256: str) -> Iterator[Path]:
+    def _candidates(self, sha256: str, hub_ids: Mapping[str, str]) -> Iterator[Path]:
         hub_id, name = self.source.get("hub_id"), Path(str(self.source.get("file"))).name
         yield self.path.parent / name
         yield from seen_at(sha256)
-        # A file from a stranger does not get to choose a download: only SAM's own releases are fetched.
-        if hub_id in NAMED.values():
-            yield locate(str(hub_id))
+        # A file from a stranger does not get to choose a download: only the named models are fetched.
+        if hub_id in hub_ids.values():
+            yield locate(str(hub_id), {})
         elif isinstance(hub_id, str):
             from huggingface_hub import try_to_load_from_cache
 

@@ -2,34 +2,33 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from freesam.errors import FreesamError, first_line
 
 Source = str | os.PathLike[str]
 
-NAMED = {
-    "vit_b": "facebook/sam-vit-base",
-    "vit_l": "facebook/sam-vit-large",
-    "vit_h": "facebook/sam-vit-huge",
-}
 _HUB_FILE = "model.safetensors"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
 
 
-def locate(source: Source) -> Path:
+def locate(source: Source, hub_ids: Mapping[str, str]) -> Path:
     """The absolute path of the checkpoint, downloaded first if it is on the hub and not in the cache."""
-    found = identify(source)
+    found = identify(source, hub_ids)
     return found if isinstance(found, Path) else _fetch(found)
 
 
-def identify(source: Source) -> Path | str:
-    """A local checkpoint's path, or else a hub id. Quick: reads no weights and uses no network."""
+def identify(source: Source, hub_ids: Mapping[str, str]) -> Path | str:
+    """A local checkpoint's path, or else a hub id. Quick: reads no weights and uses no network.
+
+    hub_ids: those of the models that have short names.
+    """
     if not isinstance(source, str | os.PathLike):
         raise FreesamError(f"the model must be a name or a path, not {type(source).__name__}")
-    if isinstance(source, str) and source in NAMED:
-        return NAMED[source]
+    if isinstance(source, str) and source in hub_ids:
+        return hub_ids[source]
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
         return path.absolute()
@@ -39,7 +38,7 @@ def identify(source: Source) -> Path | str:
         if _HUB_ID.fullmatch(source):
             return source
         if len(path.parts) <= 1:
-            choices = f"{', '.join(NAMED)}, a Hugging Face id, a folder or a checkpoint file"
+            choices = f"{', '.join(hub_ids)}, a Hugging Face id, a folder or a checkpoint file"
             raise FreesamError(f"unknown model {source!r}: use {choices}")
     raise FreesamError(f"{path}: no such checkpoint file or folder")
 

@@ -9,8 +9,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from freesam.checkpoints.inert import PickledModule, load_inertly, load_legacy_inertly
+from freesam.checkpoints.safe_pickle import PickledModule, load_archive, load_legacy
 from freesam.errors import FreesamError, first_line
+from freesam.io.embeddings import is_embedding
 from freesam.memory import is_out_of_memory
 
 Tensors = dict[str, torch.Tensor]
@@ -21,6 +22,8 @@ _TRUNCATED = "the file is truncated, as by an interrupted download: fetch it aga
 
 def read_tensors(path: Path) -> Tensors:
     """The file's named tensors, on the CPU. Its first bytes decide the format, not its name."""
+    if is_embedding(path):
+        raise FreesamError("this is an image's embedding, not a model: give it to freesam.load_embedding")
     try:
         content = _parse(path)
     except FreesamError:
@@ -30,6 +33,23 @@ def read_tensors(path: Path) -> Tensors:
             raise
         raise FreesamError(f"cannot read the checkpoint: {first_line(error)}") from error
     return _unwrap(content)
+
+
+def require_same_shapes(found: Tensors, wanted: Tensors) -> None:
+    """What strict loading checks, said in one line."""
+    refuse_any("missing tensor", [name for name in wanted if name not in found])
+    refuse_any("unexpected tensor", [name for name in found if name not in wanted])
+    for name, tensor in found.items():
+        if tensor.shape != wanted[name].shape:
+            shapes = f"{list(tensor.shape)}, not {list(wanted[name].shape)}"
+            raise FreesamError(f"wrongly shaped tensor {name}: it has the shape {shapes}")
+
+
+def refuse_any(problem: str, names: list[str]) -> None:
+    if names:
+        raise FreesamError(
+            f"{problem} {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+        )
 
 
 def _unwrap(content: object) -> Tensors:
@@ -86,18 +106,18 @@ def _parse_safetensors(path: Path, header_size: int) -> Tensors:
 def _parse_archive(path: Path) -> object:
     if not zipfile.is_zipfile(path):  # the directory of a zip file is at its end
         raise FreesamError(_TRUNCATED)
-    if torch.__version__ < "2.10":  # its weights_only can be made to corrupt memory (CVE-2026-24747)
-        return load_inertly(path)
+    if torch.__version__ < "2.10":  # see `safe_pickle`
+        return load_archive(path)
     with zipfile.ZipFile(path) as archive:
         mappable = all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-    except pickle.UnpicklingError:
-        return load_inertly(path)
+    except pickle.UnpicklingError:  # training state beside the weights
+        return load_archive(path)
 
 
 def _parse_pickle(path: Path) -> object:
     try:
-        return load_legacy_inertly(path)
+        return load_legacy(path)
     except EOFError as error:
         raise FreesamError(_TRUNCATED) from error

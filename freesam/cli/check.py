@@ -12,6 +12,7 @@ from freesam.checkpoints.sources import identify
 from freesam.cli.console import FAILED, USAGE, DeviceOption, ModelOption, reporting
 from freesam.errors import FreesamError
 from freesam.io.files import atomic_write, find_images
+from freesam.models.family import hub_ids
 
 EXAMPLES = """
 freesam check my-images/ --model vit_h
@@ -43,9 +44,9 @@ def check(
 ) -> None:
     """Test whether int8 keeps the float model's masks."""
     with reporting(USAGE):
-        identify(model)
+        identify(model, hub_ids())
         if reference is not None:
-            identify(reference)
+            identify(reference, hub_ids())
         if annotations is not None and not (images and len(images) == 1 and os.path.isdir(images[0])):
             raise FreesamError("--annotations needs one FOLDER, which holds the annotated images")
     with reporting(FAILED):
@@ -75,9 +76,9 @@ def _readable_images(inputs: list[Path], annotations: Path | None) -> list[Path]
         for path in paths:
             freesam.read_image(path)
         return paths
-    from freesam.io.coco import read_coco
+    from freesam.accuracy.annotations import read_annotations
 
-    annotated = read_coco(annotations, inputs[0])
+    annotated = read_annotations(annotations, inputs[0])
     for image in annotated:
         image.read()
     return [image.path for image in annotated]

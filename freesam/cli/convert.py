@@ -11,6 +11,7 @@ from freesam.checkpoints.sources import identify, locate
 from freesam.cli.console import FAILED, MODEL_SOURCES, USAGE, DeviceOption, reporting
 from freesam.errors import FreesamError
 from freesam.io.files import find_images, require_writable
+from freesam.models.family import hub_ids
 
 if TYPE_CHECKING:
     import numpy as np
@@ -42,7 +43,7 @@ def convert(
     output = Path(os.path.expanduser(output))
     with reporting(USAGE):
         require_writable(output)
-        if isinstance(local := identify(source), Path):
+        if isinstance(local := identify(source, hub_ids()), Path):
             _require_apart(local, output)
         if calibrate is not None and not calibrate.is_dir():
             raise FreesamError(f"--calibrate takes a folder of images, and {calibrate} is not a folder")
@@ -53,7 +54,7 @@ def convert(
 
         target = pick_device(device)
     with reporting(FAILED):
-        checkpoint = locate(source)
+        checkpoint = locate(source, hub_ids())
         _require_apart(checkpoint, output)
         _write(source, output, images, target)
         typer.echo(f"wrote {output} ({output.stat().st_size / 1e6:,.1f} MB)")

@@ -34,20 +34,22 @@ def demo(
     ] = 7860,
 ) -> None:
     """Serve a local page for clicking on a picture and downloading the mask."""
-    from freesam.demo import server
+    from freesam.server import network
 
     with reporting(USAGE):
-        server.require_extra()
-        with server.listen(host, port) as listener:
-            if not server.is_loopback(listener.getsockname()[0]):
+        network.require_extra()
+        with network.listen(host, port) as listener:
+            if not network.is_loopback(listener.getsockname()[0]):
                 print_line("warning", f"there is no login: anyone who can reach {host} can use the page")
 
-            from freesam.demo.app import create_app
+            from freesam.layers.linear import precision_of
             from freesam.loader import load
+            from freesam.models.family import segmenter_of
+            from freesam.server.app import create_app
 
             sam = load(model, device=device, precision=precision)
-            label = f"{Path(model).name} · {sam.image_encoder.precision} · {sam.device}"
+            label = f"{Path(model).name} · {precision_of(sam)} · {segmenter_of(sam).device}"
             logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # requests do wait for the model
-            running = server.build_server(create_app(sam, label, host), listener)
-            print_result(f"Open {server.url_of(listener)} in a browser. Ctrl-C stops the server.")
+            running = network.build_server(create_app(sam, label, host), listener)
+            print_result(f"Open {network.url_of(listener)} in a browser. Ctrl-C stops the server.")
             running.run()

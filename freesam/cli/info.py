@@ -2,14 +2,25 @@
 
 import platform
 from importlib import metadata
+from typing import Annotated
 
 import typer
 
 import freesam
-from freesam.cli.console import USAGE, DeviceOption, reporting
+from freesam.cli.console import USAGE, DeviceOption, PrecisionOption, reporting
+from freesam.cli.help import MODEL
+
+EXAMPLES = "freesam info --model vit_h"
+_MODEL_HELP = "Also list the kernel that each of this model's layers gets."
 
 
-def info(device: DeviceOption = None) -> None:
+def info(
+    model: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help=_MODEL_HELP, rich_help_panel=MODEL)
+    ] = None,
+    precision: PrecisionOption = "int8",
+    device: DeviceOption = None,
+) -> None:
     """Show which kernels this machine gets, and why."""
     with reporting(USAGE):
         import torch
@@ -30,6 +41,9 @@ def info(device: DeviceOption = None) -> None:
     width = max(len(topic) for topic, _ in rows)
     for topic, text in rows:
         typer.echo(f"{topic:<{width}}  {text}")
+    if model is not None:
+        with reporting(USAGE):
+            typer.echo(f"\n{freesam.explain(freesam.load(model, device=target, precision=precision))}")
 
 
 def _version(package: str) -> str:

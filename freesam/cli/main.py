@@ -23,7 +23,7 @@ for command, examples in (
     (demo.demo, demo.EXAMPLES),
     (check.check, check.EXAMPLES),
     (convert.convert, convert.EXAMPLES),
-    (info.info, None),
+    (info.info, info.EXAMPLES),
 ):
     app.command(cls=GroupedCommand, epilog=examples)(command)
 

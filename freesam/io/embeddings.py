@@ -35,7 +35,7 @@ class ModelIdentity:
 
 
 @dataclass(frozen=True, eq=False)
-class Embedding:
+class StoredEmbedding:
     """What a predictor holds of an image. Sizes are height and width in pixels."""
 
     features: np.ndarray  # float32, 1 x channels x grid x grid
@@ -56,7 +56,7 @@ def require_replaceable(path: Path) -> None:
         raise FreesamError(f"cannot write {path}: a safetensors file that is not an embedding is there")
 
 
-def embedding_bytes(embedding: Embedding) -> bytes:
+def embedding_bytes(embedding: StoredEmbedding) -> bytes:
     """The file's content, which is the same each time."""
     model, features = embedding.model, embedding.features
     _require_sound(embedding)
@@ -76,7 +76,7 @@ def embedding_bytes(embedding: Embedding) -> bytes:
     return b"".join([len(header).to_bytes(8, "little"), header, memoryview(content)[end:]])
 
 
-def write_embedding(path: Path, embedding: Embedding) -> None:
+def write_embedding(path: Path, embedding: StoredEmbedding) -> None:
     """`path` gets the whole file, or stays as it was. Any thread may call this."""
     require_replaceable(path)
     try:
@@ -87,7 +87,7 @@ def write_embedding(path: Path, embedding: Embedding) -> None:
         raise FreesamError(f"cannot write {path}: {first_line(error)}") from error
 
 
-def read_embedding(path: Path) -> Embedding:
+def read_embedding(path: Path) -> StoredEmbedding:
     """The file's content, checked in everything but whether it suits a given model."""
     try:
         _require_embedding(path)
@@ -115,7 +115,7 @@ def _require_embedding(path: Path) -> None:
         raise FreesamError("not an embedding from freesam.save_embedding or `freesam embed`")
 
 
-def _parse(metadata: dict[str, str], content: bytes) -> Embedding:
+def _parse(metadata: dict[str, str], content: bytes) -> StoredEmbedding:
     try:
         tensors = load(content)
         model, checksums, original, resized = (
@@ -124,7 +124,7 @@ def _parse(metadata: dict[str, str], content: bytes) -> Embedding:
         identity = ModelIdentity(
             model["source"], str(model["precision"]), str(model["digest"]), tensors["model_sketch"]
         )
-        embedding = Embedding(tensors["features"], tuple(original), tuple(resized), identity)
+        embedding = StoredEmbedding(tensors["features"], tuple(original), tuple(resized), identity)
     except KeyError as error:
         raise FreesamError(f"the file is damaged: {error} is missing or unknown") from error
     except (TypeError, ValueError) as error:
@@ -134,7 +134,7 @@ def _parse(metadata: dict[str, str], content: bytes) -> Embedding:
     return embedding
 
 
-def _require_sound(embedding: Embedding) -> None:
+def _require_sound(embedding: StoredEmbedding) -> None:
     features, sketch = embedding.features, embedding.model.sketch
     if features.dtype != np.float32 or features.ndim != 4 or len(features) != 1:
         found = f"{features.dtype} of shape {list(features.shape)}"

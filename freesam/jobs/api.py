@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING
 
 from freesam.jobs import options, runner
 from freesam.jobs.report import JobReport, Progress
-from freesam.jobs.work import Job, JobPrompts, Machine, Settings
+from freesam.jobs.work import Job, JobPrompts, RunOptions, Settings
+from freesam.models.family import Model
 
 if TYPE_CHECKING:
     import numpy as np
     import torch
     from numpy.typing import ArrayLike
     from PIL import Image
-
-    from freesam.stock import Sam
 
 PathLike = str | os.PathLike[str]
 
@@ -23,7 +22,7 @@ def segment(
     images: "PathLike | Iterable[PathLike] | Mapping[str, np.ndarray | Image.Image]",
     output: PathLike,
     *,
-    model: "PathLike | Sam | None" = None,
+    model: PathLike | Model | None = None,
     prompts: PathLike | None = None,
     box: "ArrayLike | None" = None,
     point: "ArrayLike | None" = None,
@@ -61,7 +60,7 @@ def segment(
         given, found = options.common_prompts(box, point), options.generator_settings(generator)
         options.require_one_source(prompts, given, found)
         size = options.model_size(model_type)
-        source, sam = options.model((size or "vit_b") if model is None else model, precision, device)
+        source, loaded = options.model((size or "vit_b") if model is None else model, precision, device)
         settings = Settings(
             options.output_format(format, polygons, overlay, convert_to_rle),
             source,
@@ -73,9 +72,9 @@ def segment(
             tile_overlap=options.tile_overlap(tile, tile_overlap),
             generator=found,
         )
-        machine = _machine(device, size, max_pixels, workers, ray)
+        run = _run_options(device, size, max_pixels, workers, ray)
         file = None if prompts is None else options.path("prompts", prompts)
-        job = _job(images, output, settings, machine, file or given or None, page, overwrite, sam)
+        job = _job(images, output, settings, run, file or given or None, page, overwrite, loaded)
     return runner.run(job, progress)
 
 
@@ -83,7 +82,7 @@ def embed(
     images: "PathLike | Iterable[PathLike] | Mapping[str, np.ndarray | Image.Image]",
     output: PathLike,
     *,
-    model: "PathLike | Sam" = "vit_b",
+    model: PathLike | Model = "vit_b",
     precision: str = "int8",
     device: "str | torch.device | None" = None,
     bands: Sequence[int] | None = None,
@@ -99,31 +98,31 @@ def embed(
     The arguments are those of `freesam.segment`.
     """
     with options.checking():
-        source, sam = options.model(model, precision, device)
+        source, loaded = options.model(model, precision, device)
         settings = Settings("embedding", source, precision, bands=options.bands(bands))
-        machine = _machine(device, None, max_pixels, workers, ray)
-        job = _job(images, output, settings, machine, None, page, overwrite, sam)
+        run = _run_options(device, None, max_pixels, workers, ray)
+        job = _job(images, output, settings, run, None, page, overwrite, loaded)
     return runner.run(job, progress)
 
 
-def _machine(
+def _run_options(
     device: object, size: str | None, max_pixels: object, workers: object, ray: str | None
-) -> Machine:
+) -> RunOptions:
     limits = options.whole("max_pixels", max_pixels), options.whole("workers", workers)
-    return Machine(None if device is None else str(device), size, *limits, ray)
+    return RunOptions(None if device is None else str(device), size, *limits, ray)
 
 
 def _job(
     images: object,
     output: PathLike,
     settings: Settings,
-    machine: Machine,
+    run: RunOptions,
     prompts: JobPrompts,
     page: int | str | None,
     overwrite: bool,
-    sam: "Sam | None",
+    loaded: Model,
 ) -> Job:
     inputs, folder = options.images(images), options.output_folder(output)
-    job = Job(inputs, folder, settings, machine, prompts, options.page(page), bool(overwrite), sam)
+    job = Job(inputs, folder, settings, run, prompts, options.page(page), bool(overwrite), loaded)
     options.require_consistent(job)
     return job

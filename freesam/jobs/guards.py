@@ -5,7 +5,7 @@ from pathlib import Path
 
 from freesam.errors import FreesamError
 from freesam.io.embeddings import is_embedding
-from freesam.io.masks import METADATA, replaceable_results
+from freesam.io.outputs.amg import METADATA, replaceable_results
 
 
 def clear_the_way(output: Path, new: list[str], ours: list[str], image: Path | None) -> list[str]:

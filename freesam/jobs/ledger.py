@@ -24,28 +24,31 @@ from freesam.jobs.work import Item, Outcome
 FOLDER = ".freesam"
 FORMAT_VERSION = 1
 _PATIENCE = 5  # seconds
-_PROMPT_V1 = (
-    "box",
-    "points",
-    "relative",
-    "id",
-    "category_id",
-    "category",
-    "score",
-)  # in a stamp, in this order
+# The fields of a prompt that are part of a stamp, in this order.
+_PROMPT_V1 = ("box", "points", "relative", "id", "category_id", "category", "score")
 
 Record = dict[str, Any]
 
 
 class Ledger:
     def __init__(
-        self, output: Path, settings: Record, *, casual: bool, overwrite: bool, inputs: Sequence[Path] = ()
+        self,
+        output: Path,
+        settings: Record,
+        *,
+        replace_existing: bool,
+        overwrite: bool,
+        inputs: Sequence[Path] = (),
     ) -> None:
-        """`casual` runs may follow each other into one folder with any settings, each replacing its images'
-        results. Nothing is made or deleted before there is a result to write, and `inputs` never are."""
+        """With `replace_existing`, runs may follow each other into one folder with any settings, each
+        replacing its images' results. Nothing is made or deleted before there is a result to write, and
+        `inputs` never are."""
         self.output, self._home, self._inputs = output, output / FOLDER, inputs
-        self._settings, self._casual, self._overwrite = json.loads(json.dumps(settings)), casual, overwrite
-        self._lock = FileLock(self._home / "lock", timeout=_PATIENCE if casual else 0, thread_local=False)
+        self._settings = json.loads(json.dumps(settings))
+        self._replace_existing, self._overwrite = replace_existing, overwrite
+        self._lock = FileLock(
+            self._home / "lock", timeout=_PATIENCE if replace_existing else 0, thread_local=False
+        )
         self._opening, self._is_open = threading.Lock(), False
         self._stamps: dict[str, str | None] = {}  # of the items under way, from before they were read
         self._resumes = self._home.is_dir() and not overwrite
@@ -65,7 +68,7 @@ class Ledger:
                 self._claim()
                 self._is_open = True
             finally:
-                if self._casual or not self._is_open:  # casual runs may also run side by side
+                if self._replace_existing or not self._is_open:  # such runs may also run side by side
                     self._lock.release()
 
     def close(self) -> None:
@@ -82,12 +85,12 @@ class Ledger:
                 raise FreesamError(
                     f"{found}, and freesam {__version__} reads only {FORMAT_VERSION}: upgrade it"
                 )
-        if earlier is not None and not self._overwrite and not (self._casual and earlier["casual"]):
+        if earlier is not None and not self._overwrite and not (self._replace_existing and earlier["casual"]):
             self._require_same(earlier["settings"])
-            self._casual = False
+            self._replace_existing = False
         if self._overwrite:
             self._forget()
-        record = {"version": FORMAT_VERSION, "casual": self._casual, "settings": self._settings}
+        record = {"version": FORMAT_VERSION, "casual": self._replace_existing, "settings": self._settings}
         with atomic_write(path, resumable=True) as file:
             file.write_bytes(json.dumps(record, indent=1).encode())
 
@@ -201,7 +204,7 @@ class Ledger:
         ours, source = list(record.get("files", ())), record.get("source", "")
         if (
             ours
-            and not self._casual
+            and not self._replace_existing
             and os.path.exists(source)
             and not (image and os.path.samefile(source, image))
         ):

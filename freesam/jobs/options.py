@@ -7,15 +7,13 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from freesam.checkpoints.sources import identify
 from freesam.errors import FreesamError, SettingError, first_line
-from freesam.io.records import Box, Point, Prompt
 from freesam.jobs.work import Inputs, Job
-
-if TYPE_CHECKING:
-    from freesam.stock import Sam
+from freesam.masks.records import Box, Point, Prompt
+from freesam.models.family import Model, family_of, hub_ids
 
 FORMATS = ("png", "coco", "yolo", "labels")
 # In this order they are part of a version 1 job's stamps.
@@ -109,19 +107,14 @@ def model_size(model_type: str | None) -> str | None:
     return _MODEL_TYPES.get(model_type or "")
 
 
-def model(given: Any, precision: str, device: object) -> "tuple[str, Sam | None]":
+def model(given: Any, precision: str, device: object) -> tuple[str, Model]:
     """What to call the model, and the model itself if it is loaded."""
     if isinstance(given, str | os.PathLike):
-        found = identify(given)
+        found = identify(given, hub_ids())
         return given if isinstance(given, str) else str(found), None
-    from freesam.models import forks
-    from freesam.stock import Sam
-
-    if not isinstance(given, Sam):
-        raise FreesamError(f"the model must be a name, a path or a Sam, not {type(given).__name__}")
+    family_of(given)
     _refuse(
-        (forks.is_hq(given), "a job cannot run SAM-HQ's decoder: use freesam.SamPredictor"),
-        (precision != "int8" or device, "a loaded model keeps its precision and device: give those to load"),
+        (precision != "int8" or device, "a loaded model keeps its precision and device: give those to load")
     )
     return "the loaded model", given
 
@@ -180,13 +173,16 @@ def require_one_source(file: object, common: tuple[Prompt, ...], generator: Mapp
 
 
 def require_consistent(job: Job) -> None:
-    for_files = job.settings.bands or job.page is not None or job.machine.max_pixels
+    for_files = job.settings.bands or job.page is not None or job.options.max_pixels
     _refuse(
         (
             isinstance(job.inputs, Mapping) and for_files,
             "--bands, --page and --max-pixels are for image files",
         ),
-        (job.sam is not None and job.machine.uses_ray, "Ray's workers load the model: give its name or path"),
+        (
+            job.model is not None and job.options.uses_ray,
+            "Ray's workers load the model: give its name or path",
+        ),
     )
 
 

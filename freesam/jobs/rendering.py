@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from freesam.errors import FreesamError
-from freesam.io.coco_out import ANNOTATIONS, coco_part, merged
-from freesam.io.labels import labels_png, labels_tiff, paint
-from freesam.io.masks import METADATA, OVERLAY, mask_png, metadata_csv, records_json
-from freesam.io.overlay import draw_overlay
-from freesam.io.records import Mask
-from freesam.io.yolo_out import class_lines, yolo_text
+from freesam.io.outputs.amg import METADATA, OVERLAY, mask_png, metadata_csv, records_json
+from freesam.io.outputs.coco import ANNOTATIONS, coco_part, merged
+from freesam.io.outputs.labels import labels_png, labels_tiff, paint
+from freesam.io.outputs.overlay import draw_overlay
+from freesam.io.outputs.yolo import class_lines, yolo_text
 from freesam.jobs.work import Item, Outcome, Settings
+from freesam.masks.records import Mask
 
 _NAMED = 5  # masks that a warning names
 

@@ -6,22 +6,19 @@ import os
 import sqlite3
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from freesam.checkpoints.sources import identify
 from freesam.errors import FreesamError
 from freesam.io.scratch import Scratch, encode
-from freesam.jobs.catalogue import Catalogue
 from freesam.jobs.engine import Engine
+from freesam.jobs.inputs.catalogue import Catalogue
+from freesam.jobs.inputs.reading import with_pixels
 from freesam.jobs.ledger import Ledger, Record
 from freesam.jobs.options import checking
-from freesam.jobs.reading import with_pixels
 from freesam.jobs.rendering import whole_job_files
 from freesam.jobs.report import JobReport, Progress, log, note_error, note_outcome
 from freesam.jobs.work import Inputs, Item, Job, JobPrompts, Outcome, Settings
-
-if TYPE_CHECKING:
-    from freesam.stock import Sam
+from freesam.models.family import Model, hub_ids
 
 # Each of these is part of every image's stamp, in this order. A later setting must be recorded only where it
 # differs from its default, or no version 1 job could be resumed.
@@ -29,11 +26,11 @@ _SETTINGS_V1 = ("format", "model", "precision", "polygons", "overlay", "bands", 
 
 
 def describe(
-    settings: Settings, inputs: Inputs, prompts: JobPrompts, page: int | str | None, sam: "Sam | None" = None
+    settings: Settings, inputs: Inputs, prompts: JobPrompts, page: int | str | None, model: Model = None
 ) -> Record:
     """The settings as the ledger compares them."""
     record: Record = {name: getattr(settings, name) for name in _SETTINGS_V1}
-    record["model"] = _model_by_source(settings.model) if sam is None else _model_by_weights(sam)
+    record["model"] = _model_by_source(settings.model) if model is None else _model_by_weights(model)
     record["page"] = page + 1 if isinstance(page, int) else page
     if isinstance(prompts, Path):  # by name alone, so that after a correction only its images are done again
         record["prompts"] = os.path.basename(os.path.abspath(prompts))
@@ -48,18 +45,18 @@ def describe(
 
 def _model_by_source(source: str) -> str:
     """A file is known by its content, not by its place."""
-    if isinstance(found := identify(source), str):
+    if isinstance(found := identify(source, hub_ids()), str):
         return found
     with found.open("rb") as file:
         return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
-def _model_by_weights(sam: "Sam") -> str:
+def _model_by_weights(model: Model) -> str:
     """A loaded model may have been trained since it was read."""
     import torch
 
     digest = hashlib.sha256()
-    for name, tensor in sorted(sam.state_dict().items()):
+    for name, tensor in sorted(model.state_dict().items()):
         digest.update(name.encode())
         digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
     return f"weights:{digest.hexdigest()}"
@@ -69,10 +66,12 @@ def run(job: Job, progress: Progress | None) -> JobReport:
     files = [] if isinstance(job.inputs, Mapping) else job.inputs
     # Trying prompts on a few named pictures replaces their results, as one expects.
     has_folder, has_prompt_file = any(map(os.path.isdir, files)), isinstance(job.prompts, Path)
-    casual = job.settings.format == "png" and not has_prompt_file and not has_folder
+    replace_existing = job.settings.format == "png" and not has_prompt_file and not has_folder
     with checking():
-        record = describe(job.settings, job.inputs, job.prompts, job.page, job.sam)
-        ledger = Ledger(job.output, record, casual=casual, overwrite=job.overwrite, inputs=files)
+        record = describe(job.settings, job.inputs, job.prompts, job.page, job.model)
+        ledger = Ledger(
+            job.output, record, replace_existing=replace_existing, overwrite=job.overwrite, inputs=files
+        )
     with (
         contextlib.closing(ledger),
         Catalogue(job.inputs, job.output, job.prompts, job.page) as catalogue,
@@ -101,7 +100,7 @@ def run(job: Job, progress: Progress | None) -> JobReport:
         if report.done or report.skipped:
             whole = whole_job_files(job.settings, catalogue.header, lambda: parts.of(catalogue))
             report.files = [ledger.store_whole(name, pieces) for name, pieces in whole]
-    if others and (has_prompt_file or report.errors) and not casual:
+    if others and (has_prompt_file or report.errors) and not replace_existing:
         count = f"{others} image{'s' * (others != 1)} that this run left out or could not use"
         log.warning("%s still holds earlier results for %s; --overwrite drops them", job.output, count)
     return report
@@ -122,12 +121,12 @@ def _remaining(
 
 
 def _outcomes(job: Job, items: Iterator[Item], ledger: Ledger) -> Generator[Outcome, None, None]:
-    if not job.machine.uses_ray:
-        yield from Engine(job.settings, job.machine, job.sam).outcomes(items, ledger.commit)
+    if not job.options.uses_ray:
+        yield from Engine(job.settings, job.options, job.model).outcomes(items, ledger.commit)
         return
-    from freesam.jobs import cluster
+    from freesam.jobs.cluster import driver
 
-    with contextlib.closing(cluster.outcomes(items, job.settings, job.machine)) as outcomes:
+    with contextlib.closing(driver.outcomes(items, job.settings, job.options)) as outcomes:
         yield from map(ledger.commit, outcomes)
 
 

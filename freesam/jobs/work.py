@@ -3,16 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from freesam import memory
-from freesam.errors import FreesamError, first_line
-from freesam.io.records import Prompt
-
-if TYPE_CHECKING:
-    from freesam.stock import Sam
+from freesam.masks.records import Prompt
+from freesam.models.family import Model
 
 Inputs = list[Path] | Mapping[str, Any]  # files and folders, or images in memory by their names
 JobPrompts = Path | tuple[Prompt, ...] | None  # a prompt file, every image's prompts, or none
@@ -30,11 +26,11 @@ class Settings:
     bands: tuple[int, ...] | None = None  # as for `read_image`
     tile: int | None = None
     tile_overlap: int | None = None
-    generator: dict[str, Any] = field(default_factory=dict)  # arguments of SamAutomaticMaskGenerator
+    generator: dict[str, Any] = field(default_factory=dict)  # for `AutomaticSettings.with_grid`
 
 
 @dataclass(frozen=True)
-class Machine:
+class RunOptions:
     """How a job is run. A job may be resumed with other values."""
 
     device: str | None = None
@@ -53,11 +49,11 @@ class Job:
     inputs: Inputs
     output: Path
     settings: Settings
-    machine: Machine
+    options: RunOptions
     prompts: JobPrompts
     page: int | str | None  # from 0, or "all"
     overwrite: bool
-    sam: "Sam | None"  # a loaded model, in place of `settings.model`
+    model: Model  # a loaded one or None, in place of `settings.model`
 
 
 @dataclass(frozen=True)
@@ -86,12 +82,3 @@ class Outcome:
     part: str = ""  # its share of a file that the whole job makes, such as COCO's
     errors: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-
-
-def image_failure(error: Exception) -> str:
-    """The message for an error that costs only one image its results. Any other is raised again."""
-    if isinstance(error, FreesamError):
-        return first_line(error)
-    if memory.is_out_of_memory(error):
-        return memory.out_of_memory_line(error, memory.IMAGE)
-    raise error

@@ -1,34 +1,40 @@
-"""Picks the back end for a device. Each is a module with the functions of `reference`."""
+"""Picks the back end for a device."""
 
 import contextlib
 import functools
 import importlib
-import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
 
 from freesam.errors import FallbackWarning, first_line
-from freesam.kernels import ahead, aten, reference, trial
+from freesam.kernels import precompile, trial
+from freesam.kernels.aten import Aten
+from freesam.kernels.backend import Backend
 from freesam.kernels.checks import refuse_tracing
-from freesam.kernels.guard import Guarded
+from freesam.kernels.cpu import Cpu
+from freesam.kernels.guard import guarded
 
-_PORTABLE, _HOPPER = "freesam.kernels.cuda", "freesam.kernels.cuda.hopper"
 _SLOW_INT8 = {(10, 3)}  # the B300 has given up most of its int8 tensor cores
 
 _choosing = threading.Lock()
-_chosen: dict[torch.device, "_Choice"] = {}
-_forced: ContextVar[ModuleType | None] = ContextVar("freesam_backend", default=None)
+_chosen: dict[torch.device, "Choice"] = {}
+_forced: ContextVar[Backend | None] = ContextVar("freesam_backend", default=None)
 
 
-class _Choice(NamedTuple):
-    kernels: ModuleType
+class Choice(NamedTuple):
+    kernels: Backend
     fallback: str | None = None  # which slower kernels these are, and why
+
+
+class _Spare(Backend):
+    """Stands behind the Triton kernels. The reference's attention would hold every score at once."""
+
+    grid_attention = staticmethod(Aten.grid_attention)
 
 
 def capability_of(device: torch.device) -> tuple[int, int]:
@@ -37,7 +43,7 @@ def capability_of(device: torch.device) -> tuple[int, int]:
 
 
 @functools.cache
-def obstacle(device: torch.device) -> str | None:
+def unsupported_reason(device: torch.device) -> str | None:
     """Why the Triton kernels cannot run on this accelerator, or None if they can."""
     if device.type != "cuda":
         return f"there are no kernels for {device.type} devices"
@@ -58,78 +64,75 @@ def obstacle(device: torch.device) -> str | None:
     return None
 
 
-def _choose(device: torch.device) -> _Choice:
+def _portable() -> Backend:
+    from freesam.kernels.cuda import Portable
+
+    return Portable()
+
+
+def _hopper() -> Backend:
+    from freesam.kernels.cuda.hopper import Hopper
+
+    return Hopper()
+
+
+def _choose(device: torch.device) -> Choice:
     """The fastest kernels that pass their trial, with the next fastest behind each."""
     if device.type == "cpu":
-        return _Choice(importlib.import_module("freesam.kernels.cpu"))
-    if reason := obstacle(device):
-        return _Choice(aten, f"torch's own kernels in place of freesam's: {reason}")
-    spares = vars(reference) | {"grid_attention": aten.grid_attention}
-    portable, fallback = Guarded(importlib.import_module(_PORTABLE), spares), None
+        return Choice(Cpu())
+    if reason := unsupported_reason(device):
+        return Choice(Aten(), f"torch's own kernels in place of freesam's: {reason}")
+    portable, fallback = guarded(_portable(), _Spare()), None
     triton = f"Triton {importlib.import_module('triton').__version__}"
     if capability_of(device) == (9, 0):
-        if (reason := trial.failure(_HOPPER, device)) is None:
-            return _Choice(Guarded(importlib.import_module(_HOPPER), vars(portable)))
+        if (reason := trial.failure(_hopper, device)) is None:
+            return Choice(guarded(_hopper(), portable))
         fallback = f"the portable kernels, since the Hopper ones fail with {triton}: {reason}"
-    if reason := trial.failure(_PORTABLE, device):
-        return _Choice(aten, f"torch's own kernels, since freesam's fail with {triton}: {reason}")
-    return _Choice(portable, fallback)
+    if reason := trial.failure(_portable, device):
+        return Choice(Aten(), f"torch's own kernels, since freesam's fail with {triton}: {reason}")
+    return Choice(portable, fallback)
 
 
-def _choice(device: torch.device) -> _Choice:
+def choice(device: torch.device) -> Choice:
+    """What `backend` gives, without its warning."""
+    with _choosing:
+        return _chosen.get(device) or _choose(device)
+
+
+def backend(device: torch.device) -> Backend:
+    """The kernels for tensors on `device`. Warns, once, if they are slower ones."""
+    refuse_tracing()  # every layer asks here before it runs a kernel or replays a graph
+    if (forced := _forced.get()) is not None:
+        return forced
     if device not in _chosen:
         with _choosing:
             if device not in _chosen:
-                choice = _chosen[device] = _choose(device)
-                if choice.fallback:
-                    message = f"{device} is slower than it could be. It runs {choice.fallback}"
-                    warnings.warn(message, FallbackWarning, stacklevel=3)
-    return _chosen[device]
-
-
-def backend(device: torch.device) -> ModuleType:
-    """The kernels for tensors on `device`. Warns, once, if they are slower ones."""
-    refuse_tracing()  # every layer asks here before it runs a kernel or replays a graph
-    return _forced.get() or _choice(device).kernels
-
-
-@functools.cache
-def _part(kernels: ModuleType, name: str) -> ModuleType:
-    plain = importlib.import_module(f"{reference.__name__}.{name}")
-    if kernels is aten:
-        return plain
-    own = importlib.import_module(f"{kernels.__name__.removesuffix('.hopper')}.{name}")
-    return Guarded(own, vars(plain)) if isinstance(kernels, Guarded) else own
-
-
-def part(name: str, device: torch.device) -> ModuleType:
-    """The back end's kernels for a step around the encoder: `resize`, `decoder` or `masks`."""
-    return _part(backend(device), name)
+                _chosen[device] = _choose(device)
+                if fallback := _chosen[device].fallback:
+                    message = f"{device} is slower than it could be. It runs {fallback}"
+                    warnings.warn(message, FallbackWarning, stacklevel=2)
+    return _chosen[device].kernels
 
 
 def prepare(device: torch.device) -> None:
-    """Start to import Triton on another thread, which takes as long as reading a model's weights does."""
+    """Start Triton on another thread, which takes as long as reading a model's weights does."""
 
     def work() -> None:
-        if obstacle(device) is None:
-            ahead.hash_triton()
+        if unsupported_reason(device) is None:
+            precompile.hash_triton()
 
-    if device.type == "cuda" and "triton" not in sys.modules:
+    if device.type == "cuda" and not _chosen:
         threading.Thread(target=work, name="freesam-prepare").start()
 
 
 @contextlib.contextmanager
-def using(module: ModuleType) -> Iterator[None]:
+def using(kernels: Backend) -> Iterator[None]:
     """Run this thread's layers on the given back end, whatever their device."""
-    token = _forced.set(module)
+    token = _forced.set(kernels)
     try:
         yield
     finally:
         _forced.reset(token)
-
-
-def uses_triton(device: torch.device) -> bool:
-    return backend(device).__name__.startswith(_PORTABLE)
 
 
 @functools.cache
@@ -143,21 +146,15 @@ def activation_dtype(weights: torch.dtype, device: torch.device) -> torch.dtype:
     """What passes between layers whose matrices have the dtype `weights`."""
     if weights != torch.int8:
         return weights
-    if not uses_triton(device):
-        return torch.float16 if backend(device) is aten else torch.float32
-    if caveat := _int8_caveat(device):
+    kernels = backend(device)
+    if kernels.uses_triton and (caveat := _int8_caveat(device)):
         warnings.warn(caveat, FallbackWarning, stacklevel=1)
-    return torch.float16
+    return kernels.int8_activations
 
 
 def describe(device: torch.device) -> list[tuple[str, str]]:
     """(topic, which kernel runs on this device and why)."""
-    with _choosing:
-        kernels, fallback = _chosen.get(device) or _choose(device)  # no warning: the rows say it
-    if device.type == "cpu":
-        return kernels.describe()
-    rows = [("kernels", fallback)] if fallback else []
-    if kernels is aten:
-        return [*rows, ("precision", "int8 weights are widened to fp16 for each matmul")]
-    caveat = _int8_caveat(device)
-    return [*rows, *kernels.describe(device), *([("precision", caveat)] if caveat else [])]
+    kernels, fallback = choice(device)
+    caveat = _int8_caveat(device) if kernels.uses_triton else None
+    rows = [("kernels", fallback), *kernels.describe(device), ("precision", caveat)]
+    return [(topic, text) for topic, text in rows if text]

@@ -3,36 +3,31 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 from freesam.errors import FallbackWarning
-from freesam.kernels.ahead import CompileError
+from freesam.kernels.backend import KERNELS, Backend
+from freesam.kernels.precompile import CompileError
 
 
-def _or_else(fast: Callable[..., Any], slow: Callable[..., Any]) -> Callable[..., Any]:
-    compiles = True
+def guarded(kernels: Backend, spare: Backend) -> Backend:
+    """`kernels`, each of which now gives way to `spare`'s if it does not compile."""
+    for name in KERNELS:
+        setattr(kernels, name, _or_else(name, getattr(kernels, name), getattr(spare, name), kernels.failures))
+    return kernels
 
+
+def _or_else(name: str, fast: Callable[..., Any], slow: Callable[..., Any], failures: dict[str, str]) -> Any:
     @functools.wraps(fast)
     def run(*arguments: Any, **options: Any) -> Any:
-        nonlocal compiles
-        if compiles:
+        if name not in failures:
             try:
                 return fast(*arguments, **options)
             except CompileError as error:
-                warnings.warn(f"running a slower {fast.__name__}: {error}", FallbackWarning, stacklevel=2)
-                compiles = error.too_large  # other shapes may fit, and Triton remembers this one's fate
+                warnings.warn(f"running a slower {name}: {error}", FallbackWarning, stacklevel=2)
+                if not error.too_large:  # or else other shapes may fit, and Triton remembers this one's fate
+                    failures[name] = str(error)
         return slow(*arguments, **options)
 
-    return run
-
-
-class Guarded(ModuleType):
-    """A copy of `kernels` whose functions give way to those of the same name in `spares`."""
-
-    def __init__(self, kernels: ModuleType, spares: Mapping[str, Any]) -> None:
-        super().__init__(kernels.__name__)
-        for name, value in vars(kernels).items():
-            has_spare = inspect.isfunction(value) and name in spares
-            setattr(self, name, _or_else(value, spares[name]) if has_spare else value)
+    return slow if fast is inspect.unwrap(slow) else run

@@ -9,11 +9,18 @@ from freesam.errors import FreesamError
 
 
 class Frame(NamedTuple):
-    """As `Sam.postprocess_masks`: bilinear to side x side, a crop to input_size, then bilinear to size."""
+    """Where an image lies in a model's square input: resized to `input_size`, in the top left corner.
+
+    Logits go back by bilinear interpolation to side x side, a crop to `input_size`, and again to `size`.
+    """
 
     side: int
     input_size: tuple[int, int]  # height, width
-    size: tuple[int, int]
+    size: tuple[int, int]  # of the image itself
+
+    def to_input(self, points: np.ndarray) -> np.ndarray:
+        """X and Y [..., 2] in the image's pixels, as float32 in the input's."""
+        return (points * np.divide(self.input_size, self.size)[::-1]).astype(np.float32)
 
 
 class Place(NamedTuple):

@@ -5,14 +5,14 @@ import hashlib
 import importlib
 import sys
 import threading
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import freesam
 from freesam.errors import first_line
-from freesam.kernels import reference
+from freesam.kernels.backend import REFERENCE, Backend
 from freesam.kernels.operands import Smoothing, Weight
 
 _TOLERANCE = 0.01  # five times what two right kernels differ by
@@ -31,7 +31,7 @@ class _Muted:
         return len(text) if threading.current_thread() is self._thread else self._stream.write(text)
 
 
-def _layer(kernels: ModuleType, device: torch.device) -> torch.Tensor:
+def _layer(kernels: Backend, device: torch.device) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
     drawn = torch.randn(4, 256, 256, generator=generator, dtype=torch.float32, device="cpu").to(device)
     gain, offset, scales, bias = drawn[0, :4].unbind()
@@ -40,10 +40,10 @@ def _layer(kernels: ModuleType, device: torch.device) -> torch.Tensor:
     return kernels.linear(rows, weight, bias, dtype=torch.float16, residual=drawn[3].half()).cpu().float()
 
 
-def error_of(kernels: ModuleType, device: torch.device) -> float:
+def error_of(kernels: Backend, device: torch.device) -> float:
     """How far the small layer is from the reference's, which runs on the CPU."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        wanted = _layer(reference, torch.device("cpu"))
+        wanted = _layer(REFERENCE, torch.device("cpu"))
         return float((_layer(kernels, device) - wanted).norm() / wanted.norm())
 
 
@@ -54,10 +54,11 @@ def _record(name: str, device: torch.device) -> Any:
     return cache.get_cache_manager(hashlib.sha256(repr(facts).encode()).hexdigest())
 
 
-def failure(name: str, device: torch.device) -> str | None:
-    """Why the kernels of the module `name` fail their trial, or None. A pass is remembered on disk."""
+def failure(load: Callable[[], Backend], device: torch.device) -> str | None:
+    """Why the kernels that `load` imports fail their trial, or None. A pass is remembered on disk."""
     try:
-        kernels, record = importlib.import_module(name), _record(name, device)
+        kernels = load()
+        record = _record(kernels.name, device)
         if record.get_file("passed"):
             return None
         with contextlib.redirect_stdout(_Muted()):

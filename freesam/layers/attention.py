@@ -1,48 +1,124 @@
-"""Attention over a grid of tokens, with SAM's decomposed relative positions."""
+"""Self-attention: over a sequence of tokens, or over a grid with SAM's windows and relative positions."""
+
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
+from freesam.errors import FreesamError
 from freesam.kernels import dispatch
 from freesam.kernels.operands import Norm, Positions
 from freesam.layers.base import Layer, frozen
 from freesam.layers.linear import Int8Linear, Linear
 
 
-class FusedRelAttention(Layer):
-    """Takes the whole grid: the kernel cuts it into windows of the size that the tables are made for."""
+def stretched(table: Tensor, side: int) -> Tensor:
+    """A table of relative positions for a window of this side, interpolated as SAM does."""
+    if len(table) == 2 * side - 1:
+        return table.detach()
+    return F.interpolate(table.float().T[None], size=2 * side - 1, mode="linear")[0].T.contiguous()
 
-    def __init__(self, qkv: Linear, proj: Linear, rel_pos_h: Tensor, rel_pos_w: Tensor, scale: float) -> None:
+
+class FusedAttention(Layer):
+    """With position `tables` it takes a grid [B, H, W, C], which the kernel cuts into windows. Without them
+    it takes a sequence [B, N, C]. A norm of q, of k or of the heads' output runs between the kernels.
+
+    window_size: 0 for the whole grid, and None for the size that the tables are made for.
+    """
+
+    rel_pos_h: Tensor | None
+    rel_pos_w: Tensor | None
+
+    def __init__(
+        self,
+        qkv: Linear,
+        proj: Linear,
+        num_heads: int,
+        scale: float,
+        *,
+        tables: tuple[Tensor, Tensor] | None = None,
+        window_size: int | None = None,
+        q_norm: nn.Module | None = None,
+        k_norm: nn.Module | None = None,
+        out_norm: nn.Module | None = None,
+    ) -> None:
         super().__init__()
-        self.qkv, self.proj, self.scale = qkv, proj, scale
-        self.rel_pos_h, self.rel_pos_w = frozen(rel_pos_h), frozen(rel_pos_w)
-        self.num_heads = proj.in_features // rel_pos_h.shape[1]
+        self.qkv, self.proj, self.num_heads, self.scale = qkv, proj, num_heads, scale
+        self.rel_pos_h, self.rel_pos_w = (frozen(tables[0]), frozen(tables[1])) if tables else (None, None)
+        self.window_size, self.q_norm, self.k_norm, self.out_norm = window_size, q_norm, k_norm, out_norm
 
-    def _positions(self, qkv: Tensor) -> Positions:
-        high, wide, dtype = self.rel_pos_h, self.rel_pos_w, qkv.dtype
-        return self.derived(dtype, lambda: Positions(high.data.to(dtype), wide.data.to(dtype)), high, wide)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in ("rel_pos_h", "rel_pos_w", "window_size", "q_norm", "k_norm", "out_norm"):
+            if not hasattr(self, name):  # in a pickle from version 0.1.0
+                setattr(self, name, None)
 
-    def _bias_of_queries_only(self) -> Tensor:
-        """qkv's bias less what a padding token's k and v would be: see `reference.grid_attention`."""
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        mask: Tensor | None = None,
+        causal: bool = False,
+    ) -> Tensor:
+        """`attention(norm(x)) + residual`. `mask` is as torch's own attention takes it."""
+        if self.rel_pos_h is None or self.rel_pos_w is None:
+            mixed = self._over_sequence(x, norm, mask, causal)
+        elif mask is None and not causal:
+            mixed = self._over_grid(x, norm, self.rel_pos_h, self.rel_pos_w)
+        else:
+            raise FreesamError("attention with relative positions takes no mask")
+        return self.proj(mixed if self.out_norm is None else self.out_norm(mixed), residual=residual)
+
+    def _over_sequence(self, x: Tensor, norm: Norm | None, mask: Tensor | None, causal: bool) -> Tensor:
+        q, k, v = self.qkv(x, norm=norm).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        if self.q_norm is not None:
+            q = self.q_norm(q)
+        if self.k_norm is not None:
+            k = self.k_norm(k)
+        if mask is not None and causal:
+            raise FreesamError("give an attention mask or is_causal, not both")
+        kernels, rounded = dispatch.backend(x.device), isinstance(self.qkv, Int8Linear)
+        if mask is None and not kernels.prefers_sdpa:
+            mixed, _ = kernels.attention(q, k, v, self.scale, causal=causal, rounded=rounded)
+        else:
+            if mask is not None and mask.is_floating_point() and mask.dtype != q.dtype:
+                # Another dtype's lowest value must not turn into -inf, which makes NaN of a whole masked row.
+                mask = mask.to(q.dtype).clamp_min(torch.finfo(q.dtype).min)
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=self.scale)
+        return mixed.transpose(1, 2).flatten(2)
+
+    def _over_grid(self, x: Tensor, norm: Norm | None, *tables: Tensor) -> Tensor:
+        # The kernel takes k and v less a padding token's, which are the bias: see `reference.grid_attention`.
         whole, bias, width = self.qkv.product_bias(), self.qkv.bias, self.proj.in_features
-        return self.derived("bias", lambda: torch.cat([whole[:width], (whole - bias)[width:]]), whole, bias)
-
-    def _project(self, x: Tensor, norm: Norm | None) -> Tensor:
-        """x [B, H, W, C] to the kernel's [B, H, W, 3, heads, D]."""
-        qkv = self.qkv(x, norm=norm, product_bias=self._bias_of_queries_only())
-        return qkv.unflatten(3, (3, self.num_heads, -1))
-
-    def forward(self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        """`attention(norm(x)) + residual` for x [B, H, W, C]."""
-        qkv = self._project(x, norm)
-        mixed = dispatch.backend(x.device).grid_attention(
-            qkv,
-            self._positions(qkv),
-            self.scale,
-            self.qkv.bias.detach()[2 * self.proj.in_features :],
-            rounded=isinstance(self.qkv, Int8Linear),
+        of_q = self.derived("bias", lambda: torch.cat([whole[:width], (whole - bias)[width:]]), whole, bias)
+        qkv = self.qkv(x, norm=norm, product_bias=of_q).unflatten(3, (3, self.num_heads, -1))
+        if self.q_norm is not None:
+            qkv[:, :, :, 0] = self.q_norm(qkv[:, :, :, 0])
+        if self.k_norm is not None:
+            padding = bias.view(qkv.shape[3:])[1]
+            qkv[:, :, :, 1] = self.k_norm(qkv[:, :, :, 1] + padding) - self.k_norm(padding)
+        (high, wide), dtype = x.shape[1:3] if self.window_size == 0 else self.window(), qkv.dtype
+        positions = self.derived(
+            (dtype, high, wide),
+            lambda: Positions(stretched(tables[0], high).to(dtype), stretched(tables[1], wide).to(dtype)),
+            *tables,
         )
-        return self.proj(mixed, residual=residual)
+        return dispatch.backend(x.device).grid_attention(
+            qkv, positions, self.scale, bias.detach()[2 * width :], rounded=isinstance(self.qkv, Int8Linear)
+        )
+
+    def window(self) -> tuple[int, int]:
+        """Height and width. For the whole grid, those of the grid that the tables are made for."""
+        assert self.rel_pos_h is not None and self.rel_pos_w is not None
+        return (
+            (self.window_size,) * 2 if self.window_size else Positions(self.rel_pos_h, self.rel_pos_w).window
+        )
 
     def extra_repr(self) -> str:
-        return f"heads={self.num_heads}, window={Positions(self.rel_pos_h, self.rel_pos_w).window}"
+        return f"heads={self.num_heads}" + ("" if self.rel_pos_h is None else f", window={self.window()}")
+
+
+FusedRelAttention = FusedAttention  # its name in pickles from version 0.1.0

@@ -1,6 +1,6 @@
 """What all of freesam's modules share: fixed dtypes, caches that follow the weights, and no gradients."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self, TypeVar
 
 import torch
@@ -35,6 +35,26 @@ def freeze(module: M) -> M:
 def norm_of(module: nn.Module) -> Norm:
     """The kernels' view of a LayerNorm or a LayerNorm2d."""
     return Norm(*(getattr(module, name) for name in ("weight", "bias", "eps")))
+
+
+def walk(module: nn.Module) -> list[nn.Module]:
+    """`module.modules()`, several times as fast: this runs for every image."""
+    found = [module]
+    for parent in found:
+        found.extend(child for child in parent._modules.values() if child is not None)
+    return found
+
+
+def tensors_of(modules: list[nn.Module]) -> Iterator[Tensor]:
+    for module in modules:
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            if tensor is not None:
+                yield tensor
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a forward hook waits on a module inside this one: a graph would never fire it."""
+    return any(part._forward_hooks or part._forward_pre_hooks for part in walk(module)[1:])
 
 
 class Layer(nn.Module):

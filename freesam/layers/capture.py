@@ -4,17 +4,21 @@
 thread, and a capture that another thread breaks leaves torch's generator and allocators in that state.
 """
 
+import contextlib
 import ctypes
 import functools
 import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_ulonglong, c_void_p
-from typing import Generic, TypeVar
 
 import torch
+from torch import Tensor
 
-T = TypeVar("T")
+from freesam.errors import first_line
+from freesam.kernels import dispatch
+from freesam.kernels.precompile import compile_kernels
 
 _NON_BLOCKING = 1  # a stream that the default stream does not wait for
 _RELAXED = 2  # a capture that forbids no call, such as cudaMalloc, to any thread
@@ -43,13 +47,34 @@ def _new_stream(index: int) -> torch.cuda.Stream:
 _shared_stream = functools.cache(_new_stream)
 
 
-class CudaGraph(Generic[T]):
-    """The kernels that `function` launches on the current GPU, and its `result`, which each replay rewrites.
+class BrokenCapture(Exception):
+    """The function runs, but could not be captured."""
 
-    One thread at a time may make one.
+
+class Graph:
+    """`function` of fixed `inputs`, captured. Each replay rewrites `outputs`.
+
+    One thread at a time may make one. Any thread may use it, on any stream, in its `turn`.
     """
 
-    def __init__(self, function: Callable[[], T], *, cublas: bool) -> None:
+    def __init__(self, function: Callable[..., tuple[Tensor, ...]], *examples: Tensor) -> None:
+        self._lock, self._device = threading.Lock(), examples[0].device
+        with torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():
+            self.inputs = [example.clone(memory_format=torch.contiguous_format) for example in examples]
+            if triton := dispatch.backend(self._device).uses_triton:
+                compile_kernels(lambda: function(*self.inputs), self._device)
+            function(*self.inputs)  # fills the layers' caches
+            torch.cuda.current_stream().synchronize()  # other streams will read those
+            torch.cuda.empty_cache()  # the graph has memory of its own
+            try:
+                self._capture(function, cublas=not triton)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # `function` has just run without a capture, so that is at fault
+                raise BrokenCapture(first_line(error)) from error
+            self._idle = torch.cuda.Event()
+
+    def _capture(self, function: Callable[..., tuple[Tensor, ...]], *, cublas: bool) -> None:
         """cublas: whether `function` runs torch's matmuls. Their workspace belongs to the stream for good, so
         graphs that were captured on one stream could not run at the same time."""
         index, pool, driver = torch.cuda.current_device(), torch.cuda.graph_pool_handle(), _driver()
@@ -61,7 +86,7 @@ class CudaGraph(Generic[T]):
             with torch.cuda.stream(stream):
                 _check(driver.cuStreamBeginCapture_v2(c_void_p(stream.cuda_stream), _RELAXED))
                 try:
-                    self.result = function()
+                    self.outputs = function(*self.inputs)
                 finally:
                     status = driver.cuStreamEndCapture(c_void_p(stream.cuda_stream), byref(graph))
             _check(status)
@@ -73,9 +98,25 @@ class CudaGraph(Generic[T]):
             if graph:
                 driver.cuGraphDestroy(graph)
 
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Inside: write the inputs, replay, and copy the outputs out."""
+        with self._lock, torch.cuda.device(self._device):
+            stream = torch.cuda.current_stream(self._device)
+            self._idle.wait(stream)
+            try:
+                yield
+            finally:
+                self._idle.record(stream)
+
     def replay(self) -> None:
         """Queue the kernels on the current stream."""
         _check(_driver().cuGraphLaunch(self._executable, c_void_p(torch.cuda.current_stream().cuda_stream)))
+
+    def wait(self) -> None:
+        """Until the GPU is done with its tensors, on whichever stream."""
+        with self._lock:
+            self._idle.synchronize()
 
 
 def _release(executable: c_void_p, index: int, pool: tuple[int, int]) -> None:

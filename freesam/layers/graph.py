@@ -1,27 +1,23 @@
-"""Replaying a module's kernels as one CUDA graph."""
+"""The CUDA-graph cache. Everything that needs a GPU is in `capture`."""
 
-import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor, nn
 
-from freesam.errors import FallbackWarning, first_line
-from freesam.kernels import dispatch, reference
-from freesam.kernels.ahead import compile_kernels
-from freesam.layers.base import Layer, stamp
-from freesam.layers.capture import CudaGraph
+from freesam.errors import FallbackWarning
+from freesam.kernels import dispatch
+from freesam.kernels.backend import REFERENCE
+from freesam.layers.base import Layer, has_hooks, stamp, tensors_of, walk
+from freesam.layers.capture import BrokenCapture, Graph
 
-# Reentrant, so that a caller can hold it around "is there a graph yet?" and the capture itself.
+_SHAPES = 4  # that one module gets graphs for: each graph keeps the memory of its activations
+
 CAPTURING = threading.RLock()
 _broken = threading.Event()
-
-
-class NotCaptured(Exception):
-    """There is no graph, and the user has been told why. Call the function itself."""
 
 
 def can_replay(device: torch.device) -> bool:
@@ -29,7 +25,7 @@ def can_replay(device: torch.device) -> bool:
     return (
         device.type == "cuda"
         and not torch.version.hip
-        and dispatch.backend(device) is not reference  # a comparison asks for those very kernels
+        and dispatch.backend(device) is not REFERENCE  # a comparison asks for those very kernels
         and not torch.cuda.is_current_stream_capturing()
     )
 
@@ -39,106 +35,94 @@ def may_capture() -> bool:
     return not _broken.is_set() and os.environ.get("FREESAM_CUDA_GRAPHS") != "off"
 
 
-def _captured(
-    function: Callable[[], tuple[Tensor, ...]], cublas: bool = False
-) -> CudaGraph[tuple[Tensor, ...]]:
-    if not may_capture():
-        raise NotCaptured
-    try:
-        return CudaGraph(function, cublas=cublas)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # `function` has just run without one, so the capture is at fault
-        _broken.set()
-        warnings.warn(
-            "running without new CUDA graphs from now on, which is slower. A capture failed, as it does if "
-            f"another thread calls torch.cuda.synchronize() meanwhile: {first_line(error)}",
-            FallbackWarning,
-            stacklevel=2,
-        )
-        raise NotCaptured from error
+class GraphCache:
+    """At most `limit` graphs, by keys of the caller's choice. The oldest makes room for a new one."""
 
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.graphs: dict[Hashable, Graph] = {}  # replaced and never changed, so any thread may read it
 
-def walk(module: nn.Module) -> list[nn.Module]:
-    """`module.modules()`, several times as fast: this runs for every image."""
-    found = [module]
-    for parent in found:
-        found.extend(child for child in parent._modules.values() if child is not None)
-    return found
-
-
-def tensors_of(modules: list[nn.Module]) -> Iterator[Tensor]:
-    for module in modules:
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if tensor is not None:
-                yield tensor
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a forward hook waits on a module inside this one: a graph would never fire it."""
-    return any(part._forward_hooks or part._forward_pre_hooks for part in walk(module)[1:])
-
-
-class Capture:
-    """`function` of fixed input tensors, captured. Any thread may use it, on any stream, in its `turn`."""
-
-    def __init__(self, function: Callable[..., tuple[Tensor, ...]], *examples: Tensor) -> None:
-        """Raises NotCaptured if the capture is broken."""
-        self._lock, self._device = threading.Lock(), examples[0].device
-        with CAPTURING, torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():
-            self.inputs = [example.clone(memory_format=torch.contiguous_format) for example in examples]
-            if triton := dispatch.uses_triton(self._device):
-                compile_kernels(lambda: function(*self.inputs), self._device)
-            function(*self.inputs)  # fills the layers' caches
-            torch.cuda.current_stream().synchronize()  # other streams will read those
-            torch.cuda.empty_cache()  # the graph has memory of its own
-            self._graph = _captured(lambda: function(*self.inputs), cublas=not triton)
-            self.outputs = self._graph.result
-            self._idle = torch.cuda.Event()
-
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Inside: write the inputs, replay, and copy the outputs out."""
-        with self._lock, torch.cuda.device(self._device):
-            stream = torch.cuda.current_stream(self._device)
-            self._idle.wait(stream)
+    def capture(
+        self, key: Hashable, function: Callable[..., tuple[Tensor, ...]], *examples: Tensor
+    ) -> Graph | None:
+        """The key's graph, of `function` on tensors like `examples`. None if there can be no new graph."""
+        with CAPTURING:
+            if key in self.graphs or not may_capture():
+                return self.graphs.get(key)
             try:
-                yield
-            finally:
-                self._idle.record(stream)
+                entries = [*self.graphs.items(), (key, Graph(function, *examples))]
+            except BrokenCapture as error:
+                _broken.set()
+                warnings.warn(
+                    "running without new CUDA graphs from now on, which is slower. A capture failed, as it "
+                    f"does if another thread calls torch.cuda.synchronize() meanwhile: {error}",
+                    FallbackWarning,
+                    stacklevel=2,
+                )
+                return None
+            self.graphs = dict(entries[-self.limit :])
+            for _, dropped in entries[: -self.limit]:
+                dropped.wait()
+            return self.graphs[key]
 
-    def replay(self) -> None:
-        self._graph.replay()
 
-    def wait(self) -> None:
-        """Until the GPU is done with its tensors, on whichever stream."""
-        with self._lock:
-            self._idle.synchronize()
+class _ModuleGraphs(GraphCache):
+    """Graphs that are valid for as long as a module keeps its weights."""
 
-
-class Graph(Capture):
-    """A module's function of one tensor, captured."""
-
-    def __init__(self, module: nn.Module, function: Callable[[Tensor], Tensor], example: Tensor) -> None:
-        """`function` may read the tensors of `module` and nothing else that can change."""
-        super().__init__(lambda x: (function(x),), example)
-        modules = walk(module)
-        self._stamps = [stamp(tensor) for tensor in tensors_of(modules)]
-        # The graph holds addresses only. These keep them valid, so that even a stale graph is safe to replay.
-        self._alive: list[object] = [tensor.detach() for tensor in tensors_of(modules)]
-        self._alive += [dict(part.cache) for part in modules if isinstance(part, Layer)]
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(_SHAPES)
+        self._stamps = [stamp(tensor) for tensor in tensors_of(walk(module))]
+        # A graph holds addresses only. These keep them valid, so that even a stale graph is safe to replay.
+        self.alive: list[object] = [tensor.detach() for tensor in tensors_of(walk(module))]
 
     def is_current(self, module: nn.Module) -> bool:
-        """Whether the module still has the weights that were captured."""
         return self._stamps == [stamp(tensor) for tensor in tensors_of(walk(module))]
 
-    def __call__(self, batch: Tensor) -> Tensor:
-        """Replay for each item of the batch in turn, so that none depends on the others."""
-        (source,), (output,) = self.inputs, self.outputs
-        results = output.new_empty((len(batch), *output.shape[1:]))
-        with self.turn():
-            for index in range(len(batch)):
-                source.copy_(batch[index : index + 1])
-                self.replay()
-                results[index : index + 1].copy_(output)
-        return results
+
+def replay_each(
+    module: Layer,
+    function: Callable[[Tensor], Tensor],
+    batch: Tensor,
+    dtype: torch.dtype,
+    *,
+    capture: bool = True,
+) -> Tensor | None:
+    """`function` of each item of the batch as `dtype`, through a graph that the module keeps, or else None.
+
+    `function` may read the module's tensors and nothing else that can change.
+    """
+    if not can_replay(batch.device):
+        return None
+    key, cache = batch.shape[1:], module.cache.get("graphs")
+    graph = None if cache is None else cache.graphs.get(key)
+    # Launch first and check afterwards: walking the modules then costs no GPU time.
+    result = None if graph is None else _for_each(graph, batch)
+    if has_hooks(module):
+        module.cache.pop("graphs", None)
+        message = "a forward hook inside the encoder turns its CUDA graph off, which is slower"
+        warnings.warn(message, FallbackWarning, stacklevel=3)
+        return None
+    if cache is not None and graph is not None and cache.is_current(module):
+        return result
+    if graph is None and not (capture and may_capture()):
+        return None
+    with CAPTURING:
+        cache = module.cache.get("graphs")
+        if cache is None or not cache.is_current(module):
+            cache = module.cache["graphs"] = _ModuleGraphs(module)
+        if key not in cache.graphs and len(cache.graphs) < cache.limit and may_capture():
+            cache.capture(key, lambda item: (function(item),), batch[:1].to(dtype))
+            cache.alive += [dict(part.cache) for part in walk(module)[1:] if isinstance(part, Layer)]
+    return _for_each(cache.graphs[key], batch) if key in cache.graphs else None
+
+
+def _for_each(graph: Graph, batch: Tensor) -> Tensor:
+    """One replay for each item, so that none depends on the others."""
+    (source,), (output,) = graph.inputs, graph.outputs
+    results = output.new_empty((len(batch), *output.shape[1:]))
+    with graph.turn():
+        for index in range(len(batch)):
+            source.copy_(batch[index : index + 1])
+            graph.replay()
+            results[index : index + 1].copy_(output)
+    return results

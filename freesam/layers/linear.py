@@ -1,5 +1,7 @@
 """Linear layers that take the LayerNorm before them, and the GELU and residual after, into their kernels."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,8 @@ from freesam.kernels import dispatch
 from freesam.kernels.checks import refuse_gradient
 from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
 from freesam.layers.base import Layer, frozen
+
+WEIGHT_DTYPES = {"int8": torch.int8, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 class Linear(Layer):
@@ -62,10 +66,6 @@ class FloatLinear(Linear):
         super().__init__(weight.shape[1], weight.new_zeros(len(weight)) if bias is None else bias)
         self.weight = frozen(weight, dtype)
 
-    @classmethod
-    def of(cls, layer: "nn.Linear | FloatLinear", dtype: torch.dtype = torch.float32) -> "FloatLinear":
-        return cls(layer.weight, layer.bias, dtype)
-
     def matrix(self) -> Weight:
         return self.derived("matrix", lambda: Weight(self.weight.detach()), self.weight)
 
@@ -112,3 +112,20 @@ class Int8Linear(Linear):
 
     def product_bias(self) -> Tensor:
         return self.derived("bias", lambda: self.bias + self.shift, self.bias, self.shift)
+
+
+def swap_linears(module: nn.Module, replace: Callable[[FloatLinear], Linear]) -> None:
+    for name, layer in list(module.named_modules()):
+        if isinstance(layer, FloatLinear):
+            module.set_submodule(name, replace(layer))
+
+
+def cast_linears(module: nn.Module, precision: str) -> None:
+    """precision: a floating-point one."""
+    swap_linears(module, lambda layer: FloatLinear(layer.weight, layer.bias, WEIGHT_DTYPES[precision]))
+
+
+def precision_of(module: nn.Module) -> str:
+    """That of its coarsest linear layer."""
+    held = {layer.weight.dtype for layer in module.modules() if isinstance(layer, Linear | nn.Linear)}
+    return next((name for name, dtype in WEIGHT_DTYPES.items() if dtype in held), "fp32")

@@ -1,1 +1,1 @@
-"""What is swapped in which architecture."""
+"""The model families, the interface that they share, and the parts that they have in common."""

@@ -7,14 +7,15 @@ from torch import Tensor, nn
 
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch, reference
-from freesam.layers.linear import FloatLinear
+from freesam.kernels.backend import REFERENCE
+from freesam.layers.linear import FloatLinear, swap_linears
 from freesam.quantize.recipe import to_int8
 from freesam.quantize.statistics import Statistics
 
 
 def run_once(block: nn.Module, x: Tensor) -> Tensor:
-    """A float block's output. On a GPU the twins are done before kernels for one pass could be compiled."""
-    with dispatch.using(dispatch.backend(x.device) if x.is_cpu else reference):
+    """A float block's output. On a GPU the reference kernels finish before fast ones would compile."""
+    with dispatch.using(dispatch.backend(x.device) if x.is_cpu else REFERENCE):
         return block(x)
 
 
@@ -23,8 +24,8 @@ def quantize_block(block: nn.Module, x: Tensor, *, compensate: bool = False) -> 
 
     `compensate` asks for error-compensated rounding, which is slow and wants real images.
     """
-    layers = {name: layer for name, layer in block.named_modules() if isinstance(layer, FloatLinear)}
-    seen: dict[nn.Module, Statistics] = {layer: Statistics(compensate) for layer in layers.values()}
+    layers = [layer for layer in block.modules() if isinstance(layer, FloatLinear)]
+    seen: dict[nn.Module, Statistics] = {layer: Statistics(compensate) for layer in layers}
 
     def observe(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
         rows = args[0].flatten(0, -2).float()
@@ -32,7 +33,7 @@ def quantize_block(block: nn.Module, x: Tensor, *, compensate: bool = False) -> 
             rows = reference.layer_norm(rows, kwargs["norm"])
         seen[layer].add(rows)
 
-    hooks = [layer.register_forward_pre_hook(observe, with_kwargs=True) for layer in layers.values()]
+    hooks = [layer.register_forward_pre_hook(observe, with_kwargs=True) for layer in layers]
     try:
         y = torch.cat([run_once(block, one) for one in x.split(1)])
     finally:
@@ -42,6 +43,5 @@ def quantize_block(block: nn.Module, x: Tensor, *, compensate: bool = False) -> 
         raise FreesamError(
             "the float model gives NaN or infinity on the calibration image: its weights are damaged"
         )
-    for name, layer in layers.items():
-        block.set_submodule(name, to_int8(layer, seen[layer]))
+    swap_linears(block, lambda layer: to_int8(layer, seen[layer]))
     return y

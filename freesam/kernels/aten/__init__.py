@@ -1,16 +1,22 @@
 """Torch's own fused operators in fp16, for accelerators that the Triton kernels do not run on."""
 
-from freesam.kernels.aten.attention import grid_attention
-from freesam.kernels.aten.linear import layer_norm, linear, linear_quantize, quantize
-from freesam.kernels.reference import attention, conv_norm, int8_product
+import torch
 
-__all__ = [
-    "attention",
-    "conv_norm",
-    "grid_attention",
-    "int8_product",
-    "layer_norm",
-    "linear",
-    "linear_quantize",
-    "quantize",
-]
+from freesam.kernels.aten import attention, linear
+from freesam.kernels.backend import Backend
+
+
+class Aten(Backend):
+    name = "torch"
+    prefers_sdpa = True
+    int8_activations = torch.float16
+
+    # `quantize` rounds nothing, so these three pass an operand of their own among themselves.
+    quantize = staticmethod(linear.quantize)  # type: ignore[assignment]
+    linear_quantize = staticmethod(linear.linear_quantize)  # type: ignore[assignment]
+    layer_norm = staticmethod(linear.layer_norm)
+    linear = staticmethod(linear.linear)  # type: ignore[assignment]
+    grid_attention = staticmethod(attention.grid_attention)
+
+    def describe(self, device: torch.device) -> list[tuple[str, str]]:
+        return [("precision", "int8 weights are widened to fp16 for each matmul")]

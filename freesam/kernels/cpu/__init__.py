@@ -1,21 +1,73 @@
 """The CPU back end: our own library in `native`, and for the rest, or without it, oneDNN through torch."""
 
-from freesam.kernels.cpu.attention import attention, grid_attention
-from freesam.kernels.cpu.int8 import int8_product
-from freesam.kernels.cpu.linear import linear, linear_quantize
-from freesam.kernels.cpu.norm import conv_norm
-from freesam.kernels.cpu.quantize import quantize
-from freesam.kernels.cpu.summary import describe
-from freesam.kernels.reference import layer_norm
+from functools import partial
 
-__all__ = [
-    "attention",
-    "conv_norm",
-    "describe",
-    "grid_attention",
-    "int8_product",
-    "layer_norm",
-    "linear",
-    "linear_quantize",
-    "quantize",
-]
+import torch
+from torch import Tensor
+
+from freesam.kernels.backend import Backend, Shape
+from freesam.kernels.cpu import attention, floats, int8, linear, masks, norm, quantize
+from freesam.kernels.cpu.native import floats as native_floats
+from freesam.kernels.cpu.native import library
+from freesam.kernels.reference import decoder
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Ours for the decoder, so that a job's files are the same on any number of threads."""
+    built = library.current()
+    return a @ b if built is None else native_floats.matmul(built, a, b)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return _matmul(x, weight.T).contiguous() + bias
+
+
+class Cpu(Backend):
+    name = "torch"
+
+    quantize = staticmethod(quantize.quantize)
+    linear_quantize = staticmethod(linear.linear_quantize)
+    linear = staticmethod(linear.linear)
+    int8_product = staticmethod(int8.int8_product)
+    grid_attention = staticmethod(attention.grid_attention)
+    attention = staticmethod(attention.attention)
+    conv_norm = staticmethod(norm.conv_norm)
+
+    project = staticmethod(partial(decoder.project, linear=_linear))
+    attend_to_image = staticmethod(partial(decoder.attend_to_image, matmul=_matmul))
+    attend_to_tokens = staticmethod(partial(decoder.attend_to_tokens, matmul=_matmul))
+    upscale = staticmethod(partial(decoder.upscale, matmul=_matmul))
+
+    enlarge = staticmethod(masks.enlarge)
+    measure = staticmethod(masks.measure)
+    edges = staticmethod(masks.edges)
+
+    def explain(self, kernel: str, shape: Shape | None = None) -> str:
+        built, reason = library.choose()
+        is_float = shape is not None and shape.dtype != torch.int8
+        if kernel in ("layer_norm", "conv_norm") or (kernel == "linear" and is_float):
+            return self.name
+        return f"{self.name}: {reason}" if built is None else f"C++ ({built.name})"
+
+    def describe(self, device: torch.device) -> list[tuple[str, str]]:
+        missing, (built, reason) = floats.onednn_missing(), library.choose()
+        matmuls = f"torch's own ({missing})" if missing else "oneDNN"
+        halves = "fp16 and bf16 are widened to fp32, since this CPU has no instructions for them"
+        if floats.has_bf16():
+            halves = "bf16 runs on the CPU's bf16 instructions, fp16 is widened to fp32"
+        if built is None:
+            kernels = f"torch's, which are slower than freesam's own: {reason}"
+            integers = int8.method().description
+            blocks = "all blocks" if missing else "windows, oneDNN matmuls for global blocks"
+            attends = f"fp32, a slice of queries at a time: torch's flash kernel for {blocks}"
+        else:
+            kernels = f"freesam's own for {built.name} ({reason or 'the best that this CPU runs'})"
+            integers = "exact, with quantization, GELU and the residual fused"
+            attends = "fused flash attention, on 16-bit integers in an int8 model"
+        return [
+            ("CPU kernels", kernels),
+            ("threads", str(torch.get_num_threads())),
+            ("int8 matmuls", integers),
+            ("float matmuls", f"{matmuls}; {halves}"),
+            ("attention", attends),
+        ]

@@ -1,21 +1,48 @@
-"""Triton kernels for NVIDIA GPUs from sm_80 on. Each function's contract is its twin's in `reference`."""
+"""Triton kernels for NVIDIA GPUs from sm_80 on. Each has the contract of its namesake in `reference`."""
 
-from freesam.kernels.cuda.flash import attention
-from freesam.kernels.cuda.launch import describe
-from freesam.kernels.cuda.neck import conv_norm
-from freesam.kernels.cuda.norm import layer_norm, quantize
-from freesam.kernels.cuda.product import GROUP, int8_product, linear, linear_quantize
-from freesam.kernels.cuda.windows import grid_attention
+import torch
 
-__all__ = [
-    "GROUP",
-    "attention",
-    "conv_norm",
-    "describe",
-    "grid_attention",
-    "int8_product",
-    "layer_norm",
-    "linear",
-    "linear_quantize",
-    "quantize",
-]
+from freesam.kernels.backend import Backend, Shape
+from freesam.kernels.cuda import flash, launch, masks, neck, norm, product, resize, windows
+from freesam.kernels.cuda.decoder import cross, tokens, upscaling
+
+
+class Portable(Backend):
+    name = "Triton"
+    uses_triton = True
+    int8_activations = torch.float16
+    GROUP = product.GROUP
+
+    quantize = staticmethod(norm.quantize)
+    layer_norm = staticmethod(norm.layer_norm)
+    linear = staticmethod(product.linear)
+    linear_quantize = staticmethod(product.linear_quantize)
+    int8_product = staticmethod(product.int8_product)
+    attention = staticmethod(flash.attention)
+    grid_attention = staticmethod(windows.grid_attention)
+    conv_norm = staticmethod(neck.conv_norm)
+
+    encoder_input = staticmethod(resize.encoder_input)
+    resize = staticmethod(resize.resize)
+
+    embed = staticmethod(tokens.embed)
+    project = staticmethod(tokens.project)
+    attend_among_tokens = staticmethod(tokens.attend_among_tokens)
+    attend_to_image = staticmethod(cross.attend_to_image)
+    attend_to_tokens = staticmethod(cross.attend_to_tokens)
+    upscale = staticmethod(upscaling.upscale)
+
+    enlarge = staticmethod(masks.enlarge)
+    measure = staticmethod(masks.measure)
+    edges = staticmethod(masks.edges)
+
+    def explain(self, kernel: str, shape: Shape | None = None) -> str:
+        return f"a slower fallback: {self.failures[kernel]}" if kernel in self.failures else Portable.name
+
+    def describe(self, device: torch.device) -> list[tuple[str, str]]:
+        return [
+            ("attention", "Triton flash attention, with windows and position terms inside the kernel"),
+            ("matmuls", "Triton, on the tensor cores, with dequantization, GELU and the residual fused"),
+            ("tiles", f"those tuned for {launch.family_of(device)}"),
+            ("encoder", "one CUDA graph, captured at the first call"),
+        ]

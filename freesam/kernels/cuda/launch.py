@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from freesam.kernels.ahead import start
 from freesam.kernels.cuda import tiles
+from freesam.kernels.precompile import start
 
 # From Triton 3.10 on, a multiply and an add become one instruction only if the launch says so.
 OPTIONS = {"enable_fp_fusion": True}
@@ -33,26 +33,17 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(gpu.major * 10 + gpu.minor, gpu.shared_memory_per_block_optin, gpu.multi_processor_count)
 
 
-def _family(device: torch.device) -> str:
+def family_of(device: torch.device) -> str:
     gpu = gpu_of(device)
     return tiles.family(gpu.capability, gpu.shared_memory)
 
 
 def row_of(device: torch.device) -> dict[str, tiles.Tile]:
-    return tiles.table()[_family(device)]
+    return tiles.table()[family_of(device)]
 
 
 def tile_for(kind: str, device: torch.device) -> tiles.Tile:
     return row_of(device)[kind]
-
-
-def describe(device: torch.device) -> list[tuple[str, str]]:
-    return [
-        ("attention", "Triton flash attention, with windows and position terms inside the kernel"),
-        ("products", "Triton, on the tensor cores, with dequantization, GELU and the residual fused"),
-        ("tiles", f"the table's row {_family(device)}"),
-        ("encoder", "one CUDA graph, captured at the first call"),
-    ]
 
 
 def on_device_of(device: torch.device) -> contextlib.AbstractContextManager[Any]:

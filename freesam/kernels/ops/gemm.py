@@ -31,7 +31,11 @@ def _gemm(a: Tensor, b: Tensor) -> Tensor:
     _check(a, b)
     if not a.numel() or not b.numel():
         return a.new_zeros(a.shape[0], b.shape[1])
-    if a.dtype == torch.float32 and not dispatch.uses_triton(a.device) and _torch_may_narrow(a.device):
+    if (
+        a.dtype == torch.float32
+        and not dispatch.backend(a.device).uses_triton
+        and _torch_may_narrow(a.device)
+    ):
         # The setting is global and not ours to flip; fp64 escapes it.
         return (a.double() @ b.double()).float()
     return dispatch.backend(a.device).linear(a, Weight(b.T), None, dtype=a.dtype)

@@ -23,15 +23,14 @@ def embed(sam: Any, prompts: Tensor) -> Tensor:
     learned = *encoder.point_embeddings, encoder.not_a_point_embed, decoder.iou_token, decoder.mask_tokens
     table = torch.cat([part.weight for part in learned])
     frequencies = encoder.pe_layer.positional_encoding_gaussian_matrix
-    return dispatch.part("decoder", prompts.device).embed(prompts, frequencies, table)
+    return dispatch.backend(prompts.device).embed(prompts, frequencies, table)
 
 
 class _Pass:
     """One batch of prompts on its way through the two-way transformer."""
 
     def __init__(self, prompts: Tensor, tokens: Tensor, image: Image) -> None:
-        self.kernels = dispatch.part("decoder", prompts.device)
-        self.layer_norm = dispatch.backend(prompts.device).layer_norm
+        self.kernels = dispatch.backend(prompts.device)
         self.prompts, self.image = prompts, image
         self.tokens = self.first_tokens = tokens  # as they began, they are the tokens' positions
 
@@ -45,7 +44,7 @@ class _Pass:
 
     def update(self, layer: Any, x: Tensor, norm: Any, *, replace: bool = False) -> None:
         (sums,) = self.project([layer], [x], residual=None if replace else self.tokens)
-        self.tokens = self.layer_norm(sums.flatten(0, 1), norm_of(norm)).view(sums.shape)
+        self.tokens = self.kernels.layer_norm(sums.flatten(0, 1), norm_of(norm)).view(sums.shape)
 
     def read_image(self, attention: Any, norm: Any) -> None:
         (q,) = self.project_tokens(attention.q_proj, placed=1)

@@ -23,6 +23,14 @@ class Prompts(NamedTuple):
     def size(self) -> int:
         return next((len(part) for part in (self.points, self.boxes, self.masks) if part is not None), 1)
 
+    def split(self, size: int) -> list["Prompts"]:
+        """Batches of at most `size`. Each keeps a mask that all prompts share."""
+        whole = self.size()
+        return [
+            Prompts._make(x if x is None or len(x) < whole else x[start : start + size] for x in self)
+            for start in range(0, whole, size)
+        ]
+
     def tokens(self) -> int:
         """How many tokens a prompt adds to the decoder's own. Points without a box get a "not a point"."""
         points = 0 if self.points is None else self.points.shape[1]

@@ -3,17 +3,18 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from freesam.kernels import dispatch
-from freesam.kernels.ahead import compile_kernels
 from freesam.kernels.decoder_operands import Image
+from freesam.kernels.precompile import compile_kernels
 from freesam.layers.base import Layer
-from freesam.layers.graph import CAPTURING, Capture, NotCaptured, may_capture
+from freesam.layers.graph import CAPTURING, GraphCache, can_replay, may_capture
 from freesam.models.decoder import network, suitability
 from freesam.models.decoder.prompts import Prompts, cell_centres, pack
 
@@ -41,9 +42,9 @@ class Runner:
     """What is kept for one model's decoder while its modules and their tensors stay where they are."""
 
     def __init__(self, sam: Any) -> None:
-        self.watch, self.obstacle = suitability.Watch(sam), suitability.obstacle(sam)
+        self.watch, self.unsupported_reason = suitability.Watch(sam), suitability.unsupported_reason(sam)
         self._positions: Tensor | None = None
-        self._graphs: dict[Hashable, Capture] = {}
+        self._cache = GraphCache(_GRAPHS)
         self._compiled: set[int] = set()
 
     def positions(self, sam: Any) -> Tensor:
@@ -72,17 +73,20 @@ class Runner:
         batch, length, masked = prompts.size(), _padded_length(sam, prompts), prompts.masks is not None
         rounded = _power_of_two(batch)
         key = rounded, length, masked, _own_masks(prompts) is not None, features.device, features.shape
-        graph = self._graphs.get(key)
-        if (graph is None and not (capture and may_capture())) or rounded * length > _GRAPH_TOKENS:
+        graph = self._cache.graphs.get(key)
+        if graph is None and not (capture and may_capture()):
             return None
-        if torch.cuda.is_current_stream_capturing():
+        if rounded * length > _GRAPH_TOKENS or not can_replay(features.device):
             return None
         packed = pack(prompts, sam, length)
         image = _cells(sam, features, prompts.masks) if masked else features
-        try:
-            graph = graph or self._capture(sam, key, packed, image)
-        except NotCaptured:
-            return None
+        if graph is None:
+            examples = (
+                x[:1].to(image.device, torch.float32).expand(_power_of_two(len(x)), *x.shape[1:])
+                for x in (packed, image)
+            )
+            if (graph := self._cache.capture(key, partial(self._run_all, sam), *examples)) is None:
+                return None
         with graph.turn():
             for room, given in zip(graph.inputs, (packed, image), strict=True):
                 # Spare rows keep an earlier prompt, and their results are dropped.
@@ -91,34 +95,20 @@ class Runner:
             logits, scores = graph.outputs
             return use(logits[:batch, masks], scores[:batch, masks])
 
-    def _capture(self, sam: Any, key: Hashable, packed: Tensor, image: Tensor) -> Capture:
-        """image: cells, or an embedding that has no mask prompt."""
-
-        def function(prompts: Tensor, image: Tensor) -> tuple[Tensor, ...]:
-            cells = image if image.ndim == 3 else _cells(sam, image, None)
-            return network.run(sam, prompts, Image(cells, positions), masks=slice(None), floor=-math.inf)
-
-        positions = self.positions(sam)
-        with CAPTURING:
-            if key not in self._graphs:
-                examples = [
-                    x[:1].to(image.device, torch.float32).expand(_power_of_two(len(x)), *x.shape[1:])
-                    for x in (packed, image)
-                ]
-                graphs = list(self._graphs.items())
-                self._graphs = dict(graphs[1 - _GRAPHS :]) | {key: Capture(function, *examples)}
-                for _, dropped in graphs[: 1 - _GRAPHS]:
-                    dropped.wait()
-            return self._graphs[key]
+    def _run_all(self, sam: Any, prompts: Tensor, image: Tensor) -> tuple[Tensor, ...]:
+        """image: its tokens, or an embedding that has no mask prompt."""
+        cells = image if image.ndim == 3 else _cells(sam, image, None)
+        return network.run(
+            sam, prompts, Image(cells, self.positions(sam)), masks=slice(None), floor=-math.inf
+        )
 
     def decode(
         self, sam: Any, features: Tensor, prompts: Prompts, masks: slice, floor: float
     ) -> tuple[Tensor, Tensor]:
         """As `network.run`, for features [1, C, h, w] and one prompt or more."""
         device, batch, positions = features.device, prompts.size(), self.positions(sam)
-        triton = dispatch.uses_triton(device)
-        on_gpu = triton and device.type == "cuda"
-        if on_gpu and (replayed := self.replay(sam, features, prompts, masks, copies, capture=True)):
+        triton = dispatch.backend(device).uses_triton
+        if triton and (replayed := self.replay(sam, features, prompts, masks, copies, capture=True)):
             return replayed
         length = _padded_length(sam, prompts) if triton else length_of(sam, prompts)
         # One prompt at a time stays in a CPU's cache, and its products' sums keep their order.
@@ -132,7 +122,7 @@ class Runner:
             assert cells is not None
             return network.run(sam, packed[part], Image(cells, positions), masks=masks, floor=floor)
 
-        if on_gpu and length not in self._compiled:
+        if triton and device.type == "cuda" and length not in self._compiled:
             compile_kernels(lambda: run(0), device)
             self._compiled.add(length)
         results = [run(start) for start in range(0, batch, size)]

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from freesam.layers.base import stamp
-from freesam.layers.graph import tensors_of, walk
+from freesam.layers.base import stamp, tensors_of, walk
 from freesam.models.replaced import is_users
 
 _TORCH_PARTS = ("Conv2d", "ConvTranspose2d", "Embedding", "LayerNorm", "Linear", "ModuleList", "Sequential")
@@ -34,7 +33,7 @@ def _methods(kind: type) -> list[object]:
 
 
 class Watch:
-    """Tells whether `obstacle` must be asked again, or a CUDA graph's addresses have changed.
+    """Tells whether `unsupported_reason` must be asked again, or a CUDA graph's addresses have changed.
 
     That is asked at every click, so the modules' own dictionaries are looked over with no loop in Python.
     """
@@ -72,7 +71,7 @@ class Watch:
         return self._look(sam) == self._seen
 
 
-def obstacle(sam: Any) -> str | None:
+def unsupported_reason(sam: Any) -> str | None:
     """Why segment-anything's own code has to decode, or None."""
     parts = parts_of(sam)
     for part in parts:

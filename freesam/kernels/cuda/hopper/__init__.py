@@ -1,31 +1,27 @@
-"""Gluon kernels for sm_90 (H100, H200). A shape that one is not built for goes to its portable twin."""
+"""Gluon kernels for sm_90 (H100, H200). A shape that one is not built for goes to the portable kernel."""
 
 import torch
 
-from freesam.kernels.cuda import attention, conv_norm, int8_product, launch, layer_norm
-from freesam.kernels.cuda.hopper.grids import grid_attention
-from freesam.kernels.cuda.hopper.norm import quantize
-from freesam.kernels.cuda.hopper.product import GROUP, linear, linear_quantize
-
-__all__ = [
-    "GROUP",
-    "attention",
-    "conv_norm",
-    "describe",
-    "grid_attention",
-    "int8_product",
-    "layer_norm",
-    "linear",
-    "linear_quantize",
-    "quantize",
-]
+from freesam.kernels.backend import Shape
+from freesam.kernels.cuda import Portable
+from freesam.kernels.cuda.hopper import grids, norm, product, shapes
 
 
-def describe(device: torch.device) -> list[tuple[str, str]]:
-    return [
-        (
-            "kernels",
-            "Triton's Gluon, written for sm_90; shapes that they are not built for take the portable ones",
-        ),
-        *launch.describe(device),
-    ]
+class Hopper(Portable):
+    name = "Hopper"
+    GROUP = shapes.GROUP
+
+    quantize = staticmethod(norm.quantize)
+    linear = staticmethod(product.linear)
+    linear_quantize = staticmethod(product.linear_quantize)
+    grid_attention = staticmethod(grids.grid_attention)
+
+    def explain(self, kernel: str, shape: Shape | None = None) -> str:
+        if shape is None or kernel not in vars(Hopper) or kernel in self.failures:
+            return super().explain(kernel, shape)
+        reason = shapes.unsupported_reason(kernel, shape)
+        return self.name if reason is None else f"{Portable.name}: {reason}"
+
+    def describe(self, device: torch.device) -> list[tuple[str, str]]:
+        text = "Gluon, written for Hopper (sm_90); `freesam info --model` shows which layers get them"
+        return [("kernels", text), *super().describe(device)]

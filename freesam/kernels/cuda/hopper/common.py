@@ -9,8 +9,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma, warpgroup_mma_wait
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from freesam.kernels.ahead import start
 from freesam.kernels.cuda.launch import OPTIONS, on_device_of
+from freesam.kernels.precompile import start
 
 # A bulk copy's base and row pitch must be multiples of this many bytes.
 ALIGNMENT = 16

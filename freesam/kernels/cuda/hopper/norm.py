@@ -6,6 +6,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from freesam.kernels.backend import Shape
 from freesam.kernels.cuda import norm as portable
 from freesam.kernels.cuda.hopper import rotation
 from freesam.kernels.cuda.hopper.common import (
@@ -25,6 +26,7 @@ from freesam.kernels.cuda.hopper.rotation import (
     stored,
     to_stored,
 )
+from freesam.kernels.cuda.hopper.shapes import is_supported
 from freesam.kernels.operands import Norm, Quantized, Smoothing
 
 # A piece is 16 tokens x 256 channels, which the tensor cores see as 64 x 64. A warp has four whole tokens,
@@ -38,7 +40,6 @@ _LOADED = gl.constexpr(
         shape=[16, 256],
     )
 )
-_WIDEST = 1280  # more would not fit a thread's registers
 
 
 @gluon.jit
@@ -125,7 +126,9 @@ def hopper_quantize_kernel(
 
 def quantize(x: Tensor, smoothing: Smoothing, norm: Norm | None = None) -> Quantized:
     (rows, width), x = x.shape, x.contiguous()
-    if x.dtype != torch.float16 or width % 256 or width > _WIDEST or rows == 0 or not aligned(x):
+    if not (
+        x.dtype == torch.float16 and rows and is_supported("quantize", Shape(x.dtype, width)) and aligned(x)
+    ):
         return portable.quantize(x, smoothing, norm)
     out = Quantized.empty(rows, width, width, x.device)
     weight, bias, eps = norm or (None, None, 0.0)

@@ -7,15 +7,14 @@ import triton
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 
+from freesam.kernels.backend import Shape
 from freesam.kernels.cuda import launch as device
 from freesam.kernels.cuda import product as portable
 from freesam.kernels.cuda.hopper import rotation
 from freesam.kernels.cuda.hopper.common import aligned, boxes, launch
 from freesam.kernels.cuda.hopper.pipeline import hopper_linear_kernel
+from freesam.kernels.cuda.hopper.shapes import GROUP, is_supported
 from freesam.kernels.operands import Quantized, Smoothing, Weight
-
-GROUP = 256
-"""Channels of the MLP's hidden activations that share a scale: the columns of one tile."""
 
 _ROWS = 128
 _HEAD = 128  # Triton has no int8 product of 256 columns
@@ -113,10 +112,11 @@ def _run(
     )
 
 
-def _suits(x: Tensor | Quantized, weight: Weight) -> bool:
+def _suits(kernel: str, x: Tensor | Quantized, weight: Weight) -> bool:
     a, _, group = x if isinstance(x, Quantized) else (x, None, x.shape[1])
-    whole_groups = group >= a.shape[1] or (group == GROUP and a.shape[1] % GROUP == 0)
-    return a.element_size() <= 2 and a.numel() > 0 and whole_groups and aligned(a, weight.values)
+    shape = Shape(a.dtype, a.shape[1], len(weight.values), grouped=group < a.shape[1])
+    whole_groups = not shape.grouped or (group == GROUP and kernel == "linear")
+    return a.numel() > 0 and is_supported(kernel, shape) and whole_groups and aligned(a, weight.values)
 
 
 def linear(
@@ -130,7 +130,7 @@ def linear(
 ) -> Tensor:
     n = len(weight.values)
     plain_residual = residual is None or (residual.dtype == dtype and aligned(residual))
-    if bias is None or dtype.itemsize != 2 or n % 8 or not plain_residual or not _suits(x, weight):
+    if bias is None or dtype.itemsize != 2 or not plain_residual or not _suits("linear", x, weight):
         return portable.linear(x, weight, bias, dtype=dtype, gelu=gelu, residual=residual)
     out = weight.values.new_empty((len(x.values if isinstance(x, Quantized) else x), n), dtype=dtype)
     _run(x, weight, (bias,) if weight.scales is None else (bias, weight.scales), out, gelu, residual)
@@ -139,7 +139,7 @@ def linear(
 
 def linear_quantize(x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing) -> Quantized:
     n = len(weight.values)
-    if n % GROUP or x.group < x.values.shape[1] or not _suits(x, weight):
+    if not _suits("linear_quantize", x, weight):
         return portable.linear_quantize(x, weight, bias, smoothing)
     assert weight.scales is not None
     out = Quantized.empty(len(x.values), n, GROUP, x.values.device)

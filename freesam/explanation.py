@@ -1,0 +1,84 @@
+"""`freesam.explain`: the kernel that each layer gets."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from freesam.errors import FreesamError
+from freesam.kernels import dispatch
+from freesam.kernels.backend import Backend, Shape
+from freesam.layers.attention import FusedAttention
+from freesam.layers.base import Layer, has_hooks
+from freesam.layers.linear import Int8Linear, Linear, precision_of
+from freesam.layers.mlp import FusedMlp
+from freesam.models.family import families
+
+
+def explain(model: nn.Module) -> str:
+    """A table of the kernel that each layer gets on its device, with the reason if it is not the fastest.
+
+    model: from `load` or `optimize`. It is not run.
+    """
+    modules = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
+    ours = [module for module in modules.values() if isinstance(module, Linear)]
+    if not ours:
+        raise FreesamError(
+            f"this {type(model).__name__} has none of freesam's layers: use load or optimize first"
+        )
+    device = ours[0].weight.device
+    kernels, fallback = dispatch.choice(device)
+    groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)  # blocks that get the same are one row
+    for name, module in modules.items():
+        for step, kernel in _steps(module, modules[name.rpartition(".")[0]], kernels):
+            groups[re.sub(r"\b\d+\b", "{}", name, count=1), step, kernel] += re.findall(r"\b\d+\b", name)[:1]
+    rows = [(name.format(_ranges(numbers)), *rest) for (name, *rest), numbers in groups.items()]
+    if family := next((family for family in families() if family.owns(model)), None):
+        reason = family.slow_decoder_reason(model)
+        rows.append(("mask decoder", "fp32", f"torch: {reason}" if reason else kernels.explain("project")))
+    notes = [f"It runs {fallback}."] if fallback else []
+    if device.type == "cuda" and any(has_hooks(x) for x in model.children() if isinstance(x, Layer)):
+        notes.append("A forward hook turns the CUDA graph off.")
+    left = getattr(getattr(model, "freesam_report", None), "left", {})
+    notes += [f"{name} was left as it was, because {reason}." for name, reason in left.items()]
+    rows.insert(0, ("layer", "step", "kernel"))
+    widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
+    table = [f"{name:<{widths[0]}}  {step:<{widths[1]}}  {kernel}" for name, step, kernel in rows]
+    return "\n".join([f"{type(model).__name__} in {precision_of(model)} on {device}", *table, *notes])
+
+
+def _steps(module: nn.Module, parent: nn.Module, kernels: Backend) -> Iterator[tuple[str, str]]:
+    if isinstance(module, FusedAttention):
+        dtype, head = module.qkv.weight.dtype, module.proj.in_features // module.num_heads
+        if module.rel_pos_h is None:
+            yield "attention", kernels.explain("attention", Shape(dtype, head))
+        else:
+            shape = Shape(dtype, head, window=module.window(), whole_grid=not module.window_size)
+            step = "window attention" if module.window_size else "global attention"
+            yield step, kernels.explain("grid_attention", shape)
+    elif isinstance(module, Int8Linear):
+        shape = Shape(torch.int8, module.weight.shape[1], module.out_features)
+        if isinstance(parent, FusedMlp) and module is parent.lin2:  # lin1 has quantized its input
+            yield (
+                "int8 matmul",
+                kernels.explain("linear", shape._replace(inputs=module.in_features, grouped=True)),
+            )
+            return
+        yield "quantize", kernels.explain("quantize", shape._replace(inputs=module.in_features))
+        yield (
+            "int8 matmul",
+            kernels.explain("linear_quantize" if isinstance(parent, FusedMlp) else "linear", shape),
+        )
+    elif isinstance(module, Linear):
+        shape = Shape(module.weight.dtype, module.in_features, module.out_features)
+        yield f"{precision_of(module)} matmul", kernels.explain("linear", shape)
+
+
+def _ranges(numbers: list[str]) -> str:
+    """As in {0-1,3}."""
+    values = [int(number) for number in numbers]
+    starts, ends = ([n for n in values if n + step not in values] for step in (-1, 1))
+    text = ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
+    return text if len(values) == 1 else f"{{{text}}}"

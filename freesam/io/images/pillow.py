@@ -1,0 +1,131 @@
+"""What Pillow decodes: JPEG, PNG, WebP, AVIF, ordinary TIFF and the rest of its formats."""
+
+import re
+import sys
+import threading
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from freesam.io.images.request import Request
+from freesam.io.images.samples import BLOCK, over_white, row_blocks, to_rgb
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_limit_lock = threading.Lock()
+
+
+def read(file: BinaryIO, request: Request) -> np.ndarray:
+    with _open(file, request) as image:
+        request.check_size(*image.size)
+        if image.format != "PNG" or not is_deep(image):
+            return convert(image, request.bands)
+        key = image.info.get("transparency")
+        samples = deep_samples(image, _open(file, request))
+        return _keyed(samples, request.bands, key)
+
+
+def convert(image: Image.Image, bands: tuple[int, ...] | None = None) -> np.ndarray:
+    """A PIL image as upright H x W x 3 uint8."""
+    image = _upright(image)
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
+        return _keyed(pixels(image)[..., None], bands, image.info.get("transparency"))
+    if bands is not None:
+        mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+        return to_rgb(np.atleast_3d(pixels(image.convert(mode + "A" * image.has_transparency_data))), bands)
+    if image.has_transparency_data:
+        image = over_white(image)
+    return pixels(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def pixels(image: Image.Image) -> np.ndarray:
+    """A writeable array. Pillow hands one over through two copies, so a large image goes in blocks."""
+    width, height = image.size
+    if width * height <= 4 * BLOCK:
+        return np.array(image)
+    corner = np.asarray(image.crop((0, 0, 1, 1)))
+    result = np.empty((height, width, *corner.shape[2:]), corner.dtype)
+    for rows in row_blocks(height, width):
+        # Not `crop`, which is subject to Pillow's pixel limit.
+        box = (0, rows.start, width, rows.stop)
+        result[rows] = np.asarray(image.resize((width, box[3] - box[1]), Image.Resampling.NEAREST, box))
+    return result
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether a PNG or TIFF that is not yet loaded has several interleaved 16-bit channels."""
+    return _deep_layout(image) is not None
+
+
+def deep_samples(image: Any, again: Any) -> np.ndarray:
+    """Upright H x W x channels uint16 of an image that `is_deep`, given opened twice.
+
+    Pillow keeps only the high bytes, which leaves a 12-bit camera's picture almost black. Decoding a second
+    time with the byte order reversed gives the low bytes.
+    """
+    layout = _deep_layout(image)
+    assert layout is not None
+    grey = layout[1] == "LA"
+    big_endian = layout[2] == "B" or (layout[2] == "N" and sys.byteorder == "big")
+    # Grey with alpha has no reversed layout, but read as RGBA its channels are the four bytes.
+    other = "RGBA" if grey else f"{layout[1]};16{'L' if big_endian else 'B'}"
+    again.tile = [
+        t._replace(args=other if image.format == "PNG" else (other, *t.args[1:])) for t in again.tile
+    ]
+    low = pixels(_upright(again))
+    if grey:
+        return low.view(">u2")
+    samples = np.left_shift(pixels(_upright(image)), 8, dtype=np.uint16)
+    samples |= low
+    return samples
+
+
+def _deep_layout(image: Any) -> re.Match[str] | None:
+    if not image.tile:
+        return None
+    args = image.tile[0].args
+    return re.fullmatch(r"(RGB|RGBA|RGBX|LA);16([BLN])", args if isinstance(args, str) else args[0])
+
+
+def _keyed(samples: np.ndarray, bands: tuple[int, ...] | None, key: Any) -> np.ndarray:
+    """A deep PNG's samples as RGB. `key` is the colour that stands for transparent, if there is one."""
+    count = samples.shape[2]
+    result = to_rgb(samples, bands, alpha=count - 1 if count in (2, 4) else None)
+    if key is not None and bands is None:
+        result[(samples == key).all(axis=2)] = 255
+    return result
+
+
+def _open(file: BinaryIO, request: Request) -> Image.Image:
+    try:
+        return Image.open(file)
+    except Image.DecompressionBombError:
+        pass
+    # Pillow's limit is only a global. It gives way to ours while this one header is read.
+    with _limit_lock:
+        before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, request.max_pixels
+        try:
+            return Image.open(file)
+        except Image.DecompressionBombError as error:
+            size = re.search(r"(\d+) pixels", str(error))
+            raise request.too_large(f"{int(size[1]):,} pixels" if size else "its size") from error
+        finally:
+            Image.MAX_IMAGE_PIXELS = before
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Not `exif_transpose`, which copies an upright image and fails on EXIF that it cannot write back."""
+    image.load()  # turns a TIFF, and removes its tag
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged EXIF: viewers show the picture as it is stored
+        turn = None
+    return image if turn is None else image.transpose(turn)

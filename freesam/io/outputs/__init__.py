@@ -1,0 +1,1 @@
+"""A job's results as files: one module for each format."""

@@ -1,0 +1,87 @@
+"""One image's masks as segment-anything's `scripts/amg.py` writes them: PNG files with a table, or JSON."""
+
+import json
+import re
+import struct
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from freesam.errors import FreesamError
+from freesam.masks.records import Mask, Prompt
+from freesam.masks.rle import to_patch, to_strings
+
+METADATA = "metadata.csv"
+OVERLAY = "overlay.jpg"
+_HEADER = (
+    "id,area,bbox_x0,bbox_y0,bbox_w,bbox_h,point_input_x,point_input_y,predicted_iou,stability_score,"
+    "crop_box_x0,crop_box_y0,crop_box_w,crop_box_h"
+)
+_OUTPUT_NAME = re.compile(rf"[0-9]+\.png|{re.escape(OVERLAY)}|{re.escape(METADATA)}")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def replaceable_results(folder: Path) -> list[Path]:
+    """The files of an earlier run in `folder`, the metadata last. Refuses mere look-alikes."""
+    found = [path for path in folder.glob("*") if _OUTPUT_NAME.fullmatch(path.name)]
+    found.sort(key=lambda path: (path.name == METADATA, path.name))
+    metadata = folder / METADATA
+    if found and not (metadata.is_file() and metadata.read_bytes().startswith(_HEADER.encode())):
+        raise FreesamError(f"{found[0]} is not from an earlier run; choose another output folder")
+    return found
+
+
+def mask_png(mask: Mask, size: tuple[int, int]) -> bytes:
+    """An 8-bit PNG of H x W pixels, 255 on the mask. Pillow would spend most of its time trying row filters,
+    which a mask does not need."""
+    box, patch = to_patch(mask.runs, size[0])
+    rows = np.zeros((size[0], 1 + size[1]), np.uint8)  # each starts with its filter: 0, none
+    np.multiply(patch, np.uint8(255), out=rows[:, 1:][box])
+    deflate = zlib.compressobj(1, strategy=zlib.Z_RLE)
+    chunks = (
+        b"IHDR" + struct.pack(">IIB4x", size[1], size[0], 8),
+        b"IDAT" + deflate.compress(rows.data) + deflate.flush(),
+        b"IEND",
+    )
+    framed = (struct.pack(">I", len(one) - 4) + one + struct.pack(">I", zlib.crc32(one)) for one in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def metadata_csv(masks: Sequence[Mask], *, prompts: bool, labels: bool = False) -> bytes:
+    """amg.py's columns, then those of the masks' `prompts` and their `labels` in a label image, if asked."""
+    lines = [",".join([_HEADER, *(_facts(None) if prompts else ()), *(["label"] if labels else ())])]
+    for index, mask in enumerate(masks):
+        point = mask.point_coords[0] if mask.point_coords else (None, None)
+        row = [index, mask.area, *mask.bbox, *point, mask.predicted_iou, mask.stability_score, *mask.crop_box]
+        extra = [*(_facts(mask.prompt).values() if prompts else ()), *([index + 1] if labels else ())]
+        lines.append(",".join(map(_cell, [*row, *extra])))
+    return "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
+
+
+def records_json(masks: Sequence[Mask], size: tuple[int, int], *, prompts: bool) -> bytes:
+    """The mask generator's records in its mode `coco_rle`."""
+    records = [
+        mask.record({"size": size, "counts": counts}) | (_facts(mask.prompt) if prompts else {})
+        for mask, counts in zip(masks, to_strings([mask.runs for mask in masks]), strict=True)
+    ]
+    return json.dumps(records).encode()
+
+
+def _facts(prompt: Prompt | None) -> dict[str, object]:
+    prompt = prompt or Prompt()
+    return {
+        "prompt_id": prompt.id,
+        "category_id": prompt.category_id,
+        "category": prompt.category,
+        "score": prompt.score,
+    }
+
+
+def _cell(value: object) -> str:
+    """Text is always quoted, and never a spreadsheet's formula."""
+    if not isinstance(value, str):
+        return "" if value is None else str(value)
+    text = f"'{value}" if value.startswith(_FORMULA_STARTS) else value
+    return '"' + text.replace('"', '""') + '"'

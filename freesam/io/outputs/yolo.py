@@ -1,0 +1,30 @@
+"""YOLO's segmentation labels: a line of class and polygon for each object, and the classes' names."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from freesam.errors import FreesamError
+from freesam.masks.polygons import join, to_polygons
+from freesam.masks.records import Mask
+
+_MOST_CLASSES = 100_000  # a name's line is its id, so larger ids would make a file of little but gaps
+
+
+def yolo_text(masks: Sequence[Mask], size: tuple[int, int]) -> bytes:
+    """size: H, W. No mask is empty."""
+    number = f" %.{max(6, len(str(max(size))) + 1)}f"  # to a twentieth of a pixel, or better
+    lines = []
+    for mask in masks:
+        category = (mask.prompt and mask.prompt.category_id) or 0
+        if category < 0:
+            raise FreesamError(f"category {category} cannot be a YOLO class, as it is negative")
+        shares = (join(to_polygons(mask.runs, size[0])) / size[::-1]).ravel().tolist()
+        lines.append(f"{category}{number * len(shares) % tuple(shares)}\n")
+    return "".join(lines).encode()
+
+
+def class_lines(categories: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Line i names class i, by its number if it has no name. Nothing, if the ids are too large for that."""
+    names = {one["id"]: " ".join(str(one.get("name", "")).split()) for one in categories}
+    count = max(names, default=-1) + 1
+    return [f"{names.get(index) or index}\n" for index in range(count if count <= _MOST_CLASSES else 0)]

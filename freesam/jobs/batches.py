@@ -1,0 +1,134 @@
+"""A job's model: queueing a batch of images on it, and turning each image's results into files."""
+
+from typing import NamedTuple, NoReturn
+
+from freesam import memory
+from freesam.errors import FreesamError, first_line
+from freesam.io.embeddings import StoredEmbedding, embedding_bytes
+from freesam.jobs.inputs.reading import Loaded
+from freesam.jobs.options import checking
+from freesam.jobs.rendering import render
+from freesam.jobs.work import Outcome, RunOptions, Settings
+from freesam.kernels.mask_frame import Frame
+from freesam.kernels.transfer import Download
+from freesam.loader import load, pick_device, require_precision
+from freesam.masks.records import Mask
+from freesam.models.family import Model, family_of, segmenter_of
+from freesam.models.identity import identity_of
+from freesam.models.segmenter import Embedding
+from freesam.segmentation.automatic import find_masks
+from freesam.segmentation.prompted import QueuedMasks
+from freesam.segmentation.settings import AutomaticSettings
+from freesam.segmentation.tiles import Tiling
+from freesam.torch_state import torch_defaults
+
+_BATCH = 16  # on a GPU. The encoder's checks of its own weights are paid once per batch.
+
+
+class _QueuedEmbedding(NamedTuple):
+    features: Download
+    frame: Frame
+
+
+Queued = QueuedMasks | _QueuedEmbedding | list[Mask] | str
+"""An image's results on their way, or ready, or why there will be none."""
+
+
+class JobModel:
+    def __init__(self, settings: Settings, options: RunOptions, model: Model = None) -> None:
+        with checking():
+            require_precision(settings.precision)
+            device = pick_device(options.device)
+        try:
+            model = (
+                load(settings.model, device=device, precision=settings.precision) if model is None else model
+            )
+            self.identity = identity_of(model) if settings.format == "embedding" else None
+        except Exception as error:
+            _end_job("the model", error)
+        with checking():
+            if options.model_type is not None:
+                family_of(model).require_size(options.model_type, settings.model, model)
+            self.automatic = AutomaticSettings.with_grid(**settings.generator)
+        self.settings, self.segmenter = settings, segmenter_of(model)
+        self.batch_size = _BATCH if self.segmenter.device.type == "cuda" else 1
+
+    @torch_defaults()
+    def start(self, batch: list[Loaded]) -> list[Queued]:
+        """Queue each image's work on the device."""
+        together = [one for one in batch if self.identity or (one.prompts and not self._tiling(one))]
+        embeddings = dict(zip(together, self._embed(together), strict=True))
+        queued: list[Queued] = []
+        for one in batch:
+            try:
+                queued.append(self._decode(one, embeddings[one]) if one in embeddings else self._alone(one))
+            except Exception as error:
+                queued.append(_failure(error))
+        return queued
+
+    def finish(self, one: Loaded, queued: Queued) -> Outcome:
+        """Wait for an image's results, and make its files. Any thread may call this."""
+        try:
+            match queued:
+                case str(message):
+                    raise FreesamError(message)
+                case _QueuedEmbedding(features, frame):
+                    assert self.identity is not None
+                    stored = StoredEmbedding(features.wait()[0], frame.size, frame.input_size, self.identity)
+                    return Outcome(
+                        one.item, "embedding", {f"{one.item.name}.safetensors": embedding_bytes(stored)}
+                    )
+            masks = queued.wait() if isinstance(queued, QueuedMasks) else queued
+            return render(one.item, one.pixels, masks, self.settings)
+        except Exception as error:
+            return Outcome(one.item, errors=(f"{one.item.path}: {_failure(error)}",))
+
+    def _embed(self, batch: list[Loaded]) -> list[Embedding | str]:
+        try:
+            return [*self.segmenter.embed([one.pixels for one in batch])] if batch else []
+        except Exception as error:
+            if len(batch) == 1 and memory.advice_of(error) is memory.MODEL:
+                _end_job("the image encoder", error)
+            failure = _failure(error)
+        return [failure] if len(batch) == 1 else [self._embed([one])[0] for one in batch]
+
+    def _decode(self, one: Loaded, embedding: Embedding | str) -> Queued:
+        if isinstance(embedding, str):
+            return embedding
+        if self.identity is None:
+            return QueuedMasks(self.segmenter, embedding, one.prompts or [])
+        if len(embedding.levels) > 1:
+            return (
+                f"an embedding file holds one level of features, and this model has {len(embedding.levels)}"
+            )
+        return _QueuedEmbedding(Download(embedding.levels[0]), embedding.frame)
+
+    def _tiling(self, one: Loaded) -> Tiling | None:
+        tile, overlap = self.settings.tile, self.settings.tile_overlap
+        if tile is None or max(one.pixels.shape[:2]) <= tile:
+            return None
+        return Tiling(self.segmenter, one.pixels, tile, tile // 4 if overlap is None else overlap)
+
+    def _alone(self, one: Loaded) -> list[Mask]:
+        """The masks of an image that does not go through the encoder with the others."""
+        if one.prompts == []:
+            return []
+        if tiling := self._tiling(one):
+            return tiling.find_masks(self.automatic) if one.prompts is None else tiling.prompted(one.prompts)
+        return find_masks(self.segmenter, one.pixels, self.automatic)
+
+
+def _failure(error: Exception) -> str:
+    """The message for an error that costs only one image its results. Any other is raised again."""
+    if isinstance(error, FreesamError):
+        return first_line(error)
+    if memory.is_out_of_memory(error):
+        return memory.out_of_memory_line(error, memory.IMAGE)
+    raise error
+
+
+def _end_job(subject: str, error: Exception) -> NoReturn:
+    """Here a lack of memory ends the job, since no other image would fare better."""
+    if memory.is_out_of_memory(error):
+        raise FreesamError(f"{subject} ran {memory.out_of_memory_line(error, memory.MODEL)}") from error
+    raise error

@@ -1,0 +1,1 @@
+"""A job on several GPUs or machines, through Ray."""

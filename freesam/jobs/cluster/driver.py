@@ -1,0 +1,168 @@
+"""An engine's work, spread over Ray actors that each hold one model."""
+
+import itertools
+import os
+import time
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from typing import Any
+
+from freesam.errors import FreesamError, SettingError, first_line
+from freesam.jobs.cluster.session import session
+from freesam.jobs.cluster.worker import Attempts, Worker
+from freesam.jobs.work import Item, Outcome, RunOptions, Settings
+
+_QUEUED = 2  # chunks a worker, so that it never waits for the driver
+_CORES_A_WORKER = 8  # on CPUs, unless --workers says otherwise
+_MOST_A_GPU, _MOST_A_CORE = 8, 2  # workers
+_PATIENCE = 30  # seconds, before the user is told what the job is waiting for
+_LOOKAHEAD = 1024  # items
+
+Resources = dict[str, float]
+
+
+def outcomes(
+    items: Iterator[Item], settings: Settings, options: RunOptions
+) -> Generator[Outcome, None, None]:
+    """What `Engine(settings, options).outcomes(items)` gives, in any order."""
+    if (options.device or "").startswith("cuda:"):
+        raise SettingError(
+            f"Ray gives each worker its GPU, so --device {options.device} cannot apply: "
+            "use --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    first = list(itertools.islice(items, _LOOKAHEAD))
+    if not first:
+        return
+    with session(options.ray):
+        import ray
+
+        shares = _shares(_nodes(), options, len(first))
+        on_gpus = "num_gpus" in shares[0]
+        if options.ray is not None and options.device is None and not on_gpus:
+            options = replace(options, device="cpu")
+        size = _chunk_size(settings, first[0]) if on_gpus else 2
+        chunks = _chunks(itertools.chain(first, items), len(shares) * _QUEUED, size)
+        attempts, workers = _actors(shares, settings, options)
+        try:
+            yield from _spread(chunks, attempts, workers)
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None)
+            if isinstance(cause, FreesamError | OSError):
+                raise cause from None
+            # A worker's own error is the last line of Ray's account of it.
+            reason = first_line(cause) if cause else str(error).strip().rpartition("\n")[2]
+            raise FreesamError(f"the job failed on Ray: {reason}") from error
+        finally:
+            for worker in workers:  # or Ray retries their chunks as it shuts down, and says so
+                ray.kill(worker)
+
+
+def _nodes() -> list[Resources]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _shares(nodes: list[Resources], options: RunOptions, items: int) -> list[Resources]:
+    """What to ask of Ray for each worker. Ray gives a worker as many threads as cores."""
+    cores = [int(node.get("CPU", 0)) for node in nodes]
+    gpus = int(sum(node.get("GPU", 0) for node in nodes)) if options.device in (None, "cuda") else 0
+    if options.device == "cuda" and not gpus:
+        raise SettingError("device cuda is not available: Ray finds no GPU")
+    most, present = (
+        (gpus * _MOST_A_GPU, f"{gpus} GPUs") if gpus else (sum(cores) * _MOST_A_CORE, f"{sum(cores)} cores")
+    )
+    wanted = options.workers or gpus or sum(-(-count // _CORES_A_WORKER) for count in cores) or 1
+    if wanted > most:
+        raise SettingError(f"Ray has {present}, enough for {most} workers at most, not {wanted}")
+    workers = min(wanted, items)
+    if not gpus:
+        fitting = (n for n in range(max(cores), 0, -1) if sum(count // n for count in cores) >= workers)
+        return [{"num_cpus": next(fitting, 1 / _MOST_A_CORE)}] * workers
+    each, extra = divmod(workers, gpus)
+    crowds = [each] * (each * (gpus - extra)) + [each + 1] * ((each + 1) * extra)  # on each worker's GPU
+    a_gpu = min(node.get("CPU", 0) / node["GPU"] for node in nodes if node.get("GPU"))
+    # Ray counts in ten-thousandths, so a share is rounded down to one.
+    return [{"num_gpus": 10_000 // n / 10_000, "num_cpus": min(4, int(a_gpu / n))} for n in crowds]
+
+
+def _chunk_size(settings: Settings, item: Item) -> int:
+    """A GPU idles while a chunk's first image is read and its last encoded, and results wait in memory."""
+    if settings.format == "embedding":
+        return 32
+    return 8 if item.prompts is None or settings.tile else 64
+
+
+def _chunks(items: Iterator[Item], places: int, size: int) -> Iterator[list[Item]]:
+    """They shrink towards the end, so that the workers finish together."""
+    ahead: list[Item] = []
+    while ahead := ahead + list(itertools.islice(items, places * size - len(ahead))):
+        count = max(1, len(ahead) // places)
+        yield ahead[:count]
+        del ahead[:count]
+
+
+def _actors(shares: list[Resources], settings: Settings, options: RunOptions) -> tuple[Any, list[Any]]:
+    """The handles of an Attempts and of the Workers."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    undying: dict[str, Any] = {"max_restarts": -1, "max_task_retries": -1}
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    attempts = ray.remote(Attempts).options(num_cpus=0, scheduling_strategy=here, **undying).remote()
+    actor: Any = ray.remote(Worker)
+    return attempts, [
+        actor.options(**share, **undying).remote(number, settings, options, os.getcwd())
+        for number, share in enumerate(shares)
+    ]
+
+
+def _spread(chunks: Iterator[list[Item]], attempts: Any, workers: list[Any]) -> Iterator[Outcome]:
+    import ray
+    from ray.util import ActorPool
+
+    # A worker joins the pool once it runs, so that no chunk waits for one that Ray cannot place.
+    pool, starting = ActorPool([]), {worker.ready.remote(): worker for worker in workers}
+    warn, machines, since = _once(), len(_nodes()), time.monotonic()
+    chunk = next(chunks, None)
+    while chunk or pool.has_next():
+        for ready in ray.wait(list(starting), num_returns=len(starting), timeout=0)[0] if starting else ():
+            ray.get(ready)
+            worker = starting.pop(ready)
+            for place in range(_QUEUED):
+                pool.push((worker, place))  # type: ignore[arg-type]  # it refuses the same entry twice
+        while chunk and pool.has_free():
+            pool.submit(lambda entry, one: entry[0].run.remote(one, attempts), chunk)  # type: ignore[index]
+            chunk = next(chunks, None)
+        if time.monotonic() - since > _PATIENCE:
+            since = time.monotonic()
+            if starting:
+                warn(
+                    f"{len(starting)} of {len(workers)} workers are waiting for Ray to find them a free place"
+                )
+            if len(_nodes()) < machines:
+                warn("the cluster has lost a machine: if the job stalls, stop it and run it again to resume")
+        if not pool.has_next():
+            ray.wait(list(starting), timeout=1)
+            continue
+        try:
+            finished, raised = pool.get_next_unordered(timeout=0.2)
+        except TimeoutError as error:
+            if isinstance(error, ray.exceptions.RayError):  # a worker's, and not the pool's
+                raise
+            continue
+        for message, category in raised:
+            warn(message, category)
+        yield from finished
+
+
+def _once() -> Callable[..., None]:
+    seen = set()
+
+    def warn(message: str, category: type[Warning] = UserWarning) -> None:
+        if message not in seen:
+            seen.add(message)
+            warnings.warn(message, category, stacklevel=2)
+
+    return warn

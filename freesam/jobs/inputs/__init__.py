@@ -1,0 +1,1 @@
+"""Which images a job has, and which prompts each one gets."""

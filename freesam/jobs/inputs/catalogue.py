@@ -1,0 +1,115 @@
+"""A job's items: its images, the names of their results, and their prompts."""
+
+import pickle
+import sqlite3
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from freesam.errors import FreesamError, first_line
+from freesam.io.scratch import decode
+from freesam.jobs.inputs.categories import Categories
+from freesam.jobs.inputs.index import Index
+from freesam.jobs.inputs.listing import claim_name, list_files
+from freesam.jobs.inputs.prompt_index import PromptIndex
+from freesam.jobs.work import Inputs, Item, JobPrompts
+
+
+class Catalogue:
+    """Made at once, and kept on the disk. It may be iterated many times at once, from any thread."""
+
+    header: dict[str, Any]  # COCO's "categories", and the prompt file's "info" and "licenses"
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        output: Path,
+        prompts: JobPrompts,
+        page: int | str | None,
+    ) -> None:
+        """`page` counts from 0, or is "all"."""
+        self._index, self._length = Index(), 0
+        try:
+            list_files(self._index, inputs, output)
+            for item in self._items(prompts, page):
+                self._length += 1
+                self._index.run("INSERT INTO items VALUES (NULL, ?)", pickle.dumps(item))
+        except BaseException as error:
+            self.close()
+            if isinstance(error, sqlite3.OperationalError):
+                cause = f"cannot list the job in a temporary file: {first_line(error)}"
+                raise FreesamError(f"{cause}; TMPDIR chooses its folder") from error
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._index.close()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Item]:
+        return (pickle.loads(item) for (item,) in self._index.stream("SELECT item FROM items ORDER BY id"))
+
+    def problems(self) -> Iterator[str]:
+        """What the job leaves undone, a line each."""
+        return self._notes(problem=True)
+
+    def warnings(self) -> Iterator[str]:
+        return self._notes(problem=False)
+
+    def _notes(self, *, problem: bool) -> Iterator[str]:
+        query = "SELECT message FROM notes WHERE problem = ? ORDER BY place, id"
+        return (message for (message,) in self._index.stream(query, problem))
+
+    def _items(self, prompts: JobPrompts, page: int | str | None) -> Iterator[Item]:
+        index, unnamed = self._index, 0
+        source = PromptIndex(index, prompts) if isinstance(prompts, Path) else None
+        common = None if isinstance(prompts, Path) else prompts
+        self.header = source.header if source else {"categories": Categories().settle()}
+        for file, *texts in index.stream("SELECT id, path, inside, stem FROM files ORDER BY id"):
+            path, inside, stem = map(decode, texts)
+            # Files that are left out claim their names too, so that a change of prompts renames nothing.
+            item = Item(Path(path), claim_name(index, stem, own=True), inside, 0, common)
+            image_id = None
+            if source is not None:
+                if (found := source.of(file, path)) is None:
+                    unnamed += 1
+                    continue
+                image, image_id = found[0], found[0].id
+                file_name = image.reference if image.declared else inside
+                item = replace(item, file_name=file_name, prompts=found[1], size=image.size)
+            for number, one in enumerate(self._pages(item, page)):
+                if image_id is None:
+                    yield replace(one, image_id=self._length + 1)
+                else:
+                    yield replace(one, image_id=f"{image_id}-page{number + 1}" if number else image_id)
+        if unnamed:
+            count = "1 image" if unnamed == 1 else f"{unnamed} images"
+            # A job that does nothing must not end as a success.
+            idle = not self._length and not index.all("SELECT 1 FROM notes WHERE problem LIMIT 1")
+            index.note(f"left out {count} that {prompts} does not name", problem=idle)
+
+    def _pages(self, item: Item, page: int | str | None) -> Iterator[Item]:
+        if not isinstance(page, str):
+            yield replace(item, page=page)
+            return
+        from freesam.io.images import count_pages
+
+        try:
+            pages = count_pages(item.path)
+        except FreesamError:  # reading it will say why
+            pages = 1
+        for number in range(pages):
+            name = (
+                item.name
+                if pages == 1
+                else claim_name(self._index, f"{item.name}-page{number + 1}", own=False)
+            )
+            yield replace(item, name=name, page=number)

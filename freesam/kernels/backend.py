@@ -1,0 +1,74 @@
+"""What layers and models can ask of a device's kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from freesam.kernels import reference
+from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
+from freesam.kernels.reference import decoder, masks, resize
+
+
+class Shape(NamedTuple):
+    """What decides which kernel a layer gets."""
+
+    dtype: torch.dtype  # of the operands
+    inputs: int  # channels; for attention, of one head
+    outputs: int = 0
+    grouped: bool = False  # whether the input comes from `linear_quantize`
+    window: tuple[int, int] | None = None
+    whole_grid: bool = False  # whether the window is all of the grid
+
+
+class Backend:
+    """The reference kernels, in plain torch. A subclass replaces those that it has faster versions of."""
+
+    name = "reference"
+    uses_triton = False
+    prefers_sdpa = False  # whether torch's attention beats `attention`, which also computes the log-sum-exp
+    int8_activations = torch.float32  # the dtype that passes between int8 layers
+
+    # A type is written out where the reference takes further arguments, which no other back end needs.
+    @staticmethod
+    def quantize(x: Tensor, smoothing: Smoothing, norm: Norm | None = None) -> Quantized:
+        return reference.quantize(x, smoothing, norm)
+
+    layer_norm = staticmethod(reference.layer_norm)
+    linear = staticmethod(reference.linear)
+    linear_quantize: Callable[[Quantized, Weight, Tensor, Smoothing], Quantized]
+    linear_quantize = staticmethod(reference.linear_quantize)
+    int8_product = staticmethod(reference.int8_product)
+    attention = staticmethod(reference.attention)
+    grid_attention = staticmethod(reference.grid_attention)
+    conv_norm = staticmethod(reference.conv_norm)
+
+    encoder_input = staticmethod(resize.encoder_input)
+    resize = staticmethod(resize.resize)
+
+    embed = staticmethod(decoder.embed)
+    project: Callable[..., Sequence[Tensor]] = staticmethod(decoder.project)
+    attend_among_tokens = staticmethod(decoder.attend_among_tokens)
+    attend_to_image: Callable[..., Tensor] = staticmethod(decoder.attend_to_image)
+    attend_to_tokens: Callable[..., Tensor] = staticmethod(decoder.attend_to_tokens)
+    upscale: Callable[..., Tensor] = staticmethod(decoder.upscale)
+
+    enlarge = staticmethod(masks.enlarge)
+    measure = staticmethod(masks.measure)
+    edges = staticmethod(masks.edges)
+
+    def __init__(self) -> None:
+        self.failures: dict[str, str] = {}  # the kernels that did not compile, and why
+
+    def explain(self, kernel: str, shape: Shape | None = None) -> str:
+        """Which version of a kernel runs for this shape, and why if there is a faster one."""
+        return self.name
+
+    def describe(self, device: torch.device) -> list[tuple[str, str]]:
+        """The rows of `freesam info`."""
+        return []
+
+
+REFERENCE = Backend()
+KERNELS = [name for name, value in vars(Backend).items() if isinstance(value, staticmethod)]

@@ -1,0 +1,46 @@
+"""The shapes that the Hopper kernels are built for."""
+
+import warnings
+
+import torch
+
+from freesam.errors import FallbackWarning
+from freesam.kernels.backend import Shape
+from freesam.kernels.cuda.hopper import heads, whole_grid, windows
+
+GROUP = 256
+"""Channels of the MLP's hidden activations that share a scale: the columns of one tile."""
+
+_WIDEST = 1280  # row that `quantize` takes. More would not fit a thread's registers.
+
+
+def unsupported_reason(kernel: str, shape: Shape) -> str | None:
+    dtype, inputs, outputs, grouped, window, is_whole_grid = shape
+    if dtype == torch.float32:
+        return "the Hopper kernels have no fp32 version"
+    is_global = is_whole_grid and window == whole_grid.GRID
+    match kernel:
+        case "quantize" if inputs % 256 or inputs > _WIDEST:
+            needs = f"a width that is a multiple of 256, up to {_WIDEST}, not {inputs}"
+        case "linear_quantize" if outputs % GROUP:
+            needs = f"an MLP width that is a multiple of {GROUP}, not {outputs}"
+        case "linear" if grouped and inputs % GROUP:
+            needs = f"an MLP width that is a multiple of {GROUP}, not {inputs}"
+        case "linear" if inputs % 8 or outputs % 8:
+            needs = f"widths that are multiples of 8, not {inputs} and {outputs}"
+        case "grid_attention" if inputs not in heads.SIZES:
+            needs = f"a head size of {' or '.join(map(str, heads.SIZES))}, not {inputs}"
+        case "grid_attention" if window != windows.WINDOW and not is_global:
+            needs = f"windows of {windows.WINDOW} or a whole grid of {whole_grid.GRID}, not {window}"
+        case _:
+            return None
+    return f"the Hopper kernels need {needs}"
+
+
+def is_supported(kernel: str, shape: Shape) -> bool:
+    """Warns if not, unless the user has chosen fp32."""
+    reason = unsupported_reason(kernel, shape)
+    if reason is not None and shape.dtype != torch.float32:
+        message = f"{reason}, so a slower kernel runs: freesam.explain(model) lists the layers"
+        warnings.warn(message, FallbackWarning, stacklevel=1)
+    return reason is None

@@ -1,0 +1,1 @@
+"""Transformer blocks on our layers, for every family and for `optimize`."""

@@ -1,0 +1,104 @@
+"""Reading another library's linear layers, norms and MLPs into ours. The originals are never changed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from freesam.layers.base import Layer
+from freesam.layers.linear import FloatLinear
+from freesam.layers.mlp import FusedMlp
+from freesam.layers.unfused import Gated, InFp32, UnfusedMlp
+
+_LAYER_NORMS = ("torch.LayerNorm", "timm.LayerNorm", "timm.LayerNormFp32")
+
+
+class Unsupported(Exception):
+    """A block must stay as it is. The message says why, to be read after "left because"."""
+
+
+def label(kind: type) -> str:
+    """A class as `library.Name`."""
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+
+
+def first_of(module: nn.Module, *names: str) -> Any:
+    """The first of these attributes that the module has: libraries and their versions name things apart."""
+    for name in names:
+        if hasattr(module, name):
+            return getattr(module, name)
+    raise Unsupported(f"its {type(module).__name__} is laid out in a way that freesam does not know")
+
+
+def present(module: nn.Module, name: str) -> Any:
+    """An optional part, or None where there is none or an Identity."""
+    part = getattr(module, name, None)
+    return None if isinstance(part, nn.Identity) else part
+
+
+def read_optional(module: nn.Module, name: str) -> InFp32 | None:
+    part = present(module, name)
+    return None if part is None else InFp32(part)
+
+
+def read_norm(norm: Any, device: torch.device) -> nn.LayerNorm:
+    if label(type(norm)) not in _LAYER_NORMS or len(norm.normalized_shape) != 1:
+        raise Unsupported(f"its norm is {type(norm).__name__}, and the kernels have only LayerNorm")
+    ours = nn.LayerNorm(norm.normalized_shape, norm.eps, device=device, dtype=torch.float32)
+    for name in ("weight", "bias"):
+        if getattr(norm, name) is not None:
+            getattr(ours, name).data.copy_(getattr(norm, name).detach())
+    return ours
+
+
+def read_linear(layers: list[Any], scale: Tensor | None = None) -> FloatLinear:
+    """One layer with the outputs of all of `layers` side by side, each multiplied by its `scale`."""
+    for layer in layers:
+        if type(layer) not in (nn.Linear, FloatLinear) or type(layer.weight) is not nn.Parameter:
+            raise Unsupported(f"it has a {label(type(layer))} that is not a plain Linear with plain weights")
+    weight = torch.cat([layer.weight for layer in layers]).float()
+    bias = torch.cat([x.weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in layers])
+    if scale is not None:
+        weight, bias = weight * scale.float()[:, None], bias.float() * scale.float()
+    return FloatLinear(weight, bias)
+
+
+def _is_gelu(activation: Any) -> bool:
+    if type(activation) is nn.GELU:
+        return activation.approximate == "none"
+    return label(type(activation)) in ("timm.GELU", "transformers.GELUActivation")
+
+
+def _mlp_parts(block: Any) -> tuple[list[Any], Any, Any, bool]:
+    """The layers in, the activation, the layer out, and whether half of the hidden channels gate the rest."""
+    if not hasattr(block, "mlp"):
+        return [block.intermediate.dense], block.intermediate.intermediate_act_fn, block.output.dense, False
+    mlp = block.mlp
+    if isinstance(mlp, FusedMlp):
+        return [mlp.lin1], nn.GELU(), mlp.lin2, False
+    last = first_of(mlp, "fc2", "lin2", "weights_out", "down_proj")
+    if hasattr(mlp, "weights_in"):
+        return [mlp.weights_in], nn.SiLU(), last, True
+    activation = first_of(mlp, "act", "activation_fn", "activation", "act_fn")
+    for gate, value in (("fc1_g", "fc1_x"), ("gate_proj", "up_proj")):
+        if hasattr(mlp, gate):
+            return [getattr(mlp, gate), getattr(mlp, value)], activation, last, True
+    return [first_of(mlp, "fc1", "lin1")], activation, last, hasattr(mlp, "gate_last")
+
+
+def read_mlp(block: Any, scale: Tensor | None) -> Layer:
+    first, activation, last, gated = _mlp_parts(block)
+    lin1, lin2 = read_linear(first), read_linear([last], scale)
+    mlp = getattr(block, "mlp", block)
+    norm = read_optional(mlp, "norm")
+    if _is_gelu(activation) and not gated and norm is None:
+        return FusedMlp(lin1, lin2)
+    if not isinstance(activation, nn.Module):
+        raise Unsupported("its activation is a function, not a module")
+    between = InFp32(activation) if activation.state_dict() else activation
+    if gated:
+        between = Gated(between)
+        if getattr(mlp, "gate_last", False):
+            half = lin1.out_features // 2
+            lin1 = FloatLinear(lin1.weight.roll(half, 0), lin1.bias.roll(half, 0))
+    return UnfusedMlp(lin1, between if norm is None else nn.Sequential(between, norm), lin2)

@@ -1,0 +1,62 @@
+"""Builds a FusedBlock from any library's transformer block. The original is never changed."""
+
+from typing import Any
+
+from torch import Tensor
+
+from freesam.layers.attention import FusedAttention
+from freesam.layers.base import Layer
+from freesam.layers.block import FusedBlock
+from freesam.models.blocks.parts import (
+    Unsupported,
+    first_of,
+    present,
+    read_linear,
+    read_mlp,
+    read_norm,
+    read_optional,
+)
+
+
+def _layer_scale(block: Any, index: int) -> Tensor | None:
+    scale = present(block, f"ls{index}") or present(block, f"layer_scale{index}")
+    return None if scale is None else first_of(scale, "gamma", "lambda1")
+
+
+def _read_attention(block: Any, attn: Any) -> Layer:
+    for name, what in (("rope", "rotary positions"), ("gate", "a gate")):
+        if present(attn, name) is not None:
+            raise Unsupported(f"its attention has {what}")
+    if hasattr(attn, "qkv"):
+        inner, projections, out = attn, [attn.qkv], attn.proj
+    elif hasattr(attn, "q_proj"):
+        inner, projections, out = attn, [attn.q_proj, attn.k_proj, attn.v_proj], attn.o_proj
+    else:
+        inner = first_of(attn, "attention")
+        projections, out = [inner.query, inner.key, inner.value], attn.output.dense
+    qkv, proj = read_linear(projections), read_linear([out], _layer_scale(block, 1))
+    heads = first_of(inner, "num_heads", "num_attention_heads")
+    size = proj.in_features // heads
+    scale = float(getattr(inner, "scale", getattr(inner, "scaling", size**-0.5)))
+    parts: dict[str, Any] = {name: read_optional(attn, name) for name in ("q_norm", "k_norm")}
+    if not hasattr(block, "window_size"):
+        return FusedAttention(qkv, proj, heads, scale, out_norm=read_optional(attn, "norm"), **parts)
+    if getattr(attn, "use_rel_pos", True):
+        tables = attn.rel_pos_h, attn.rel_pos_w
+    else:
+        tables = qkv.bias.new_zeros(1, size), qkv.bias.new_zeros(1, size)
+    return FusedAttention(qkv, proj, heads, scale, tables=tables, window_size=block.window_size, **parts)
+
+
+def read_block(block: Any) -> FusedBlock:
+    """The block on fp32 layers of ours, on its device, going by its parts' names. Raises Unsupported."""
+    device = next(block.parameters()).device
+    fused = FusedBlock(
+        read_norm(first_of(block, "norm1", "layer_norm1", "layernorm_before"), device),
+        _read_attention(block, first_of(block, "attn", "attention")),
+        read_norm(first_of(block, "norm2", "layer_norm2", "layernorm_after"), device),
+        read_mlp(block, _layer_scale(block, 2)),
+    )
+    if hasattr(block, "window_size"):
+        fused.window_size = block.window_size
+    return fused.eval()

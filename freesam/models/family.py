@@ -1,0 +1,113 @@
+"""What a model family provides, and the registry of families. Imports no torch."""
+
+from __future__ import annotations
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from freesam.errors import FreesamError
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+
+    from freesam.models.segmenter import Segmenter
+
+Model = Any
+"""A torch.nn.Module of one of the families."""
+
+Progress = Callable[[int, int], None]
+"""Is told how many blocks are converted, and of how many."""
+
+
+class Row(NamedTuple):
+    location: str  # of the Family's class, as `module:name`, so that it is imported only when it is needed
+    hub_ids: dict[str, str]  # by the names that `load` takes
+
+
+# By the name that converted files record. Later rows are asked first.
+REGISTRY = {
+    "sam": Row(
+        "freesam.models.sam.family:SamFamily",
+        {
+            "vit_b": "facebook/sam-vit-base",
+            "vit_l": "facebook/sam-vit-large",
+            "vit_h": "facebook/sam-vit-huge",
+        },
+    ),
+}
+
+
+class Family(ABC):
+    """Each method raises FreesamError for what it cannot take."""
+
+    @abstractmethod
+    def recognizes(self, tensors: dict[str, torch.Tensor]) -> bool:
+        """Whether a checkpoint is of this family."""
+
+    @abstractmethod
+    def read(self, tensors: dict[str, torch.Tensor]) -> Model:
+        """The checkpoint's fp32 model, on the CPU and in eval mode. The tensors may be mapped from a file."""
+
+    @abstractmethod
+    def convert(
+        self,
+        model: Model,
+        *,
+        precision: str,
+        device: torch.device,
+        images: Sequence[np.ndarray] | None = None,
+        progress: Progress | None = None,
+    ) -> Model:
+        """Use up a model from `read`, and give it on our layers. int8 calibrates on `images`, if any."""
+
+    @abstractmethod
+    def architecture(self, model: Model) -> dict[str, Any]:
+        """What a converted file records, as JSON, of a model from `convert`. "family" is the row's name."""
+
+    @abstractmethod
+    def blank(self, architecture: dict[str, Any], precision: str) -> Model:
+        """The model that a converted file's tensors will replace the tensors of."""
+
+    @abstractmethod
+    def owns(self, model: object) -> bool:
+        """Whether a model, converted or not, is of this family."""
+
+    @abstractmethod
+    def segmenter(self, model: Model) -> Segmenter:
+        """Cheap to make: it follows the model as that changes."""
+
+    def require_size(self, name: str, source: object, model: Model) -> None:
+        """Refuse a model that is not the one that `--model-type` names."""
+        raise FreesamError(f"{source}: asked for as {name}, but it is a {type(model).__name__}")
+
+    def slow_decoder_reason(self, model: Model) -> str | None:
+        """Why the decoder does not run on our kernels, or None if it does."""
+        return "it is the model's own"
+
+
+def hub_ids() -> dict[str, str]:
+    return {name: hub_id for row in REGISTRY.values() for name, hub_id in row.hub_ids.items()}
+
+
+def family_named(name: object) -> Family:
+    if not isinstance(name, str) or name not in REGISTRY:
+        raise FreesamError(f"unknown model family {name!r} in the file: a newer freesam may read it")
+    return pkgutil.resolve_name(REGISTRY[name].location)()
+
+
+def families() -> Iterator[Family]:
+    return map(family_named, reversed(REGISTRY))
+
+
+def family_of(model: object) -> Family:
+    for family in families():
+        if family.owns(model):
+            return family
+    raise FreesamError(f"the model must be one that freesam.load gives, not {type(model).__name__}")
+
+
+def segmenter_of(model: object) -> Segmenter:
+    return family_of(model).segmenter(model)

@@ -1,8 +1,0 @@
-"""Rewrites attention in a traced graph to the flash kernel.
-
-`rewrite` (torch.export) and `backend` (torch.compile) are the two ways in, and both run `fuse`.
-"""
-
-from freesam.models.graph_pass.backend import register
-
-register()

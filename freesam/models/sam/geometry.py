@@ -1,0 +1,55 @@
+"""From an image to the encoder's input (resize the long side, then pad), and from logits back to its size."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from segment_anything.modeling import Sam
+from segment_anything.utils.transforms import ResizeLongestSide
+from torch import Tensor
+
+from freesam import memory
+from freesam.errors import FallbackWarning, FreesamError
+from freesam.kernels import dispatch
+from freesam.kernels.mask_frame import Frame
+from freesam.models.replaced import replaced_method
+
+
+def frame_for(sam: Sam, pixels: np.ndarray) -> Frame:
+    (height, width), side = pixels.shape[:2], sam.image_encoder.img_size
+    input_size = ResizeLongestSide.get_preprocess_shape(height, width, side)
+    if 0 in input_size:
+        raise FreesamError(f"an image of {width} x {height} pixels is too narrow for a {side}-pixel model")
+    return Frame(side, input_size, (height, width))
+
+
+def prepare_image(sam: Sam, pixels: np.ndarray) -> tuple[Tensor, Frame]:
+    """H x W x 3 uint8 RGB to the encoder's [1, 3, S, S], with segment-anything's values bit for bit."""
+    frame, device, statistics = frame_for(sam, pixels), sam.device, (sam.pixel_mean, sam.pixel_std)
+    if sam.image_format != "RGB":
+        pixels = pixels[..., ::-1]
+    kernels = dispatch.backend(device)
+    usual = all((x.dtype, x.shape, x.device) == (torch.float32, (3, 1, 1), device) for x in statistics)
+    with memory.IMAGE:
+        if usual and not replaced_method(sam, "preprocess"):
+            return kernels.encoder_input(pixels, frame.input_size, *statistics, frame.side), frame
+        warnings.warn("running the model's own preprocess, which is slower", FallbackWarning, stacklevel=2)
+        return sam.preprocess(kernels.resize(pixels, frame.input_size, device)), frame
+
+
+def full_size(
+    sam: Sam, logits: Tensor, input_size: Sequence[int], size: Sequence[int], as_masks: bool
+) -> Tensor:
+    """Logits [B, M, h, w] as [B, M, H, W]. The sizes may be lists, arrays or tensors from a user's store."""
+    (high, wide), (height, width) = map(int, input_size), map(int, size)
+    frame = Frame(sam.image_encoder.img_size, (high, wide), (height, width))
+    own, threshold = replaced_method(sam, "postprocess_masks"), sam.mask_threshold if as_masks else None
+    if own:
+        warnings.warn("running the model's own, slower postprocess_masks", FallbackWarning, stacklevel=2)
+    with memory.PROMPTS:
+        if own or logits.dtype != torch.float32:  # a decoder of another dtype has had its warning
+            masks = sam.postprocess_masks(logits, frame.input_size, frame.size)
+            return masks if threshold is None else masks > threshold
+        masks = dispatch.backend(logits.device).enlarge(logits.flatten(0, 1), frame, threshold)
+    return masks.view(*logits.shape[:2], *frame.size)

@@ -1,0 +1,43 @@
+"""A checkpoint's tensors in, segment-anything's float Sam out."""
+
+import torch
+from segment_anything.modeling import Sam
+
+from freesam.checkpoints.tensors import Tensors, refuse_any, require_same_shapes
+from freesam.errors import FreesamError
+from freesam.models.sam.architecture import build
+from freesam.models.sam.layouts import to_stock_names
+from freesam.models.sam.lora import merge_lora
+from freesam.models.sam.relatives import refuse_relatives
+from freesam.models.sam.shapes import architecture_in, fit_positions
+
+_BLOCK_MATRICES = (".attn.qkv.weight", ".attn.proj.weight", ".mlp.lin1.weight", ".mlp.lin2.weight")
+
+
+def read_sam(tensors: Tensors) -> Sam:
+    """The encoder blocks' four matrices, nearly all of the file, stay memory-mapped (copy on write), so a
+    conversion can stream through them. The rest is copied, and the mapping goes once they are replaced."""
+    refuse_relatives(tensors)
+    tensors = fit_positions(merge_lora(to_stock_names(tensors)))
+    sam = build(architecture_in(tensors))
+    _drop_pixel_statistics(tensors, sam)
+    require_same_shapes(tensors, sam.state_dict())
+    refuse_any(
+        "non-float tensor", [name for name, tensor in tensors.items() if not tensor.is_floating_point()]
+    )
+    for name, tensor in tensors.items():
+        mapped = name.startswith("image_encoder.") and name.endswith(_BLOCK_MATRICES)
+        tensor = tensors[name] = tensor.detach().to(torch.float32, copy=not mapped)
+        if not tensor.sum().isfinite():  # one pass, and no temporary as large as the tensor
+            raise FreesamError(f"{name} holds NaN or infinity: the weights are damaged")
+    sam.load_state_dict(tensors, strict=True, assign=True)
+    return sam
+
+
+def _drop_pixel_statistics(tensors: Tensors, sam: Sam) -> None:
+    """Some forks save the two buffers that segment-anything leaves out."""
+    for name in ("pixel_mean", "pixel_std"):
+        if name in tensors:
+            saved, usual = tensors.pop(name).float().flatten(), sam.get_buffer(name).flatten()
+            if saved.shape != usual.shape or not torch.allclose(saved, usual, rtol=0.005):
+                raise FreesamError(f"its {name} is not SAM's, and freesam normalises pixels only as SAM does")

@@ -1,1 +1,0 @@
-"""Vision transformers that the user built with segment-anything, timm or transformers."""

@@ -1,0 +1,113 @@
+"""FusedBlocks that are called as the blocks of another library were, and give the dtype that they take."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from freesam.errors import FreesamError
+from freesam.kernels import dispatch
+from freesam.kernels.checks import refuse_gradient
+from freesam.layers.base import Layer
+from freesam.layers.block import FusedBlock
+from freesam.layers.linear import WEIGHT_DTYPES
+from freesam.optimization.known import has_dropout
+from freesam.optimization.saving import NotForPretrained
+
+_NO_ATTENTIONS = "output_attentions is not available after freesam.optimize: the kernels never form them"
+
+
+class OptimizedBlock(NotForPretrained, FusedBlock):
+    """Stands in for a block of timm or of segment-anything."""
+
+    def __init__(self, fused: FusedBlock, stock: nn.Module, precision: str) -> None:
+        # Not FusedBlock's: `fused` has finished parts, and a subclass has a second base.
+        Layer.__init__(self)
+        self._modules.update(fused._modules)
+        self.precision, self.had_dropout = precision, has_dropout(stock)
+        if hasattr(stock, "window_size"):
+            self.window_size = stock.window_size
+
+    def activation_dtype(self, device: torch.device) -> torch.dtype:
+        return dispatch.activation_dtype(WEIGHT_DTYPES[self.precision], device)
+
+    @torch.compiler.disable
+    def _run(self, x: Tensor, **masking: Any) -> Tensor:
+        refuse_gradient("the input of an optimized block", x)
+        if self.training and self.had_dropout:
+            raise FreesamError("an optimized block has no dropout and is for inference: call model.eval()")
+        if x.numel() == 0:
+            return x.clone()
+        if torch.is_autocast_enabled(x.device.type):
+            with torch.autocast(x.device.type, enabled=False):
+                return self._run(x, **masking)
+        return FusedBlock.forward(self, x.to(self.activation_dtype(x.device)), **masking).to(x.dtype)
+
+    def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:  # type: ignore[override]
+        if attn_mask is None and not is_causal:
+            return self._run(x)
+        return self._run(x, mask=attn_mask, causal=is_causal)
+
+    def extra_repr(self) -> str:
+        return f"precision={self.precision}"
+
+
+class _TransformersBlock(OptimizedBlock):
+    """Versions of transformers differ in what a layer takes by position, and in whether it gives a tuple."""
+
+    stock_class: type
+
+    def __init__(self, fused: FusedBlock, stock: nn.Module, precision: str, gives_tuple: bool) -> None:
+        super().__init__(fused, stock, precision)
+        self.positional = list(inspect.signature(stock.forward).parameters)[1:]
+        self.gives_tuple = gives_tuple
+
+    def forward(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+        options.update(zip(self.positional, args, strict=False))
+        if options.get("output_attentions"):
+            raise FreesamError(_NO_ATTENTIONS)
+        if options.get("head_mask") is not None or options.get("is_causal"):
+            raise FreesamError("head_mask and is_causal are not available after freesam.optimize")
+        mask = options.get("attention_mask")
+        if mask is None:
+            y = self._run(hidden_states)
+        elif isinstance(mask, Tensor) and mask.ndim == 4:
+            y = self._run(hidden_states, mask=mask)
+        else:
+            raise FreesamError("after freesam.optimize, an attention mask needs attn_implementation='sdpa'")
+        return (y,) if self.gives_tuple else y
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self.stock_class,), self.__getstate__()
+
+
+@functools.cache
+def _subclass(stock_class: type) -> Any:
+    """transformers finds the layers whose hidden states it records by `isinstance`."""
+    name = f"Optimized{stock_class.__name__}"
+    return type(name, (_TransformersBlock, stock_class), {"stock_class": stock_class})
+
+
+def _blank(stock_class: type) -> nn.Module:
+    return object.__new__(_subclass(stock_class))
+
+
+def stand_in(fused: FusedBlock, stock: nn.Module, precision: str, gives_tuple: bool) -> OptimizedBlock:
+    """`fused` in the manner of `stock`, whose forward hooks it takes over."""
+    kind: Any = type(stock)
+    if kind.__module__.startswith("transformers."):
+        block = _subclass(kind)(fused, stock, precision, gives_tuple)
+    else:
+        block = OptimizedBlock(fused, stock, precision)
+    # The same dictionaries, so that the user's handles still remove their hooks.
+    vars(block).update({name: hooks for name, hooks in vars(stock).items() if name.startswith("_forward_")})
+    return block.eval()
+
+
+def refuse_attentions(module: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    """A pre-hook for a model of transformers, which may not tell its layers and would give an empty tuple."""
+    asked = options.get("output_attentions")
+    if getattr(module.config, "output_attentions", False) if asked is None else asked:
+        raise FreesamError(_NO_ATTENTIONS)

@@ -1,0 +1,61 @@
+"""A backbone's blocks to ours, each checked against its original. The backbone is not changed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from freesam.errors import FreesamError
+from freesam.layers.base import Layer
+from freesam.layers.linear import cast_linears
+from freesam.models.blocks.parts import Unsupported
+from freesam.models.blocks.read import read_block
+from freesam.optimization.blocks import OptimizedBlock, stand_in
+from freesam.optimization.known import require_known
+from freesam.quantize.calibrate import quantize_block, run_once
+
+_FP16_ROOM = torch.finfo(torch.float16).max / 2
+
+
+def _run_stock(block: nn.Module, tokens: Tensor) -> tuple[Tensor, bool]:
+    """The block's output in fp32, whatever its weights are held in, and whether it came in a tuple."""
+    tensors = () if isinstance(block, Layer) else (*block.named_parameters(), *block.named_buffers())
+    widened = {name: tensor.float() for name, tensor in tensors if tensor.is_floating_point()}
+    y: Any = torch.func.functional_call(block, widened, (tokens,))
+    return (y[0], True) if isinstance(y, tuple) else (y, False)
+
+
+def _convert(stock: nn.Module, tokens: Tensor, precision: str) -> tuple[OptimizedBlock, Tensor]:
+    """The block's stand-in, and the tokens for the next one."""
+    require_known(stock)
+    fused = read_block(stock)
+    wanted, gives_tuple = _run_stock(stock, tokens[:1])
+    if not wanted.isfinite().all():
+        raise FreesamError(
+            "the model gives NaN or infinity on the calibration image: its weights are damaged"
+        )
+    y = quantize_block(fused, tokens) if precision == "int8" else run_once(fused, tokens)
+    # Room for TF32, where the user has turned it on, and for a branch that layer scale has all but silenced.
+    if not (y[:1] - wanted).norm() <= 5e-3 * (wanted - tokens[:1]).norm() + 1e-5 * wanted.norm():
+        raise Unsupported("it computes something other than its parts suggest")
+    if precision in ("int8", "fp16") and max(tokens.abs().max(), y.abs().max()) > _FP16_ROOM:
+        raise Unsupported("its activations come too near the end of fp16's range (bf16 has room)")
+    if precision in ("fp16", "bf16"):
+        cast_linears(fused, precision)
+    for layer in fused.modules():
+        if isinstance(layer, Layer):
+            layer.cache.clear()
+    return stand_in(fused, stock, precision, gives_tuple), y
+
+
+def convert_blocks(blocks: list[nn.Module], tokens: Tensor, precision: str) -> Iterator[OptimizedBlock | str]:
+    """For each block in turn, its stand-in or the reason that it has none. `tokens` go into the first."""
+    for stock in blocks:
+        tokens = tokens.to(next(stock.parameters(), tokens).device)
+        outcome: OptimizedBlock | str
+        try:
+            outcome, tokens = _convert(stock, tokens, precision)
+        except Unsupported as reason:
+            outcome, tokens = str(reason), torch.cat([_run_stock(stock, one)[0] for one in tokens.split(1)])
+        yield outcome

@@ -1,0 +1,163 @@
+"""`freesam.optimize`: the same kernels inside a model that the user built."""
+
+import functools
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from itertools import takewhile
+from typing import TypeVar
+
+from segment_anything.modeling.common import LayerNorm2d
+from torch import Tensor, nn
+
+from freesam.errors import FreesamError
+from freesam.layers.attention import FusedAttention
+from freesam.layers.base import Layer
+from freesam.layers.block import FusedBlock
+from freesam.layers.linear import FloatLinear
+from freesam.layers.mlp import FusedMlp
+from freesam.loader import require_precision
+from freesam.models.sam.convert import convert_encoder
+from freesam.models.sam.ends import FusedNeck, FusedPatchEmbed
+from freesam.models.sam.modules import FusedImageEncoder
+from freesam.optimization import whole_sam
+from freesam.optimization.backbones import Backbone, find_backbones
+from freesam.optimization.blocks import OptimizedBlock, refuse_attentions
+from freesam.optimization.calibration import drawn_images, first_tokens
+from freesam.optimization.comparison import difference_from_ours
+from freesam.optimization.conversion import convert_blocks
+from freesam.optimization.known import is_customised
+from freesam.optimization.report import OptimizeReport
+from freesam.optimization.saving import guard_saving
+from freesam.optimization.stack import OptimizedStack
+from freesam.torch_state import plain_arithmetic
+
+M = TypeVar("M", bound=nn.Module)
+
+_log = logging.getLogger("freesam")
+_KNOWN = "it knows segment-anything's encoder, timm's ViT and samvit, and transformers' ViT, DINOv2 and SAM"
+
+_FP32_PARTS = (
+    *(FusedPatchEmbed, FusedBlock, FusedAttention, FusedMlp, FloatLinear, FusedNeck),
+    *(LayerNorm2d, nn.Conv2d, nn.LayerNorm, nn.ModuleList),
+)
+
+
+def _join(*names: str) -> str:
+    return ".".join(name for name in names if name)
+
+
+def _swap_blocks(backbone: Backbone, blocks: dict[str, OptimizedBlock]) -> None:
+    module, stack = backbone.module, backbone.blocks
+    # Nothing before or between the swapped blocks can get a gradient now, so nothing may ask for one.
+    stack.requires_grad_(False)
+    for _, parameter in takewhile(
+        lambda named: not named[0].startswith(f"{backbone.stack}."), module.named_parameters()
+    ):
+        parameter.requires_grad_(False)
+    for name, block in blocks.items():
+        stack.register_module(name, block)
+    if type(stack) is nn.Sequential and len(blocks) == len(stack) and not is_customised(stack):
+        module.set_submodule(backbone.stack, OptimizedStack(OrderedDict(stack._modules)).eval())
+    if backbone.library == "transformers":
+        module.register_forward_pre_hook(refuse_attentions, with_kwargs=True)
+
+
+def _is_our_fp32_encoder(module: nn.Module) -> bool:
+    """Whether this is an unaltered fp32 encoder from `load` or the registry: its weights are still whole."""
+    return (
+        isinstance(module, FusedImageEncoder)
+        and module.precision == "fp32"
+        and all(
+            type(part) in _FP32_PARTS and not is_customised(part)
+            for child in module.children()
+            for part in child.modules()
+        )
+    )
+
+
+def _can_replace_whole(encoder: nn.Module, images: Tensor) -> bool:
+    if not whole_sam.is_as_released(encoder):
+        return False
+    if difference := difference_from_ours(encoder, images):
+        _log.warning("freesam.optimize swaps only the blocks of this image encoder, because %s", difference)
+    return difference is None
+
+
+def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) -> Callable[[], None] | None:
+    """Build the backbone's new modules and enter them in the report. Gives the step that puts them in."""
+    module, precision = backbone.module, report.precision
+    names = {name: _join(backbone.name, backbone.stack, name) for name in backbone.blocks._modules}
+    ours = precision != "fp32" and _is_our_fp32_encoder(module)
+    if not ours and all(isinstance(block, Layer) for block in backbone.blocks):
+        report.left.update(dict.fromkeys(names.values(), "it is optimized already"))
+        return None
+    if any(parameter.is_meta for parameter in module.parameters()):
+        raise FreesamError("the model has weights on the meta device: load them before freesam.optimize")
+    if images is None:
+        images = drawn_images(backbone)
+    if ours and images.shape[1:] != (shape := backbone.image_shape()):
+        raise FreesamError(
+            f"the encoder takes calibration images of {list(shape)}, not {list(images.shape[1:])}"
+        )
+    # In our own encoder, the hook that takes the tokens would turn the CUDA graph off and warn of it.
+    tokens = None if ours else first_tokens(backbone, images)
+    if tokens is None or _can_replace_whole(module, images):
+        device = module.pos_embed.device
+        fused = convert_encoder(
+            whole_sam.expendable(module), images.to(device), precision=precision, device=device
+        )
+        report.swapped += [_join(backbone.name, "patch_embed"), *names.values(), _join(backbone.name, "neck")]
+        return functools.partial(whole_sam.become, module, fused.eval())
+    blocks = {}
+    for name, outcome in zip(names, convert_blocks(list(backbone.blocks), tokens, precision), strict=True):
+        if isinstance(outcome, str):
+            report.left[names[name]] = outcome
+        else:
+            blocks[name] = outcome
+            report.swapped.append(names[name])
+    return functools.partial(_swap_blocks, backbone, blocks) if blocks else None
+
+
+def _check_calibration(images: object) -> None:
+    if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and len(images)):
+        raise FreesamError("calibration must be a floating-point tensor of normalised images, B x C x H x W")
+    if not images.isfinite().all():
+        raise FreesamError("the calibration images hold NaN or infinity")
+
+
+def optimize(model: M, precision: str = "int8", *, calibration: Tensor | None = None) -> M:
+    """Swap the blocks of each vision transformer inside `model` for freesam's, in place, and return it.
+
+    precision: `int8`, `fp16`, `bf16` or `fp32`. The model still takes and gives the dtypes that it did.
+    calibration: normalised images [B, C, H, W] for int8 to calibrate on, in place of the built-in picture.
+
+    An fp32 Sam from `load` or the registry is converted too.
+    The model comes back in eval mode, with `model.freesam_report` saying what was swapped and what was left.
+    If there is nothing to swap, or anything else goes wrong, it is left as it was.
+    """
+    require_precision(precision)
+    if not isinstance(model, nn.Module):
+        raise FreesamError(f"freesam.optimize takes a torch.nn.Module, not a {type(model).__name__}")
+    if calibration is not None:
+        _check_calibration(calibration)
+    report = OptimizeReport(precision)
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with plain_arithmetic():  # the default device stays: the user's own forward may count on it
+            steps = [_prepare(backbone, calibration, report) for backbone in find_backbones(model)]
+        if not report.swapped:
+            why = f"it left {report.reasons()}" if report.left else _KNOWN
+            raise FreesamError(f"freesam.optimize found nothing to swap in {type(model).__name__}: {why}")
+    except BaseException:
+        for module, training in modes.items():
+            module.training = training
+        raise
+    for step in filter(None, steps):
+        step()
+    whole_sam.protect_decoders(model)
+    guard_saving(model)
+    vars(model)["freesam_report"] = report
+    _log.log(logging.WARNING if report.left else logging.INFO, "freesam.optimize %s", report)
+    return model

@@ -1,0 +1,1 @@
+"""Prompted, automatic and tiled masks of one image, for any family."""

@@ -1,0 +1,57 @@
+"""Real ViT-B weights against stock fp32, with limits that plain W8A8 does not meet."""
+
+import numpy as np
+import pytest
+import torch
+from kernel_cases import DEVICE
+from torch import nn
+
+import freesam
+from freesam.data import SAMPLE_IMAGE
+from freesam.int8_ops import LLMInt8Linear
+from freesam.loader import read_float
+
+pytestmark = pytest.mark.weights
+
+ERROR, IOU = 0.009, 0.997
+BOXES = [
+    (200, 92, 375, 198),
+    (322, 62, 428, 328),
+    (170, 18, 410, 300),
+    (75, 70, 480, 390),
+    (194, 228, 260, 308),
+]
+
+
+def predict(sam):
+    predictor = freesam.SamPredictor(sam)
+    predictor.set_image(SAMPLE_IMAGE)
+    return predictor.features, [predictor.predict(box=box, multimask_output=False)[0] for box in BOXES]
+
+
+@pytest.fixture(scope="module")
+def distance():
+    """A model's embedding error and mean mask IoU."""
+    true_embedding, true_masks = predict(read_float("vit_b").to(DEVICE))
+
+    def measure(sam):
+        embedding, masks = predict(sam)
+        ious = [(a & b).sum() / (a | b).sum() for a, b in zip(masks, true_masks, strict=True)]
+        return float((embedding - true_embedding).norm() / true_embedding.norm()), np.mean(ious)
+
+    return measure
+
+
+def test_int8_keeps_the_embedding_and_the_masks(distance):
+    error, iou = distance(freesam.load("vit_b", device=DEVICE))
+    assert error < ERROR and iou > IOU
+
+
+def test_plain_w8a8_would_not_pass(distance):
+    sam = read_float("vit_b")
+    for name, layer in list(sam.image_encoder.named_modules()):
+        if isinstance(layer, nn.Linear):
+            sam.image_encoder.set_submodule(name, LLMInt8Linear(layer, threshold=0))
+    with torch.no_grad():
+        error, _ = distance(sam.to(DEVICE))
+    assert error > 2 * ERROR

@@ -1,0 +1,108 @@
+"""Each build's quantization and int8 products against the plain torch twins."""
+
+import math
+
+import pytest
+import torch
+from cpu_cases import assert_close, assert_same_rounding, cpu, int8_operands, norm, smoothing
+from hypothesis import given
+from hypothesis import strategies as st
+from native_builds import build  # noqa: F401
+
+from freesam.kernels import reference
+from freesam.kernels.cpu.native import library
+from freesam.kernels.operands import Quantized, Smoothing
+
+ROWS = st.sampled_from([1, 2, 8, 9, 13, 49, 101])  # around the few-rows path, a tile and a block
+
+
+@pytest.fixture(scope="module", autouse=True)
+def on_build(build):  # noqa: F811
+    with library.using(build):
+        yield
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def exact(a, b):
+    return (a.long() @ b.long().T).int()
+
+
+@given(ROWS, st.integers(1, 140), st.integers(1, 70) | st.integers(760, 775) | st.just(1601))
+def test_a_product_of_any_shape_is_exact(m, n, k):
+    torch.manual_seed(k)
+    a, b = (torch.randint(-128, 128, (k, rows), dtype=torch.int8).T for rows in (m, n))
+    assert torch.equal(cpu.int8_product(a, b), exact(a, b))
+
+
+@pytest.mark.parametrize("rows", [8, 32])
+@pytest.mark.parametrize("depth", [4, 20000])
+def test_values_that_would_saturate_a_16_bit_sum(rows, depth):
+    signs = torch.arange(32)[:, None] >> torch.arange(depth) % 4 & 1  # every pattern in a run of four
+    values = (signs * 255 - 128).to(torch.int8)
+    for a in values.split(rows):
+        assert torch.equal(cpu.int8_product(a, values), exact(a, values))
+
+
+@given(ROWS, st.integers(2, 300), st.booleans())
+def test_quantize(rows, channels, normed):
+    torch.manual_seed(channels)
+    arguments = torch.randn(rows, channels) + 1, smoothing(channels), norm(channels) if normed else None
+    assert_same_rounding(cpu.quantize(*arguments), reference.quantize(*arguments))
+
+
+@given(ROWS, st.integers(1, 200), st.integers(8, 200), st.booleans())
+def test_linear_and_its_epilogues(rows, channels, outputs, full):
+    torch.manual_seed(outputs)
+    x, weight = int8_operands(rows, channels, outputs)
+    bias, after = torch.randn(outputs), smoothing(outputs)
+    options = {"gelu": True, "residual": torch.randn(outputs, rows).T} if full else {}
+    arguments = x, weight, bias if full else None
+    assert_close(*(part.linear(*arguments, dtype=torch.float32, **options) for part in (cpu, reference)))
+    assert_same_rounding(*(part.linear_quantize(x, weight, bias, after) for part in (cpu, reference)))
+
+
+def test_gelu_over_its_whole_range():
+    x, weight = int8_operands(1, 1, 4001)
+    bias = torch.cat([torch.linspace(-20, 20, 3999), torch.tensor([-1e4, 1e4])])
+    y = cpu.linear(x._replace(scales=x.scales * 0), weight, bias, dtype=torch.float32, gelu=True)[0]
+    torch.testing.assert_close(y, torch.nn.functional.gelu(bias.double()).float(), rtol=1e-6, atol=5e-7)
+
+
+def test_nan_reaches_its_own_row_and_no_other():
+    x = torch.randn(12, 100)
+    x[3, 70] = math.nan
+    rows = cpu.quantize(x, smoothing(100))
+    _, weight = int8_operands(1, 100, 30)
+    hidden = cpu.linear_quantize(rows, weight, torch.zeros(30), smoothing(30))
+    assert rows.scales[0].isnan().nonzero().tolist() == hidden.scales[0].isnan().nonzero().tolist() == [[3]]
+
+
+def test_a_row_is_the_same_in_any_batch_and_on_any_number_of_threads(set_threads):
+    x, weight = int8_operands(130, 100, 70)
+    bias = torch.randn(70)
+
+    def run(rows):
+        some = Quantized(x.values[rows], x.scales[:, rows], x.group)
+        return cpu.linear(some, weight, bias, dtype=torch.float32, gelu=True)
+
+    whole = run(slice(None))
+    for threads, rows in [(1, slice(5, 6)), (3, slice(7, 12)), (7, slice(1, 120))]:
+        set_threads(threads)
+        assert torch.equal(run(rows), whole[rows])
+
+
+def test_operands_of_the_wrong_size_never_reach_the_library():
+    x, weight = int8_operands(3, 64, 8)
+    for call in (
+        lambda: cpu.linear(x, weight, torch.zeros(7), dtype=torch.float32),
+        lambda: cpu.int8_product(x.values, weight.values[:, :60]),
+        lambda: cpu.quantize(torch.ones(2, 64), Smoothing(torch.ones(60), torch.ones(60))),
+    ):
+        with pytest.raises(ValueError, match="do not match"):
+            call()

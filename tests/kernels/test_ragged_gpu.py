@@ -1,0 +1,124 @@
+"""Every GPU kernel on shapes that fill no tile, in few enough variants to run under a memory checker:
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 pytest tests/test_ragged_gpu.py
+
+Without torch's cache each tensor is an allocation of its own, so a step past its end is seen.
+"""
+
+import pytest
+import torch
+from contract_cases import assert_attention, exact_product, int8, math_attention, rel_inputs, seed  # noqa: F401
+from kernel_cases import (
+    DEVICE,
+    assert_near,
+    backend,
+    dequantized,
+    int8_weight,
+    randn,
+    random_norm,
+    random_smoothing,
+)
+
+import freesam.freesam as freesam
+from freesam.int8_ops import igemmlt
+from freesam.kernels import dispatch, reference
+from freesam.kernels.operands import Positions, Weight
+
+pytestmark = pytest.mark.gpu
+
+FP32, FP16 = torch.float32, torch.float16
+PORTABLE, HOPPER = "cuda", "cuda.hopper"
+on_both = pytest.mark.parametrize("kernels", [PORTABLE, HOPPER], indirect=True)
+
+
+@pytest.fixture
+def kernels(request):
+    name = getattr(request, "param", PORTABLE)
+    if name == HOPPER and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an H100 or H200")
+    chosen = backend(name)
+    with dispatch.using(chosen):
+        yield chosen
+
+
+@pytest.mark.parametrize(
+    ("kernels", "size", "causal"),
+    [(PORTABLE, 40, True), (HOPPER, 64, True), (HOPPER, 128, False)],
+    indirect=["kernels"],
+)
+def test_flash_attn(kernels, size, causal):
+    q, k, v = (randn(2, 3, length, size, dtype=FP16) for length in (333, 205, 205))
+    out, lse = freesam.flash_attn(q, k, v, causal=causal, return_lse=True)
+    want, want_lse = math_attention(q, k, v, size**-0.5, causal=causal)
+    assert_attention(out, want, FP16)
+    assert_near(lse, want_lse, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "grid", "size", "dtype"),
+    [(PORTABLE, (5, 23), 20, FP32), (PORTABLE, (7, 9), 72, FP16), (HOPPER, (14, 14), 80, FP16)],
+    indirect=["kernels"],
+)
+def test_flash_attn_rel(kernels, grid, size, dtype):
+    q, k, v, *biases = rel_inputs(1, 3, grid, size, dtype, DEVICE)
+    want, _ = math_attention(q, k, v, size**-0.5, biases)
+    assert_attention(freesam.flash_attn_rel(q, k, v, *biases), want, dtype)
+
+
+def test_gemm(kernels):
+    a, b = randn(131, 45), randn(45, 67)
+    assert_near(freesam.gemm(a, b, 0), a.double() @ b.double(), 1e-6)
+
+
+def test_igemmlt(kernels):
+    a, b = int8(131, 45, device=DEVICE), int8(67, 45, device=DEVICE)
+    assert torch.equal(igemmlt(a, b)[0], exact_product(a, b))
+
+
+def test_layer_norm(kernels):
+    x, norm = randn(7, 200, dtype=FP16), random_norm(200)
+    assert_near(kernels.layer_norm(x, norm), reference.layer_norm(x, norm), 1e-3)
+
+
+@pytest.mark.parametrize(("kernels", "width"), [(PORTABLE, 200), (HOPPER, 768)], indirect=["kernels"])
+def test_quantize(kernels, width):
+    arguments = randn(9, width, dtype=FP16), random_smoothing(width), random_norm(width)
+    got, want = kernels.quantize(*arguments), reference.quantize(*arguments)
+    assert_near(got.scales, want.scales, 1e-3)
+    assert (got.values.int() - want.values.int()).abs().max() <= 1
+
+
+@on_both
+def test_float_linear(kernels):
+    arguments = randn(131, 200, dtype=FP16), Weight(randn(328, 200, dtype=FP16) / 14), randn(328)
+    options = {"dtype": FP16, "gelu": True, "residual": randn(131, 328, dtype=FP16)}
+    assert_near(kernels.linear(*arguments, **options), reference.linear(*arguments, **options), 1e-3)
+
+
+@pytest.mark.parametrize(("kernels", "hidden"), [(PORTABLE, 300), (HOPPER, 512)], indirect=["kernels"])
+def test_int8_mlp(kernels, hidden):
+    x = reference.quantize(randn(197, 136), random_smoothing(136))
+    first = int8_weight(hidden, 136), randn(hidden), random_smoothing(hidden)
+    got = kernels.linear_quantize(x, *first)
+    assert_near(
+        dequantized(got), dequantized(reference.linear_quantize(x, *first, group=got.group)), 4e-3, 1e-2
+    )
+    second = got, int8_weight(136, hidden), randn(136)
+    options = {"dtype": FP16, "residual": randn(197, 136, dtype=FP16)}
+    assert_near(kernels.linear(*second, **options), reference.linear(*second, **options), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "grid", "window"),
+    [(PORTABLE, (5, 7), (3, 4)), (HOPPER, (16, 15), (14, 14)), (HOPPER, (64, 64), (64, 64))],
+    indirect=["kernels"],
+)
+def test_grid_attention(kernels, grid, window):
+    positions = Positions(*(0.2 * randn(2 * side - 1, 80, dtype=FP16) for side in window))
+    arguments = randn(1, *grid, 3, 1, 80, dtype=FP16), positions, 80**-0.5, 0.1 * randn(80)
+    assert_near(kernels.grid_attention(*arguments), reference.grid_attention(*arguments), 1e-3)
+
+
+def test_conv_norm(kernels):
+    arguments = randn(2, 5, 9, 72, dtype=FP16), randn(24, 3, 3, 72, dtype=FP16), random_norm(24)
+    assert_near(kernels.conv_norm(*arguments, last=True), reference.conv_norm(*arguments, last=True), 1e-3)
