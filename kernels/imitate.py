@@ -1,6 +1,6 @@
 """Run a script with this GPU passed off as an older one. It shows what freesam would run there, not how fast.
 
-    python kernels/imitate.py ada models/benchmark.py --routes freesam-fp16 freesam-int8
+    python kernels/imitate.py ada -m models.speed.encoder --routes freesam-fp16 freesam-int8
     python kernels/imitate.py t4 -m pytest -m gpu tests/test_encoder.py
 
 ampere, ada: the portable kernels, with the tiles for 163 or 99 KiB of shared memory, on `mma.sync` alone.
@@ -46,6 +46,7 @@ def main() -> None:
     imitate(args.gpu)
     if args.command[0] == "-m":
         sys.argv = args.command[1:]
+        sys.path.insert(0, os.getcwd())  # as `python -m` does
         runpy.run_module(sys.argv[0], run_name="__main__")
     else:
         sys.argv = args.command

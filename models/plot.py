@@ -1,6 +1,6 @@
-"""Draw speed against accuracy for ViT-H, from the records in models/results/.
+"""Draw speed against accuracy for ViT-H, from the files in models/results/.
 
-python models/plot.py
+python -m models.plot
 """
 
 import json
@@ -25,7 +25,7 @@ def main() -> None:
     times = {
         row["route"]: row["ms"] for row in speed["results"] if (row["model"], row["batch"]) == ("vit_h", 1)
     }
-    times["freesam-calibrated"] = times["freesam-int8"]  # the same kernels on other numbers
+    times["freesam-calibrated"] = times["freesam-int8"]  # the same kernels with other weights
     errors = {row["route"]: row["mean_error"] for row in accuracy["results"] if row["model"] == "vit_h"}
     figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
     for route, label in LABELS.items():
@@ -33,7 +33,9 @@ def main() -> None:
         axes.scatter(*place, s=60, color="tab:blue" if route.startswith("freesam") else "tab:grey", zorder=2)
         below = route in ("stock-fp16", "compiled", "freesam-calibrated")
         axes.annotate(label, place, xytext=(0, -16 if below else 8), textcoords="offset points", ha="center")
-    axes.set(xlim=(-5, 165), ylim=(0, 0.013), xlabel="images a second", ylabel="embedding error against fp32")
+    axes.set(
+        xlim=(-5, 165), ylim=(0, 0.013), xlabel="images per second", ylabel="embedding error against fp32"
+    )
     axes.set_title(f"SAM ViT-H image encoder, batch 1, {speed['machine'].split(',')[0]}")
     axes.grid(alpha=0.3)
     figure.savefig(RESULTS / "speed_accuracy.png", dpi=110)

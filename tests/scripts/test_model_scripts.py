@@ -2,6 +2,9 @@
 
 import importlib
 import json
+import subprocess
+import sys
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -17,10 +20,20 @@ CPU = torch.device("cpu")
 
 
 @pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "models")
+def script():
     with torch.no_grad():
-        yield importlib.import_module
+        yield lambda name: importlib.import_module(f"models.{name}")
+
+
+@pytest.fixture
+def table(script, capsys):
+    def table(results):
+        report = script("harness.cli").Report(Namespace(json=None), script("speed.encoder").COLUMNS)
+        for result in results:
+            report.add(vars(result))
+        return capsys.readouterr().out
+
+    return table
 
 
 def error(value, reference):
@@ -39,7 +52,7 @@ def test_baselines_agree_with_stock(script, route, bound):
     if route == "transformers":
         pytest.importorskip("transformers")
     sam = tiny_sam()
-    output = script("routes").build(route, sam, CPU)(images())
+    output = script("harness.routes").build(route, sam, CPU)(images())
     assert output.dtype == torch.float32
     assert error(output, sam.image_encoder(images())) < bound
 
@@ -47,7 +60,7 @@ def test_baselines_agree_with_stock(script, route, bound):
 @pytest.mark.parametrize("overrides", [{}, {"embed_dim": 160}, {"window_size": 4}, {"window_size": 1}])
 def test_folded_encoder_agrees_with_stock(script, overrides):
     encoder = tiny_sam(**overrides).image_encoder
-    folded = script("baselines").FoldedEncoder(encoder)
+    folded = script("peers.baselines").FoldedEncoder(encoder)
     assert error(folded(folded.patches(images())), encoder(images())) < 1e-5
 
 
@@ -55,7 +68,7 @@ def test_folded_neck_survives_sums_beyond_fp16(script):
     encoder = tiny_sam().image_encoder
     encoder.pos_embed *= 5e4
     encoder.neck[0].weight *= 20
-    folded = script("baselines").FoldedEncoder(encoder).half()
+    folded = script("peers.baselines").FoldedEncoder(encoder).half()
     assert error(folded(folded.patches(images()).half()).float(), encoder(images())) < 3e-3
 
 
@@ -67,7 +80,7 @@ def test_blocks_share_two_compiled_graphs(script, batch):
         graphs.append(graph)
         return graph
 
-    baselines = script("baselines")
+    baselines = script("peers.baselines")
     encoder = tiny_sam(depth=12, global_attn_indexes=(2, 11)).image_encoder
     folded = baselines.FoldedEncoder(encoder)
     output = folded(folded.patches(images(batch)), baselines.compile_blocks(backend))
@@ -78,25 +91,25 @@ def test_blocks_share_two_compiled_graphs(script, batch):
 @pytest.mark.gpu
 def test_compiled_baseline_agrees_with_stock(script):
     sam = tiny_sam()
-    compiled = script("routes").build("compiled", sam, torch.device("cuda"))
+    compiled = script("harness.routes").build("compiled", sam, torch.device("cuda"))
     first, second = compiled(images().cuda()), compiled(-images().cuda())
     assert error(first.cpu(), sam.image_encoder(images())) < 3e-3
     assert error(second.cpu(), sam.image_encoder(-images())) < 3e-3
 
 
-def test_a_failing_route_keeps_the_other_results(script):
-    benchmark = script("benchmark")
+def test_a_failing_route_keeps_the_other_results(script, table):
+    benchmark = script("speed.encoder")
     results = benchmark.compare("tiny", tiny_sam(), images(), ["compiled", "stock-fp16", "stock-fp32"], 2)
     fp32, fp16, compiled = results
     assert (fp32.speed, fp32.error, len(fp32.rounds_ms)) == (1, 0, 2)
     assert 0 < fp16.error < 3e-3
     assert compiled.ms is None
-    assert "FAILED: ValueError: the compiled baseline needs a CUDA device" in benchmark.format_table(results)
+    assert "FAILED: ValueError: the compiled baseline needs a CUDA device" in table(results)
 
 
 def require_peer(script, route):
-    # Not importorskip: cpu_peers must turn off the packages' telemetry before they are imported.
-    peer = script("cpu_peers").PEERS[route]
+    # Not importorskip: cpu_runtimes must turn off the packages' telemetry before they are imported.
+    peer = script("peers.cpu_runtimes").PEERS[route]
     if peer.missing():
         pytest.skip("needs the extra `peers`")
     return peer
@@ -107,7 +120,7 @@ def require_peer(script, route):
     ("route", "bound"), [("openvino", 0.02), ("openvino-int8", 0.1), ("onnxruntime-int8", 0.03)]
 )
 def test_peers_agree_with_stock_and_convert_once(script, route, bound, tmp_path, monkeypatch):
-    peer, routes, sam = require_peer(script, route), script("routes"), tiny_sam()
+    peer, routes, sam = require_peer(script, route), script("harness.routes"), tiny_sam()
     photograph = read_image(SAMPLE_IMAGE)
     inputs = torch.cat([routes.encoder_input(sam, image) for image in (photograph, photograph[::-1].copy())])
     first = routes.build(route, sam, CPU, peer_cache=tmp_path)
@@ -123,7 +136,7 @@ def test_peers_agree_with_stock_and_convert_once(script, route, bound, tmp_path,
 
 
 def test_peer_cache_tells_models_apart_and_keeps_no_failed_conversion(script, tmp_path):
-    class Recorder(script("cpu_peers").Peer):
+    class Recorder(script("peers.cpu_runtimes").Peer):
         packages = ("numpy",)
 
         def convert(self, folder):
@@ -144,22 +157,22 @@ def test_peer_cache_tells_models_apart_and_keeps_no_failed_conversion(script, tm
     assert len(list(tmp_path.iterdir())) == 4
 
 
-def test_a_missing_peer_is_named(script, monkeypatch, capsys):
-    benchmark = script("benchmark")
+def test_a_missing_peer_is_named(script, table, monkeypatch, capsys):
+    benchmark = script("speed.encoder")
     monkeypatch.setattr(benchmark.PEERS["openvino"], "packages", ("not_installed",))
     assert "openvino" not in benchmark.default_routes(CPU)
     assert "leaving out openvino" in capsys.readouterr().err
     results = benchmark.compare("tiny", tiny_sam(), images(), ["stock-fp32", "openvino"], 1)
     assert results[0].ms > 0
-    assert "needs not_installed: pip install 'freesam[peers]'" in benchmark.format_table(results)
+    assert "needs not_installed: pip install 'freesam[peers]'" in table(results)
 
 
 def test_benchmark_takes_a_photograph_but_not_one_that_it_calibrates_on(
     script, tmp_path, monkeypatch, capsys
 ):
-    benchmark = script("benchmark")
+    benchmark = script("speed.encoder")
     monkeypatch.setattr(benchmark.routes, "real_sam", lambda source: tiny_sam())
-    arguments = ["benchmark.py", "--device", "cpu", "--weights", "tiny", "--image", str(SAMPLE_IMAGE)]
+    arguments = ["encoder.py", "--device", "cpu", "--weights", "tiny", "--image", str(SAMPLE_IMAGE)]
     arguments += ["--rounds", "1", "--json", str(tmp_path / "out.json"), "--routes"]
     monkeypatch.setattr("sys.argv", [*arguments, "stock-fp16"])
     assert benchmark.main() == 0
@@ -191,7 +204,7 @@ def coco(tmp_path):
 
 @torch.no_grad()
 def test_accuracy_skips_crowds_and_notices_a_wrong_encoder(script, coco):
-    accuracy, sam = script("accuracy"), tiny_sam()
+    accuracy, sam = script("accuracy.encoder"), tiny_sam()
     samples = accuracy.read_samples(sam, coco)
     assert [sample.objects.boxes.tolist() for sample in samples if sample.objects] == [[[8, 12, 48, 72]]]
 
@@ -205,14 +218,49 @@ def test_accuracy_skips_crowds_and_notices_a_wrong_encoder(script, coco):
 
 
 def test_accuracy_scores_each_int8_recipe(script, coco, monkeypatch):
-    accuracy, names = script("accuracy"), ["plain-w8a8", "llm-int8", "freesam-int8", "freesam-calibrated"]
+    accuracy, names = (
+        script("accuracy.encoder"),
+        ["plain-w8a8", "llm-int8", "freesam-int8", "freesam-calibrated"],
+    )
     monkeypatch.setattr(accuracy.routes, "real_sam", lambda source: tiny_sam())
-    # The script turns this off; monkeypatch puts it back afterwards.
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
     folders = ["--coco", coco, "--others", coco / "images", "--calibration", coco / "images"]
-    arguments = ["accuracy.py", *folders, "--json", coco / "out.json", "--routes", *names]
+    arguments = ["encoder.py", *folders, "--json", coco / "out.json", "--routes", *names]
     monkeypatch.setattr("sys.argv", list(map(str, arguments)))
     assert accuracy.main() == 0
     stock, *rows = json.loads((coco / "out.json").read_text())["results"]
     assert stock["mean_error"] == 0 and [row["route"] for row in rows] == names
     assert all(0 < row[key] < 0.03 for row in rows for key in ("mean_error", "other_error"))
+
+
+def test_the_order_rotates_between_rounds(script):
+    interleaved = script("harness.measure").interleaved
+    assert "".join(name for _, name in interleaved(list("abc"), 4)) == "abcbcacababc"
+    assert list(interleaved(["a", "b"], 2)) == [(0, "a"), (0, "b"), (1, "b"), (1, "a")]
+
+
+def test_merging_keeps_other_rows_and_refuses_another_machine(script, tmp_path):
+    file = tmp_path / "out.json"
+
+    def save(merge, machine="one", **times):
+        args = Namespace(json=file, merge=merge)
+        report = script("harness.cli").Report(args, "route ms", ["route"], machine=machine, size=(4, 3))
+        for route, ms in times.items():
+            report.add({"route": route, "ms": ms})
+        return [(row["route"], row["ms"]) for row in json.loads(file.read_text())["results"]]
+
+    assert save(True, a=1, b=2) == [("a", 1), ("b", 2)]
+    assert save(True, b=3, c=4) == [("a", 1), ("b", 3), ("c", 4)]
+    with pytest.raises(SystemExit, match="its machine is one, not another"):
+        save(True, "another", a=5)
+    assert save(False, "another", a=5) == [("a", 5)]
+
+
+def test_scripts_that_measure_a_new_process_do_not_import_torch():
+    code = "import sys, models.speed.startup; assert 'freesam' not in sys.modules; "
+    code += "import models.speed.cpu_memory; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_a_script_runs_on_an_imitated_gpu():
+    command = [sys.executable, "kernels/imitate.py", "t4", "-m", "models.speed.encoder", "--help"]
+    assert "--routes" in subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout

@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from places import ROOT
 
 
 @pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "models")
-    return importlib.import_module
+def script():
+    return lambda name: importlib.import_module(f"models.{name}")
 
 
 @pytest.fixture
@@ -27,9 +25,9 @@ def run(script, monkeypatch, tiny_checkpoint, tmp_path):
 
 
 def test_every_step_is_timed(run, script):
-    steps = list(script("pipeline").STEPS)
+    steps = list(script("speed.pipeline").STEPS)
     status, rows = run(
-        "pipeline", "--size", "48x32", "--large-size", "96x64", "--rounds", 1, "--steps", *steps
+        "speed.pipeline", "--size", "48x32", "--large-size", "96x64", "--rounds", 1, "--steps", *steps
     )
     assert status == 0 and [row["step"] for row in rows] == steps
     automatic, large, *others = rows
@@ -39,7 +37,9 @@ def test_every_step_is_timed(run, script):
 
 
 def test_a_failing_step_keeps_the_others(run, capsys):
-    status, (large, set_image) = run("pipeline", "--large-size", "3000x1", "--steps", "large", "set_image")
+    status, (large, set_image) = run(
+        "speed.pipeline", "--large-size", "3000x1", "--steps", "large", "set_image"
+    )
     assert status == 1 and "too narrow" in large["failure"] and "speed" in set_image
     assert "| large | FAILED: FreesamError" in capsys.readouterr().out
 
@@ -55,7 +55,7 @@ def test_accuracy_covers_each_prompt_and_restores_tf32(run, tmp_path):
     images = [{"id": 1, "file_name": "a.png", "height": 48, "width": 64}]
     (tmp_path / "instances.json").write_text(json.dumps({"images": images, "annotations": objects}))
     before = torch.backends.cudnn.allow_tf32
-    status, rows = run("pipeline_accuracy", "--coco", tmp_path)
+    status, rows = run("accuracy.pipeline", "--coco", tmp_path)
     assert status == 0 and torch.backends.cudnn.allow_tf32 == before
     decoder = {row["kind"]: row for row in rows if row["comparison"] == "decoder"}
     assert {kind: row["masks"] for kind, row in decoder.items()} == {
@@ -72,6 +72,6 @@ def test_automatic_masks_are_matched_both_ways(script):
     def records(*widths):
         return [{"segmentation": np.arange(8)[None] < width} for width in widths]
 
-    match, cpu = script("pipeline_accuracy").best_matches, torch.device("cpu")
+    match, cpu = script("accuracy.pipeline").best_matches, torch.device("cpu")
     assert match(records(2, 4, 8), records(4), cpu) == ([0.5, 1, 0.5], [1])
     assert match(records(2), [], cpu) == ([0], [])

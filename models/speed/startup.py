@@ -1,7 +1,7 @@
-"""Seconds from a new process to its first mask: `python models/startup.py FILE [--device D] [--runs N]`.
+"""Seconds from process start to the first mask: `python -m models.speed.startup FILE`.
 
-The first process gets an empty Triton cache, and the others find it as the first left it. The operating
-system may have FILE in memory already, as it does when the file has just been written or used.
+The first process gets an empty Triton cache, and the others reuse what it compiled. FILE may already be in
+the operating system's page cache, as it is when the file has just been written or used.
 """
 
 import argparse
@@ -13,7 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from models.harness import cli
+
+ROOT = Path(__file__).resolve().parents[2]
 STEPS = ("python", "torch", "freesam", "device", "load", "embed", "decode")
 
 
@@ -50,7 +52,7 @@ def first_mask(file: str, device: str | None) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = cli.parser(__doc__)
     parser.add_argument("file", metavar="FILE", type=Path, help="a converted file")
     parser.add_argument("--device", help="by default the best one present")
     parser.add_argument("--runs", type=int, default=2, help="processes with a warm kernel cache (default 2)")
@@ -64,9 +66,8 @@ def main() -> int:
     command = [sys.executable, __file__, str(args.file.resolve()), "--child"]
     command += ["--device", args.device] if args.device else []
     search = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    print(f"{args.file.name}: {args.file.stat().st_size / 1e6:.1f} MB\n")
-    print("| kernel cache | first mask, s | " + " | ".join(STEPS) + " | mask |")
-    print("|---" * (len(STEPS) + 3) + "|", flush=True)
+    titles = "kernel cache", "first mask, s", *STEPS, "mask"
+    cli.print_header(f"{args.file.name}: {args.file.stat().st_size / 1e6:.1f} MB", titles)
     with tempfile.TemporaryDirectory() as kernels:
         environment = {**os.environ, "TRITON_CACHE_DIR": kernels, "PYTHONPATH": search}
         for cache in ["cold", *["warm"] * args.runs]:
@@ -79,8 +80,8 @@ def main() -> int:
             result = json.loads(lines[-1])
             ends = result["times"]
             steps = [end - begin for begin, end in zip([start, *ends[:-1]], ends, strict=True)]
-            cells = " | ".join(f"{seconds:.2f}" for seconds in (ends[-1] - start, *steps))
-            print(f"| {cache} | {cells} | {result['mask']} |", flush=True)
+            cells = (f"{seconds:.2f}" for seconds in (ends[-1] - start, *steps))
+            cli.print_row(cache, *cells, result["mask"])
     print(f"\n{result['device']}")
     return 0
 

@@ -1,10 +1,10 @@
-"""How well other vision transformers keep fp32's answers after `freesam.optimize`.
+"""How closely other vision transformers match their fp32 outputs after `freesam.optimize`.
 
-    python models/vit_accuracy.py --imagenet DIR
+    python -m models.accuracy.other_vits --imagenet DIR
 
 Columns:
     same class  images on which the classifier picks the class that it picks in fp32
-    cosine      between the output and fp32's (logits, or DINOv2's pooled output): the mean and the lowest
+    cosine      similarity of the output and fp32's (logits, or DINOv2's pooled output): mean and lowest
 
 The exit status is 1 if a classifier agrees on under 98% of the images or DINOv2's mean cosine is under 0.995.
 """
@@ -14,7 +14,6 @@ import re
 import sys
 from pathlib import Path
 
-import routes
 import timm
 import torch
 import transformers
@@ -22,6 +21,7 @@ from torch import Tensor, nn
 from torchvision import transforms
 
 import freesam
+from models.harness import cli, measure, routes
 
 CASES = ("transformers", "timm", "dinov2")
 SAME_CLASS, COSINE = 0.98, 0.995
@@ -52,7 +52,7 @@ def into_timm(model: transformers.ViTForImageClassification) -> nn.Module:
     for name in [name for name in state if ".attn.q." in name]:
         parts = [state.pop(name.replace(".q.", f".{part}.")) for part in "qkv"]
         state[name.replace(".q.", ".qkv.")] = torch.cat(parts)
-    twin = timm.models.VisionTransformer(
+    converted = timm.models.VisionTransformer(
         img_size=config.image_size,
         patch_size=config.patch_size,
         num_classes=config.num_labels,
@@ -62,8 +62,8 @@ def into_timm(model: transformers.ViTForImageClassification) -> nn.Module:
         mlp_ratio=config.intermediate_size / config.hidden_size,
         norm_layer=lambda width, **options: nn.LayerNorm(width, config.layer_norm_eps, **options),
     )
-    twin.load_state_dict(state)
-    return twin
+    converted.load_state_dict(state)
+    return converted
 
 
 def load_model(case: str, args: argparse.Namespace) -> nn.Module:
@@ -92,39 +92,31 @@ def outputs(case: str, model: nn.Module, images: Tensor) -> Tensor:
     return torch.cat(results)
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def main() -> int:
+    parser = cli.parser(__doc__, "--device")
     parser.add_argument("--imagenet", type=Path, required=True, metavar="DIR", help="a folder of images")
-    parser.add_argument("--device", type=torch.device, default=routes.default_device())
     parser.add_argument("--precision", choices=routes.PRECISIONS, default="int8")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--vit", default="google/vit-base-patch16-224", help="a hub id or a folder")
     parser.add_argument("--dinov2", default="facebook/dinov2-small", help="a hub id or a folder")
     args = parser.parse_args()
     suffixes = (".jpeg", ".jpg", ".png")
-    args.files = sorted(file for file in args.imagenet.rglob("*") if file.suffix.lower() in suffixes)
-    if not args.files:
+    files = sorted(file for file in args.imagenet.rglob("*") if file.suffix.lower() in suffixes)
+    if not files:
         parser.error(f"there are no images in {args.imagenet}")
-    return args
-
-
-def main() -> int:
-    args = parse_arguments()
-    print(f"{args.precision}, {len(args.files)} images, {routes.describe_machine(args.device)}\n")
-    print("| case         | same class | mean cosine | lowest cosine |\n|---|---|---|---|")
+    caption = f"{args.precision}, {len(files)} images, {measure.use_device(args.device)}"
+    cli.print_header(caption, ["case", "same class", "mean cosine", "lowest cosine"])
     passed = True
     for case in args.cases:
         model = load_model(case, args).to(args.device, torch.float32).eval()
-        images = load_images(case, args.files).to(args.device)
+        images = load_images(case, files).to(args.device)
         wanted = outputs(case, model, images)
         got = outputs(case, freesam.optimize(model, args.precision), images)
         cosines = torch.cosine_similarity(got.double(), wanted.double())
         same = int((got.argmax(1) == wanted.argmax(1)).sum())
         passed &= float(cosines.mean()) >= COSINE if case == "dinov2" else same >= SAME_CLASS * len(images)
         agreement = "-" if case == "dinov2" else f"{same}/{len(images)}"
-        print(
-            f"| {case:<12} | {agreement:>10} | {cosines.mean():11.5f} | {cosines.min():13.5f} |", flush=True
-        )
+        cli.print_row(case, agreement, f"{cosines.mean():.5f}", f"{cosines.min():.5f}")
     return int(not passed)
 
 

@@ -1,8 +1,8 @@
-"""COCO's mask AP of `freesam segment` from true boxes, beside that of segment-anything in fp32.
+"""COCO mask AP of `freesam segment` and of segment-anything in fp32, with ground-truth boxes as prompts.
 
-    python models/job_accuracy.py --coco DIR --model vit_b
+    python -m models.accuracy.job_mask_ap --coco DIR --model vit_b
 
-DIR holds images/ and instances.json. Each side ranks its masks by its own predicted IoU.
+Each library ranks its masks by its own predicted IoU.
 """
 
 import argparse
@@ -15,14 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import routes
 import segment_anything
-import torch
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import freesam
+from models.harness import cli, measure, routes
 
 Results = list[dict[str, Any]]
 
@@ -31,11 +30,8 @@ def by_freesam(args: argparse.Namespace, *options: str) -> Results:
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "freesam", "segment", args.coco / "images", "-o", out, *options]
         command += ["--prompts", args.coco / "instances.json", "--format", "coco"]
-        subprocess.run(
-            [*command, "--model", args.model, "--device", str(args.device)],
-            check=True,
-            stdout=subprocess.DEVNULL,
-        )
+        command += ["--model", args.model, "--device", str(args.device)]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         written = COCO(Path(out, "annotations.json"))
     kept = ("image_id", "category_id", "score")
     return [
@@ -69,12 +65,9 @@ def mask_ap(truth: COCO, results: Results) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--coco", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--model", default="vit_b", metavar="SOURCE")
-    parser.add_argument("--device", type=torch.device, default=routes.default_device())
-    args = parser.parse_args()
-    with contextlib.redirect_stdout(io.StringIO()):  # pycocotools chatters
+    args = cli.parser(__doc__, "--coco", "--model", "--device").parse_args()
+    machine = measure.use_device(args.device)
+    with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints its progress
         truth = COCO(args.coco / "instances.json")
         truth.dataset.setdefault("info", {})
         sides = {
@@ -82,11 +75,10 @@ def main() -> None:
             "freesam": by_freesam(args),
             "freesam --polygons": by_freesam(args, "--polygons"),
         }
-        rows = [
-            f"| {name} | {len(results)} | {mask_ap(truth, results):.2f} |" for name, results in sides.items()
-        ]
-    print(f"{Path(args.model).stem}, {routes.describe_machine(args.device)}\n")
-    print("| masks by | masks | mask AP |", "|---|---|---|", *rows, sep="\n")
+        rows = [(name, len(results), f"{mask_ap(truth, results):.2f}") for name, results in sides.items()]
+    cli.print_header(f"{Path(args.model).stem}, {machine}", ["masks by", "masks", "mask AP"])
+    for row in rows:
+        cli.print_row(*row)
 
 
 if __name__ == "__main__":

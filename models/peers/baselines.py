@@ -1,4 +1,4 @@
-"""The encoders that freesam is measured against.
+"""The PyTorch encoders that freesam is measured against.
 
 Each is built from a stock fp32 encoder, which it leaves untouched, and maps fp32 B x 3 x S x S images to
 fp32 B x C x S/16 x S/16 embeddings.
@@ -15,7 +15,7 @@ from segment_anything.modeling.image_encoder import Block
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-Encoder = Callable[[Tensor], Tensor]
+from models.harness.measure import Encoder
 
 _TRANSFORMERS_NAMES = {
     "blocks.": "layers.",
@@ -48,7 +48,7 @@ def stock_autocast(encoder: ImageEncoderViT, device: torch.device) -> Encoder:
 
 
 def llm_int8(encoder: ImageEncoderViT, device: torch.device, threshold: float) -> Encoder:
-    """Stock with LLM.int8's linear layers. A threshold of 0 is plain W8A8: a scale a token and an output."""
+    """Stock with LLM.int8's linear layers. Threshold 0 is W8A8 with per-token and per-channel scales."""
     from freesam.int8_ops import LLMInt8Linear
 
     model = copy.deepcopy(encoder)
@@ -91,7 +91,7 @@ class FoldedBlock(nn.Module):
 
     q' = [q * scale, row terms, column terms] and k' = [k, onehot(key row), onehot(key column)].
 
-    The products skip the padding tokens, whose k and v would be the layer's bias: with that bias taken out
+    The matmuls skip the padding tokens, whose k and v would be the layer's bias: with that bias taken out
     they are zero. k's bias cancels in the softmax, and v's moves into the projection's.
     """
 
@@ -112,7 +112,7 @@ class FoldedBlock(nn.Module):
         self.tables = nn.Buffer(tables.repeat(self.heads, 1, 1))
 
     def forward(self, x: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
-        """Take and give the stream [B, H, W, C] as two terms, so that their sum fuses into the next norm."""
+        """The residual stream [B, H, W, C] is passed as two terms, so their sum fuses into the next norm."""
         x = x + update
         x = x + self.proj(self._attend(self.qkv(self.norm1(x))))
         return x, self.mlp(self.norm2(x))
@@ -153,7 +153,7 @@ class FoldedBlock(nn.Module):
 class FoldedEncoder(nn.Module):
     """The encoder on folded blocks, channels last throughout."""
 
-    # LayerNorm forgets the scale of its input, so smaller neck weights keep the sums inside fp16 for free.
+    # LayerNorm is scale-invariant, so smaller neck weights prevent fp16 overflow at no cost.
     _NECK_SCALE = 1 / 16
 
     def __init__(self, encoder: ImageEncoderViT) -> None:

@@ -1,22 +1,24 @@
-"""What the scripts in this folder run: a model, an input, and the named routes through the encoder."""
+"""The models and inputs that the scripts run, and the routes: named implementations of SAM's encoder."""
 
+import argparse
 import copy
-import platform
-from collections.abc import Sequence
+import pkgutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-import baselines
 import numpy as np
 import torch
-from cpu_peers import PEERS
 from segment_anything import sam_model_registry
 from segment_anything.modeling import Sam
 from segment_anything.utils.transforms import ResizeLongestSide
 from torch import Tensor
 
+from freesam import FreesamError, read_image
 from freesam.data import SAMPLE_IMAGE
-from freesam.errors import FreesamError
-from freesam.io.images import read_image
+from models.harness.measure import Encoder
+from models.peers import baselines
+from models.peers.cpu_runtimes import PEERS
 
 PRECISIONS = ("int8", "fp16", "bf16", "fp32")
 BASELINES = ("stock-fp32", "stock-fp16", "transformers", "compiled")
@@ -32,28 +34,23 @@ ROUTES = (
 ARCHITECTURES = ("vit_b", "vit_l", "vit_h")
 
 
-def default_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def _internal(name: str, older_name: str) -> Any:
+    """A function with no public equivalent, from this version of freesam or an older checkout."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return pkgutil.resolve_name(older_name)
 
 
-def describe_machine(device: torch.device) -> str:
-    """The hardware and the torch version, to be quoted beside any figure."""
-    if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.machine())
-    level = torch.backends.cpu.get_cpu_capability()
-    return f"{name} ({level}, {torch.get_num_threads()} threads), torch {torch.__version__}"
+def add_weights_options(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--models", nargs="+", choices=ARCHITECTURES, default=["vit_b"], help="random weights")
+    which.add_argument("--weights", nargs="+", metavar="SOURCE", help="real weights: model names or files")
 
 
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-
-
-def relative_error(value: Tensor, reference: Tensor) -> float:
-    return float((value.double() - reference.double()).norm() / reference.double().norm())
+def chosen_sams(args: argparse.Namespace) -> Iterator[tuple[str, Sam]]:
+    for name in args.weights or args.models:
+        yield name, real_sam(name) if args.weights else random_sam(name, args.device)
 
 
 def random_sam(architecture: str, device: torch.device) -> Sam:
@@ -72,9 +69,7 @@ def random_sam(architecture: str, device: torch.device) -> Sam:
 
 def real_sam(source: str) -> Sam:
     """A stock fp32 CPU Sam from anything that `freesam.load` accepts."""
-    from freesam.loader import read_float
-
-    return read_float(source)
+    return _internal("freesam.loader:read_float", "freesam.checkpoints.read:read_sam")(source)
 
 
 def random_images(sam: Sam, batch: int, device: torch.device) -> Tensor:
@@ -94,7 +89,7 @@ def build(
     device: torch.device,
     calibration: Sequence[np.ndarray] = (),
     peer_cache: Path | None = None,
-) -> baselines.Encoder:
+) -> Encoder:
     """The route's encoder on `device`, with weights of its own.
 
     Only CALIBRATED and openvino-int8 use the images; without any, the latter takes the bundled photograph.
@@ -118,11 +113,7 @@ def build(
         photographs = (calibration or [read_image(SAMPLE_IMAGE)]) if PEERS[route].calibrates else []
         return PEERS[route](sam.image_encoder, [encoder_input(sam, one) for one in photographs], peer_cache)
     # Imported late, so that the baselines can still be measured when freesam is broken.
-    from freesam.models.sam.convert import convert_sam
-
+    convert = _internal("freesam.models.sam.convert:convert_sam", "freesam.quantize.convert:convert_sam")
     if route == CALIBRATED:
-        return convert_sam(
-            copy.deepcopy(sam), precision="int8", device=device, images=calibration
-        ).image_encoder
-    precision = route.removeprefix("freesam-")
-    return convert_sam(copy.deepcopy(sam), precision=precision, device=device).image_encoder
+        return convert(copy.deepcopy(sam), precision="int8", device=device, images=calibration).image_encoder
+    return convert(copy.deepcopy(sam), precision=route.removeprefix("freesam-"), device=device).image_encoder

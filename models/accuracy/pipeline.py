@@ -1,59 +1,45 @@
 """How far freesam's predictor and mask generator are from segment-anything's.
 
-    python models/pipeline_accuracy.py --coco DIR --model vit_b --automatic 10
+    python -m models.accuracy.pipeline --coco DIR --model vit_b --automatic 10
 
-DIR holds images/ and instances.json. The reference is stock in fp32 with TF32 off; freesam runs in int8 under
-torch's default settings. The prompts come from COCO's objects: the box, the deepest point (all three masks
-count), that point with two more, and that point with stock's logits for it as a mask prompt.
+The reference is stock in fp32 with TF32 off; freesam runs in int8 under torch's default settings. The prompts
+come from COCO's objects: the box, the point farthest inside (all three masks count), that point with two
+more, and that point with stock's logits for it as a mask prompt.
 
 Rows:
     decoder            the IoU of freesam's masks with stock's, both from stock's embedding
     decoder, defaults  the same, against stock's decoder under torch's defaults (TF32 in cuDNN)
     end to end         each side from its own embedding
     automatic          each mask's best IoU with any of the other side's, on the first N images
+
+`mean` and `worst` are IoUs, and `matched` is the fraction of masks with an IoU of at least 0.9.
 """
 
-import argparse
-import contextlib
-import json
 import sys
-import traceback
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import routes
 import segment_anything
 import torch
-from accuracy import mask_iou
 from segment_anything.modeling import Sam
 from torch import Tensor
 
 import freesam
-from freesam.accuracy.annotations import AnnotatedImage, inner_point, read_annotations
-from freesam.errors import first_line
+from freesam.accuracy.annotations import AnnotatedImage, read_annotations
+from models.accuracy.scoring import mask_iou, masks_and_points, without_tf32
+from models.harness import cli, measure, routes
 
 MATCH = 0.9
+COLUMNS = "comparison:17 kind:15 masks mean:7.5f worst:7.5f matched:.5f"
 
 Prompts = dict[str, np.ndarray]  # arguments of `predict`, stacked over an image's objects
 Scores = dict[tuple[str, str], list[float]]
 
 
-@contextlib.contextmanager
-def true_fp32() -> Iterator[None]:
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
-    matmul.allow_tf32 = cudnn.allow_tf32 = False
-    try:
-        yield
-    finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
-
-
 def stock_predict(predictor: Any, prompts: Prompts, multimask: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """What `predict` gives for each object, in one call: stock is slow to make many."""
+    """What `predict` returns for each object, in one batched call because stock is slow."""
     scaled, size = dict(prompts), predictor.original_size
     if "box" in prompts:
         scaled["box"] = predictor.transform.apply_boxes(prompts["box"], size)
@@ -71,11 +57,7 @@ def our_masks(predictor: Any, prompts: Prompts, multimask: bool) -> Tensor:
 
 
 def prompts_of(entry: AnnotatedImage, stock: Any) -> dict[str, Prompts]:
-    masks, random = (
-        np.array([entry.mask(index) for index in range(len(entry.boxes))], order="C"),
-        np.random.default_rng(0),
-    )
-    deepest = np.array([inner_point(mask) for mask in masks], float)
+    (masks, deepest), random = masks_and_points(entry), np.random.default_rng(0)
     point = {"point_coords": deepest[:, None], "point_labels": np.ones((len(masks), 1), int)}
     inside = np.array([random.choice(np.argwhere(mask))[::-1] for mask in masks])
     several = np.stack([deepest, inside, entry.boxes[:, :2] - 2], axis=1)  # the last is outside the box
@@ -95,7 +77,7 @@ def compare_prompts(stock_sam: Sam, sam: Sam, entries: list[AnnotatedImage]) -> 
     scores: Scores = defaultdict(list)
     for entry in entries:
         image = entry.read()
-        with true_fp32():
+        with without_tf32():
             stock.set_image(image)
             kinds = prompts_of(entry, stock)
         own.set_image(image)
@@ -103,7 +85,7 @@ def compare_prompts(stock_sam: Sam, sam: Sam, entries: list[AnnotatedImage]) -> 
             setattr(given, name, getattr(stock, name))
         for kind, prompts in kinds.items():
             arguments = prompts, kind == "point"
-            with true_fp32():
+            with without_tf32():
                 exact = stock_predict(stock, *arguments)[0].flatten(0, 1)
             usual = stock_predict(stock, *arguments)[0].flatten(0, 1)
             decoded = our_masks(given, *arguments)
@@ -136,7 +118,7 @@ def compare_automatic(
     scores: Scores = defaultdict(list)
     for entry in entries:
         image = entry.read()
-        with true_fp32():
+        with without_tf32():
             reference = stock.generate(image)
         found, confirmed = best_matches(reference, ours.generate(image), sam.device)
         scores["automatic", "stock's masks"] += found
@@ -144,57 +126,33 @@ def compare_automatic(
     return scores
 
 
-def summary(comparison: str, kind: str, ious: list[float]) -> dict[str, Any]:
+def summary(comparison: str, kind: str, ious: list[float]) -> cli.Row:
     row = {"comparison": comparison, "kind": kind, "masks": len(ious)}
     if not ious:
         return row
     return row | {"mean": np.mean(ious), "worst": min(ious), "matched": np.mean(np.array(ious) >= MATCH)}
 
 
-def format_row(row: dict[str, Any]) -> str:
-    if "failure" in row:
-        return f"| {row['comparison']} | FAILED: {row['failure']}"
-    figures = (f"{row[key]:.5f}" if key in row else "-" for key in ("mean", "worst", "matched"))
-    return f"| {row['comparison']} | {row['kind']} | {row['masks']} | {' | '.join(figures)} |"
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--coco", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--model", default="vit_b", metavar="SOURCE")
-    parser.add_argument("--limit", type=int, metavar="N", help="prompt only the first N images")
-    parser.add_argument("--automatic", type=int, default=10, metavar="N", help="images for automatic masks")
-    parser.add_argument("--points-per-side", type=int, default=32, metavar="N", help="for automatic masks")
-    parser.add_argument("--device", type=torch.device, default=routes.default_device())
-    parser.add_argument("--json", type=Path, metavar="FILE")
-    return parser.parse_args()
-
-
 def main() -> int:
-    args = parse_arguments()
+    parser = cli.parser(__doc__, "--coco", "--model", "--limit", "--points-per-side", "--device", "--json")
+    parser.add_argument("--automatic", type=int, default=10, metavar="N", help="images for automatic masks")
+    args = parser.parse_args()
+    machine, model = measure.use_device(args.device), Path(args.model).stem
     entries = read_annotations(args.coco / "instances.json", args.coco / "images")
-    models = routes.real_sam(args.model).to(args.device), freesam.load(args.model, device=args.device)
-    machine, model = routes.describe_machine(args.device), Path(args.model).stem
-    print(f"{model}, {machine}\n\n| comparison | of | masks | mean IoU | worst IoU | share at {MATCH} |")
-    print("|---" * 6 + "|", flush=True)
+    sams = routes.real_sam(args.model).to(args.device), freesam.load(args.model, device=args.device)
+    report = cli.Report(args, COLUMNS, machine=machine, model=model)
+    report.start_table(f"{model}, {machine}")
     steps = {
-        "prompts": lambda: compare_prompts(*models, entries[: args.limit]),
-        "automatic": lambda: compare_automatic(*models, entries[: args.automatic], args.points_per_side),
+        "prompts": lambda: compare_prompts(*sams, entries[: args.limit]),
+        "automatic": lambda: compare_automatic(*sams, entries[: args.automatic], args.points_per_side),
     }
-    rows: list[dict[str, Any]] = []
     for name, step in steps.items():
-        try:
-            new = [summary(*key, ious) for key, ious in step().items()]
-        except Exception as error:
-            traceback.print_exc()
-            new = [{"comparison": name, "failure": f"{type(error).__name__}: {first_line(error)}"}]
-        for row in new:
-            print(format_row(row), flush=True)
-        rows += new
-        if args.json:
-            report = {"machine": machine, "model": model, "results": rows}
-            args.json.write_text(json.dumps(report, indent=1) + "\n")
-    return int(any("failure" in row for row in rows))
+        rows: list[cli.Row] = [{"comparison": name}]  # replaced, unless the step fails
+        with measure.recording_failure(rows[0]):
+            rows = [summary(*key, ious) for key, ious in step().items()]
+        for row in rows:
+            report.add(row)
+    return report.exit_status
 
 
 if __name__ == "__main__":

@@ -1,18 +1,17 @@
-"""A job's rate beside the encoder's own, and its memory, for several numbers of images.
+"""The throughput and memory of a batch job, compared with the encoder's own throughput.
 
-    python models/job_rate.py --coco DIR --model vit_h --images 2000 --formats coco png
+    python -m models.speed.job_throughput --coco DIR --model vit_h --images 2000 --formats coco png
 
-DIR holds images/ and instances.json, which are repeated under new names. Each job is `freesam segment` with
-the boxes as prompts, in a process of its own.
+COCO's images are repeated under new names. Each job is `freesam segment` with the boxes as prompts, in its
+own process and working directory, so a file given to --model needs an absolute path.
 
 Columns:
     images/s     from the first image's result to the end of the process
-    of encoder   that rate over the encoder's own, alone on a tensor that is already on the device
+    of encoder   that rate divided by the encoder's, timed alone on a tensor that is already on the device
     first, s     from the start of the process to its first result
-    peak MiB     of resident memory
+    peak MiB     resident memory
 """
 
-import argparse
 import itertools
 import json
 import os
@@ -23,10 +22,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import routes
 import torch
 
 import freesam
+from models.harness import cli, measure, routes
 
 # A child's peak memory starts from its parent's, so a small process has to stand between.
 _LAUNCHER = """
@@ -58,11 +57,11 @@ def encoder_rate(model: str, device: torch.device, seconds: float = 3) -> float:
     sam = freesam.load(model, device=device)
     batch = routes.random_images(sam, 8 if device.type == "cuda" else 1, device)
     sam.image_encoder(batch)
-    routes.synchronize(device)
+    measure.synchronize(device)
     start, done = time.perf_counter(), 0
     while time.perf_counter() - start < seconds:
         done += len(sam.image_encoder(batch))
-    routes.synchronize(device)
+    measure.synchronize(device)
     return done / (time.perf_counter() - start)
 
 
@@ -90,18 +89,14 @@ def run_job(folder: Path, options: list[str]) -> tuple[float, float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--coco", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--model", default="vit_h", metavar="SOURCE", help="a name, or an absolute path")
+    parser = cli.parser(__doc__, "--coco", "--model", "--device")
+    parser.set_defaults(model="vit_h")
     parser.add_argument("--images", type=int, nargs="+", default=[2000], metavar="N")
     parser.add_argument("--formats", nargs="+", default=["coco"], metavar="F")
-    parser.add_argument("--device", type=torch.device, default=routes.default_device())
     args = parser.parse_args()
-    own = encoder_rate(args.model, args.device)
-    print(f"{Path(args.model).stem}, {routes.describe_machine(args.device)}: encoder {own:.1f}/s\n")
-    print(
-        "| images | format | images/s | of encoder | first, s | peak MiB |\n" + "|---" * 6 + "|", flush=True
-    )
+    machine, own = measure.use_device(args.device), encoder_rate(args.model, args.device)
+    titles = "images", "format", "images/s", "of encoder", "first, s", "peak MiB"
+    cli.print_header(f"{Path(args.model).stem}, {machine}: encoder {own:.1f}/s", titles)
     for count in args.images:
         with tempfile.TemporaryDirectory() as name:
             repeat(args.coco, count, Path(name))
@@ -109,10 +104,7 @@ def main() -> None:
                 options = ["--model", args.model, "--device", str(args.device), "--format", kind]
                 first, rest, peak = run_job(Path(name), options)
                 rate = (count - 1) / rest
-                print(
-                    f"| {count} | {kind} | {rate:.1f} | {rate / own:.0%} | {first:.1f} | {peak:.0f} |",
-                    flush=True,
-                )
+                cli.print_row(count, kind, f"{rate:.1f}", f"{rate / own:.0%}", f"{first:.1f}", f"{peak:.0f}")
 
 
 if __name__ == "__main__":

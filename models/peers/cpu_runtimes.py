@@ -21,7 +21,7 @@ import torch
 from segment_anything.modeling import ImageEncoderViT
 from torch import Tensor
 
-from freesam.errors import FreesamError
+from freesam import FreesamError
 
 # These tools report their use over the network, from the moment of their import, unless told not to.
 os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1", ORT_DISABLE_TELEMETRY="1")
@@ -131,7 +131,7 @@ class OpenVino(Peer):
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_PRECISION_HINT": "bf16" if has_bf16 else "f32",
             "INFERENCE_NUM_THREADS": threads,
-            # Without this, LATENCY takes at most one thread a core, however many it is given.
+            # Without this, LATENCY takes at most one thread per core, however many it is given.
             "ENABLE_HYPER_THREADING": True,
         }
         model = core.compile_model(folder / "model.xml", "CPU", options)
@@ -193,7 +193,7 @@ class OnnxRuntimeInt8(Peer):
 
 
 def _int8_saturates() -> bool:
-    """x86 without VNNI sums pairs of products in 16 bits. Both tools' cure is 7-bit weights, as fast as 8."""
+    """x86 without VNNI sums pairs of products in 16 bits. Both tools then use 7-bit weights, as fast as 8."""
     cpu = torch.cpu.get_capabilities()
     return cpu["architecture"] == "x86_64" and not (cpu["avx512_vnni"] or cpu["avx_vnni"])
 

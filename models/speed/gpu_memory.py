@@ -1,12 +1,11 @@
-"""The GPU memory that the int8 encoder reserves: to load, to capture, over many calls and batch sizes.
+"""The GPU memory that the int8 encoder reserves: for loading, graph capture, many calls and batch sizes.
 
-python models/memory.py --model vit_h
+python -m models.speed.gpu_memory --model vit_h
 """
 
-import argparse
-
-import routes
 import torch
+
+from models.harness import cli, measure, routes
 
 MIB = 2**20
 
@@ -14,18 +13,18 @@ MIB = 2**20
 def report(stage: str) -> None:
     torch.cuda.synchronize()
     now, peak = torch.cuda.memory_reserved() / MIB, torch.cuda.max_memory_reserved() / MIB
-    print(f"| {stage} | {peak:.0f} | {now:.0f} |", flush=True)
+    cli.print_row(stage, f"{peak:.0f}", f"{now:.0f}")
     torch.cuda.reset_peak_memory_stats()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = cli.parser(__doc__)
     parser.add_argument("--model", choices=routes.ARCHITECTURES, default="vit_h", help="with random weights")
     model, device = parser.parse_args().model, torch.device("cuda")
     sam = routes.random_sam(model, device)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    print(f"{model}, {routes.describe_machine(device)}\n\n| stage | peak MiB | MiB after |\n|---|---|---|")
+    cli.print_header(f"{model}, {measure.use_device(device)}", ["stage", "peak MiB", "MiB after"])
     encoder = routes.build("freesam-int8", sam, device)
     report("loading and calibration")
     image = routes.random_images(sam, 1, device)
