@@ -10,7 +10,6 @@ _MOVED = {
     "layers.vit_attention": dict.fromkeys(
         ("FusedAttention", "FusedGridAttention"), "layers.attention:FusedAttention"
     ),
-    "models.graph_pass": {},
     "models.graph_pass.report": {"AttentionReport": "optimization.graph_pass.report:AttentionReport"},
     "models.sam_ends": {name: f"models.sam.ends:{name}" for name in ("FusedNeck", "FusedPatchEmbed")},
     "models.vit": {},

@@ -15,9 +15,10 @@ from freesam.errors import FallbackWarning, FreesamError
 from freesam.io.images import ImageLike, as_array
 from freesam.kernels.transfer import Download, to_numpy
 from freesam.models.decoder.prompts import Prompts, batch_of, require_one_batch
+from freesam.models.decoder.runner import Use
 from freesam.models.replaced import replaced_method, replaced_resize
 from freesam.models.sam import forks
-from freesam.models.sam.decoding import decode, decode_for, decode_hq
+from freesam.models.sam.decoding import decode
 from freesam.models.sam.geometry import frame_for, full_size
 from freesam.models.sam.segmenter import SamSegmenter
 
@@ -28,6 +29,7 @@ class SamPredictor(segment_anything.SamPredictor):
     """Embeds an image once, then predicts masks for any number of prompts."""
 
     original_size: Any
+    interm_features: Any = None  # SAM-HQ's
 
     def set_image(self, image: ImageLike, image_format: str = "RGB") -> None:
         """Compute the embedding that `predict` uses. If this fails, no image is set.
@@ -89,7 +91,7 @@ class SamPredictor(segment_anything.SamPredictor):
         """
         self._require_image()
         prompts, many = self._read_prompts(point_coords, point_labels, box, mask_input)
-        if replaced_method(self, "predict_torch") or forks.is_hq(self.model):
+        if replaced_method(self, "predict_torch"):
             # A replacement may count on tensors that are on the device, and may not know of SAM-HQ.
             hq: dict[str, Any] = {"hq_token_only": True} if hq_token_only else {}
             prompts = Prompts(*(None if part is None else part.to(self.device) for part in prompts))
@@ -100,9 +102,7 @@ class SamPredictor(segment_anything.SamPredictor):
             def download(logits: Tensor, scores: Tensor) -> Download:
                 return Download(self._full_size(logits, return_logits), scores, logits, sleeps=False)
 
-            masks, scores, logits = decode_for(
-                download, self.model, self.features, prompts, multimask_output
-            ).wait()
+            masks, scores, logits = self._decode(prompts, multimask_output, hq_token_only, download).wait()
         return (masks, scores, logits) if many else (masks[0], scores[0], logits[0])
 
     def predict_torch(
@@ -122,12 +122,12 @@ class SamPredictor(segment_anything.SamPredictor):
         """
         self._require_image()
         prompts = Prompts(point_coords, point_labels, boxes, mask_input)
-        if forks.is_hq(self.model):
-            hq = self.interm_features, hq_token_only
-            logits, scores = decode_hq(self.model, self.features, prompts, multimask_output, *hq)
-        else:
-            logits, scores = decode(self.model, self.features, prompts, multimask_output)
+        logits, scores = self._decode(prompts, multimask_output, hq_token_only)
         return self._full_size(logits, return_logits), scores, logits
+
+    def _decode(self, prompts: Prompts, multimask: bool, hq_only: bool, use: Use[Any] | None = None) -> Any:
+        hq: Any = {"hq_token_only": hq_only, "interm_embeddings": self.interm_features}
+        return decode(self.model, self.features, prompts, multimask, use=use, **hq)
 
     def _full_size(self, logits: Tensor, return_logits: bool) -> Tensor:
         return full_size(self.model, logits, self.input_size, self.original_size, not return_logits)

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 import pytest
@@ -17,6 +18,27 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--only-skips", metavar="REGEX", help="fail a test that is skipped for any other reason")
+
+
+def refuse_unexpected_skip(report, config):
+    expected = config.getoption("--only-skips")
+    if expected is not None and report.skipped and not re.search(expected, reason := report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"an unexpected skip ({reason})"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return refuse_unexpected_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return refuse_unexpected_skip((yield), collector.config)
 
 
 def pytest_runtest_setup(item):

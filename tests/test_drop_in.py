@@ -61,14 +61,14 @@ def test_the_top_level_names_are_freesams():
     assert not {module.name for module in pkgutil.iter_modules(freesam.__path__)} & set(freesam.__all__)
 
 
-def test_mirrors_are_reached_lazily_and_without_torchvision():
+def test_mirrors_are_reached_lazily_and_with_no_import_hook():
     program = """
 import sys, freesam
 assert "torch" not in sys.modules
 freesam.utils.amg.MaskData, freesam.utils.onnx.SamOnnxModel, freesam.modeling.common.MLPBlock
 freesam.predictor.SamPredictor, freesam.automatic_mask_generator.SamAutomaticMaskGenerator
 freesam.load_embedding
-assert not {"torchvision", "torch._dynamo"} & sys.modules.keys()
+assert not any(type(finder).__module__.startswith("freesam") for finder in sys.meta_path)
 """
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 

@@ -52,6 +52,7 @@ def imports_of(path):
 
 
 IMPORTS = {name: set(imports_of(path)) for name, path in FILES.items()}
+del IMPORTS["freesam.models.graph_pass"]  # forwards an import that older programs have
 
 
 def rank(module):
@@ -86,6 +87,7 @@ def test_no_module_shares_a_name_with_a_public_function():
     assert not {module.name for module in pkgutil.iter_modules(freesam.__path__)} & set(freesam.__all__)
 
 
+@pytest.mark.slow
 def test_a_new_process_finds_everything_that_older_pickles_name():
     names = [(f"freesam.{module}", name) for module, names in moved._MOVED.items() for name in names]
     assert ("freesam.models.vit.blocks", "refuse_attentions") in names
@@ -93,4 +95,10 @@ def test_a_new_process_finds_everything_that_older_pickles_name():
         pickle.GLOBAL + f"{module}\n{name}\n".encode() + pickle.STOP for module, name in reversed(names)
     ]
     code = f"import pickle; assert all(callable(pickle.loads(one)) for one in {pickles})"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+@pytest.mark.slow
+def test_the_older_import_of_the_graph_pass_registers_its_backend():
+    code = "import sys, freesam.models.graph_pass; sys.modules['freesam.optimization.graph_pass.backend']"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -53,3 +54,24 @@ def test_only_the_first_run_says_that_it_is_converting(tiny_checkpoint, tmp_path
     words = ["embed", str(SAMPLE_IMAGE), "-o", str(tmp_path), "--overwrite", "--model", str(tiny_checkpoint)]
     first, second = (CliRunner().invoke(app, words).stderr for _ in range(2))
     assert "converting tiny.pth to int8" in first and "converting" not in second
+
+
+@pytest.mark.parametrize("skip", ["pytest.importorskip('absent')", "def test(): pytest.skip('absent')"])
+@pytest.mark.slow
+def test_an_unexpected_skip_fails(tmp_path, skip):
+    shutil.copy(ROOT / "tests" / "conftest.py", tmp_path)
+    (tmp_path / "test_one.py").write_text(f"import pytest\n{skip}\n")
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--only-skips"]
+    for reason, outcome in (("CUDA", "an unexpected skip"), ("CUDA|absent", "1 skipped")):
+        result = subprocess.run([*command, reason], cwd=tmp_path, capture_output=True, text=True)
+        assert outcome in result.stdout and (result.returncode in (1, 2)) == (reason == "CUDA")
+
+
+@pytest.mark.slow
+def test_the_program_ends_in_silence(tiny_checkpoint):
+    """With Triton 3.9, anything that outlives the interpreter's last collection is listed as a leak."""
+    words = ["info", "--device", "cpu", "--precision", "fp32", "--model", tiny_checkpoint]
+    result = subprocess.run(
+        [sys.executable, "-m", "freesam", *words], capture_output=True, text=True, cwd=ROOT
+    )
+    assert result.returncode == 0 and "leak" not in result.stderr

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections import Counter
 
+import pytest
 import torch
 from places import ROOT
 from tiny import tiny_sam
@@ -52,10 +53,11 @@ def test_kernels_are_compiled_once_each_on_other_threads_and_not_launched():
     assert launched == [1, 1, 2, 2]
 
 
+@pytest.mark.slow
 def test_a_thread_that_outlives_the_main_one_can_compile():
     script = """
 import threading, torch
-from freesam.kernels import ahead
+from freesam.kernels import precompile
 def serve():
     threading.main_thread().join()
     precompile.compile_kernels(lambda: precompile.start(threading.Thread(), (1,)), torch.device("cpu"))

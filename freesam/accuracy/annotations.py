@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,7 +38,7 @@ class AnnotatedImage:
 
     def mask(self, index: int) -> np.ndarray:
         """One object's H x W bool mask."""
-        return coco_mask.decode(self.rles[index]).view(bool)
+        return _decode(self.rles[index])
 
 
 def read_annotations(path: Path, folder: Path) -> list[AnnotatedImage]:
@@ -98,7 +99,7 @@ def _checked(rle: Rle, size: tuple[int, int]) -> Rle:
         raise FreesamError(f"its mask's size is {rle.get('size')}, and its image's {list(size)}")
     if (
         isinstance(counts, list)
-        and all(_is_within(n, pixels) and n >= 0 for n in counts)
+        and all(_is_within(n, pixels) and n >= 0 == n % 1 for n in counts)
         and sum(counts) == pixels
     ):
         return coco_mask.frPyObjects(rle, *size)
@@ -108,9 +109,14 @@ def _checked(rle: Rle, size: tuple[int, int]) -> Rle:
     raise FreesamError("its mask's run lengths do not add up to the image")
 
 
+def _decode(rle: Rle) -> np.ndarray:
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # pycocotools under NumPy 2
+        return coco_mask.decode(rle).view(bool)
+
+
 def _fits(counts: Any, pixels: int) -> bool:
     try:
-        return coco_mask.decode({"size": [pixels, 1], "counts": counts}) is not None
+        return _decode({"size": [pixels, 1], "counts": counts}) is not None
     except ValueError:
         return False
 

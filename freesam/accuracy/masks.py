@@ -41,7 +41,7 @@ def match_clear_objects(ours: Probe, theirs: Probe) -> Iterator[Match]:
             (got,), matched = ours.logits([Prompt(box)]), True
             yield Match(_iou(got, wanted > 0), box, wanted > 0, got > 0)
     # With nothing to compare, a decoder that gives NaN must still fail.
-    if not matched and not np.isfinite(ours.logits([Prompt((0, 0, width, height))])).all():
+    if not matched and np.isnan(ours.logits([Prompt((0, 0, width, height))])).any():
         nothing = np.zeros(ours.size, bool)
         yield Match(math.nan, (0, 0, width, height), nothing, nothing)
 
@@ -53,12 +53,12 @@ def match_annotated_objects(ours: Probe, theirs: Probe, image: AnnotatedImage) -
         prompts = Prompt(box), Prompt(points=((*inner_point(truth), 1),))
         results = [probe.logits([prompt])[0] for probe in (ours, theirs) for prompt in prompts]
         got, wanted = results[::2]
-        iou = _iou(got, wanted > 0) if np.isfinite(wanted).all() else math.nan
+        iou = _iou(got, wanted > 0) if not np.isnan(wanted).any() else math.nan
         yield Match(iou, box, wanted > 0, got > 0, tuple(_iou(logits, truth) for logits in results))
 
 
 def _iou(logits: np.ndarray, wanted: np.ndarray) -> float:
-    if not np.isfinite(logits).all():
+    if np.isnan(logits).any():
         return math.nan
     union = np.count_nonzero((logits > 0) | wanted)
     return float(np.count_nonzero((logits > 0) & wanted) / union) if union else 1.0

@@ -39,9 +39,10 @@ class Probe:
             self.embedding = self.embedding._replace(frame=frame._replace(size=(height, width)))
 
     def logits(self, prompts: Sequence[Prompt]) -> np.ndarray:
-        """N x H x W, positive on each prompt's mask. The prompts are as for `decode_best`."""
+        """N x H x W, positive on each prompt's mask, and NaN where the model's output is not finite."""
         logits, _, threshold = decode_best(self.segmenter, self.embedding, prompts)
-        return (REFERENCE.enlarge(logits[:, 0], self.embedding.frame, None) - threshold).cpu().numpy()
+        enlarged = REFERENCE.enlarge(logits[:, 0], self.embedding.frame, None).cpu()
+        return (enlarged - threshold).where(enlarged.isfinite(), torch.nan).numpy()
 
     def cost(self) -> EncoderCost:
         encoder = self.segmenter.encoder

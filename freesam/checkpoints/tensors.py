@@ -42,7 +42,7 @@ def require_same_shapes(found: Tensors, wanted: Tensors) -> None:
     for name, tensor in found.items():
         if tensor.shape != wanted[name].shape:
             shapes = f"{list(tensor.shape)}, not {list(wanted[name].shape)}"
-            raise FreesamError(f"wrongly shaped tensor {name}: it has the shape {shapes}")
+            raise FreesamError(f"wrongly shaped tensor {name}: {shapes}")
 
 
 def refuse_any(problem: str, names: list[str]) -> None:

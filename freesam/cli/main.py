@@ -1,6 +1,5 @@
 """The `freesam` program."""
 
-import gc
 from typing import Annotated
 
 import typer
@@ -45,7 +44,4 @@ def _before_any_command(
 
 
 def main() -> None:
-    try:
-        app(prog_name="freesam")
-    finally:
-        gc.freeze()  # or Python would search all of torch's objects for garbage on its way out
+    app(prog_name="freesam")

@@ -9,19 +9,7 @@ from pathlib import Path
 
 from freesam.errors import FreesamError
 
-IMAGE_SUFFIXES = {
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".heic",
-    ".heif",
-    ".jpeg",
-    ".jpg",
-    ".png",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
+IMAGE_SUFFIXES = set(".avif .bmp .gif .heic .heif .jpeg .jpg .png .tif .tiff .webp".split())  # noqa: SIM905
 
 
 def find_images(inputs: Iterable[str | os.PathLike[str]]) -> list[Path]:

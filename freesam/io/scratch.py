@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from freesam.errors import FreesamError
+
 
 class Scratch:
     """Text goes in and comes out through `encode` and `decode`, as SQLite's own must be valid UTF-8."""
@@ -17,21 +19,29 @@ class Scratch:
 
     def run(self, statement: str, *values: Any) -> int:
         """Gives the number of rows that it changed."""
-        return self._database.execute(statement, values).rowcount
+        return self._execute(statement, values).rowcount
 
     def all(self, query: str, *values: Any) -> list[Any]:
-        return self._database.execute(query, values).fetchall()
+        return self._execute(query, values).fetchall()
 
     def stream(self, query: str, *values: Any) -> Iterator[Any]:
         """For results of any length, from any thread."""
         with self._lock:
-            cursor = self._database.cursor().execute(query, values)
+            cursor = self._execute(query, values)
         while True:
             with self._lock:
                 rows = cursor.fetchmany(32)
             if not rows:
                 return
             yield from rows
+
+    def _execute(self, statement: str, values: tuple[Any, ...]) -> sqlite3.Cursor:
+        try:
+            return self._database.execute(statement, values)
+        except sqlite3.OperationalError as error:
+            raise FreesamError(
+                f"cannot keep the job's index in the temporary folder (TMPDIR): {error}"
+            ) from error
 
     def close(self) -> None:
         with self._lock:

@@ -3,12 +3,10 @@
 import contextlib
 import hashlib
 import os
-import sqlite3
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from freesam.checkpoints.sources import identify
-from freesam.errors import FreesamError
 from freesam.io.scratch import Scratch, encode
 from freesam.jobs.engine import Engine
 from freesam.jobs.inputs.catalogue import Catalogue
@@ -75,7 +73,7 @@ def run(job: Job, progress: Progress | None) -> JobReport:
     with (
         contextlib.closing(ledger),
         Catalogue(job.inputs, job.output, job.prompts, job.page) as catalogue,
-        _temporary_parts() as parts,
+        contextlib.closing(_Parts("CREATE TABLE parts (name PRIMARY KEY, part)")) as parts,
     ):
         report = JobReport(total=len(catalogue))
         for problem in catalogue.problems():
@@ -128,17 +126,6 @@ def _outcomes(job: Job, items: Iterator[Item], ledger: Ledger) -> Generator[Outc
 
     with contextlib.closing(driver.outcomes(items, job.settings, job.options)) as outcomes:
         yield from map(ledger.commit, outcomes)
-
-
-@contextlib.contextmanager
-def _temporary_parts() -> Iterator["_Parts"]:
-    try:
-        with contextlib.closing(_Parts("CREATE TABLE parts (name PRIMARY KEY, part)")) as parts:
-            yield parts
-    except sqlite3.Error as error:
-        raise FreesamError(
-            f"cannot keep the job's index in the temporary folder (TMPDIR): {error}"
-        ) from error
 
 
 class _Parts(Scratch):

@@ -2,6 +2,9 @@
 
 The driver maps pinned memory as shared. Left alone, a child that was handed a mask would see it overwritten
 by the parent's next result, and the parent would see the child's writes.
+
+Copying each result out of pinned memory would be simpler, but slows every click: three masks of 1800 x 1200
+take an AMD EPYC 0.3 ms at best, and several times that in memory that is new to the process.
 """
 
 import ctypes

@@ -1,27 +1,5 @@
 """The names of `segment_anything.modeling.image_encoder`."""
 
-from segment_anything.modeling.image_encoder import (
-    Attention,
-    Block,
-    ImageEncoderViT,
-    LayerNorm2d,
-    MLPBlock,
-    PatchEmbed,
-    add_decomposed_rel_pos,
-    get_rel_pos,
-    window_partition,
-    window_unpartition,
-)
+from segment_anything.modeling.image_encoder import *  # noqa: F403
 
-__all__ = [
-    "Attention",
-    "Block",
-    "ImageEncoderViT",
-    "LayerNorm2d",
-    "MLPBlock",
-    "PatchEmbed",
-    "add_decomposed_rel_pos",
-    "get_rel_pos",
-    "window_partition",
-    "window_unpartition",
-]
+__all__ = [name for name in dir() if getattr(globals()[name], "__module__", "").startswith("segment_")]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import pkgutil
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from freesam.errors import FreesamError
 
@@ -31,27 +30,20 @@ class Row(NamedTuple):
 REGISTRY = {
     "sam": Row(
         "freesam.models.sam.family:SamFamily",
-        {
-            "vit_b": "facebook/sam-vit-base",
-            "vit_l": "facebook/sam-vit-large",
-            "vit_h": "facebook/sam-vit-huge",
-        },
+        {f"vit_{size[0]}": f"facebook/sam-vit-{size}" for size in ("base", "large", "huge")},
     ),
 }
 
 
-class Family(ABC):
+class Family(Protocol):
     """Each method raises FreesamError for what it cannot take."""
 
-    @abstractmethod
     def recognizes(self, tensors: dict[str, torch.Tensor]) -> bool:
         """Whether a checkpoint is of this family."""
 
-    @abstractmethod
     def read(self, tensors: dict[str, torch.Tensor]) -> Model:
         """The checkpoint's fp32 model, on the CPU and in eval mode. The tensors may be mapped from a file."""
 
-    @abstractmethod
     def convert(
         self,
         model: Model,
@@ -63,19 +55,15 @@ class Family(ABC):
     ) -> Model:
         """Use up a model from `read`, and give it on our layers. int8 calibrates on `images`, if any."""
 
-    @abstractmethod
     def architecture(self, model: Model) -> dict[str, Any]:
         """What a converted file records, as JSON, of a model from `convert`. "family" is the row's name."""
 
-    @abstractmethod
     def blank(self, architecture: dict[str, Any], precision: str) -> Model:
         """The model that a converted file's tensors will replace the tensors of."""
 
-    @abstractmethod
     def owns(self, model: object) -> bool:
         """Whether a model, converted or not, is of this family."""
 
-    @abstractmethod
     def segmenter(self, model: Model) -> Segmenter:
         """Cheap to make: it follows the model as that changes."""
 

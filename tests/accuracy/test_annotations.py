@@ -57,24 +57,27 @@ def test_crowds_and_empty_masks_are_skipped(read):
     [
         ({}, {"text": '{"images": ['}, "not valid JSON"),
         ({}, {"text": "[]"}, "not COCO annotations"),
-        ({}, {"text": '{"images": [1], "annotations": []}'}, "not COCO annotations"),
-        ({}, {"image": {"id": 7}}, 'image 7 has no "file_name"'),
+        ({}, {"text": '{"images": [1], "annotations": []}'}, "image number 1: id is missing"),
+        ({}, {"image": {"id": 7}}, "image 7: file_name is missing"),
         ({}, {"image": IMAGE | {"width": 0}}, "not an image's size"),
         ({"image_id": 8}, {}, "absent.png is missing"),
         ({"image_id": 9}, {}, "annotation 1: its image 9 is not in the list"),
         ({"iscrowd": 1}, {}, "no object is annotated"),
-        ({"bbox": [2, 3, 0, 5]}, {}, "annotation 1: its bbox .* has no area"),
-        ({"bbox": [2, 3, 4, -1]}, {}, "has no area"),
+        ({"bbox": [2, 3, 0, 5]}, {}, "annotation 1: box 2,3,0,5 is empty"),
+        ({"bbox": [2, 3, 4, -1]}, {}, "is inverted"),
         ({"bbox": [30, 3, 4, 4]}, {}, "has no area"),
-        ({"bbox": [2, 3, float("nan"), 5]}, {}, "bbox must be the numbers"),
+        ({"bbox": [2, 3, float("nan"), 5]}, {}, "width is NaN"),
         ({"segmentation": []}, {}, "list of polygons"),
         ({"segmentation": [[0, 0, 1e9, 0, 5, 5]]}, {}, "X, Y pairs"),
         ({"segmentation": {"size": [30, 20], "counts": [600]}}, {}, "its mask's size"),
-        ({"segmentation": {"size": [20, 30], "counts": "52"}}, {}, "do not add up"),
+        *(
+            ({"segmentation": {"size": [20, 30], "counts": counts}}, {}, "do not add up")
+            for counts in ("52", "iB0", "hb", "h\u00e90", [599], [601], [700, -100], [0.5, 599.5], None)
+        ),
     ],
 )
 def test_bad_annotations_get_one_line(read, change, options, message):
-    with pytest.raises(FreesamError, match=rf"coco\.json: .*{message}") as caught:
+    with pytest.raises(FreesamError, match=rf"coco\.json[: ].*{message}") as caught:
         read(change, **options)
     assert "\n" not in str(caught.value)
 

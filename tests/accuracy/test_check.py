@@ -98,6 +98,7 @@ def test_a_gpu_compares_with_fp16_and_reports_its_memory(tiny_checkpoint):
 
 
 @pytest.mark.weights
+@pytest.mark.slow
 def test_real_vit_b_passes_with_room_to_spare():
     report = freesam.check(freesam.load("vit_b"))
     assert report.passed, report

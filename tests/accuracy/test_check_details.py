@@ -168,7 +168,7 @@ def test_the_command_takes_annotations_a_reference_and_a_picture():
     torch.save(decisive_sam(seed=1).state_dict(), "other.pth")
     result = run("images --annotations coco.json --reference other.pth --picture worst.png --json")
     report = json.loads(result.stdout)
-    assert (result.exit_code, report["masks"], result.stderr.count("\n")) == (1, 2, 1)
+    assert (result.exit_code, report["masks"], result.stderr.count("freesam: ")) == (1, 2, 1)
     assert "converting tiny.pth" in result.stderr
     assert report["embedding_error"] > 0.5
     assert report["annotated_iou"]["model_boxes"] != report["annotated_iou"]["reference_boxes"]

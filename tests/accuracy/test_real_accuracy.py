@@ -42,11 +42,13 @@ def distance():
     return measure
 
 
+@pytest.mark.slow
 def test_int8_keeps_the_embedding_and_the_masks(distance):
     error, iou = distance(freesam.load("vit_b", device=DEVICE))
     assert error < ERROR and iou > IOU
 
 
+@pytest.mark.slow
 def test_plain_w8a8_would_not_pass(distance):
     sam = read_float("vit_b")
     for name, layer in list(sam.image_encoder.named_modules()):

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import huggingface_hub
 import pytest
@@ -12,12 +13,16 @@ from tiny import tiny_sam
 from torch.torch_version import TorchVersion
 
 from freesam import FreesamError, read_image
-from freesam.checkpoints.sources import identify, locate
+from freesam.checkpoints import sources
 from freesam.checkpoints.tensors import read_tensors
 from freesam.data import SAMPLE_IMAGE
 from freesam.loader import read_float
-from freesam.models.sam.architecture import empty_sam
+from freesam.models.family import hub_ids
+from freesam.models.sam.architecture import build
 from freesam.models.sam.layouts import to_stock_names
+from freesam.models.sam.shapes import architecture_in
+
+identify, locate = (partial(find, hub_ids=hub_ids()) for find in (sources.identify, sources.locate))
 
 WRITERS = {
     "model.pth": torch.save,
@@ -100,7 +105,7 @@ def test_the_architecture_follows_from_the_shapes(heads, head_size, windows, win
         patch_size=patch,
         mlp_ratio=ratio,
     )
-    sam = empty_sam(original.state_dict())
+    sam = build(architecture_in(original.state_dict()))
     assert repr(sam) == repr(original)
     assert sam.image_encoder.img_size == 128
     layout = [(block.window_size, block.attn.num_heads) for block in sam.image_encoder.blocks]

@@ -109,7 +109,7 @@ def test_another_precision_is_refused(file):
     [
         (lambda t, m: t.pop(f"{QKV}.gain"), f"missing tensor {QKV}.gain"),
         (lambda t, m: t.update(extra=torch.ones(1)), "unexpected tensor extra"),
-        (lambda t, m: t.update({f"{QKV}.shift": torch.ones(3)}), r"shift has the shape \[3\], not \[384\]"),
+        (lambda t, m: t.update({f"{QKV}.shift": torch.ones(3)}), r"shift: \[3\], not \[384\]"),
         (lambda t, m: t.update(pixel_std=t["pixel_std"].half()), "pixel_std is torch.float16"),
         (lambda t, m: t[f"{QKV}.scales"][7].fill_(torch.nan), f"NaN or infinity in tensor {QKV}.scales"),
         (lambda t, m: t[f"{QKV}.weight"][5, 5].bitwise_xor_(1), f"wrong checksum for tensor {QKV}.weight"),
@@ -146,7 +146,7 @@ def changed(change):
     ("make", "message"),
     [
         (decisive_sam, "its encoder is not one that freesam.load gives"),
-        (lambda: torch.nn.Linear(1, 1), "only segment-anything's Sam"),
+        (lambda: torch.nn.Linear(1, 1), "one that freesam.load gives, not Linear"),
         (lambda: freesam.optimize(decisive_sam().half()), "is torch.float16, not torch.float32"),
         (lambda: changed(lambda m: m.pixel_std.fill_(torch.inf)), "NaN or infinity in tensor pixel_std"),
         (lambda: changed(lambda m: setattr(m.image_encoder.neck[1], "eps", 0.1)), "neck.1.eps is 0.1"),
@@ -215,7 +215,7 @@ def test_the_float_source_is_found_only_with_the_same_content(tiny_checkpoint, t
 def test_a_named_source_is_fetched_for_the_check(tiny_checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("FREESAM_CACHE", "off")
     for module in (freesam.loader, origin):
-        monkeypatch.setattr(module, "locate", lambda s: s if s == tmp_path / "sam" else tiny_checkpoint)
+        monkeypatch.setattr(module, "locate", lambda s, _: s if s == tmp_path / "sam" else tiny_checkpoint)
     freesam.save(freesam.load("vit_b", device="cpu"), tmp_path / "sam")
     assert json.loads(metadata_of(tmp_path / "sam")["freesam.source"])["hub_id"] == "facebook/sam-vit-base"
     assert checkpoint_of(freesam.load(tmp_path / "sam", device="cpu")) == tiny_checkpoint

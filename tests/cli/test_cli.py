@@ -223,6 +223,7 @@ def test_info_names_the_kernels():
 
 
 @pytest.mark.weights
+@pytest.mark.slow
 def test_real_vit_b_segments_the_sample():
     result = run("segment a.jpg -o out --box 200,92,375,198 --box 322,62,428,328")
     assert result.exit_code == 0

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import runpy
 import shutil
 import subprocess
@@ -95,8 +96,18 @@ def test_the_script_is_the_command(monkeypatch):
     assert Path("out").is_file()
 
 
+@pytest.mark.slow
 def test_the_startup_script_reaches_a_mask():
     freesam.save(freesam.load("tiny.pth", device="cpu"), "out")
-    command = [sys.executable, ROOT / "models" / "startup.py", "out", "--device", "cpu", "--runs", "0"]
-    rows = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    command = [
+        sys.executable,
+        "-m",
+        "models.speed.startup",
+        os.path.abspath("out"),
+        "--device",
+        "cpu",
+        "--runs",
+        "0",
+    ]
+    rows = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.splitlines()
     assert [row for row in rows if row.startswith("| cold |") and "pixels, score" in row]

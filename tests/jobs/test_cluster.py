@@ -123,6 +123,7 @@ def job(tmp_path_factory, tiny_checkpoint):
 
 
 @needs_ray
+@pytest.mark.slow
 def test_killing_the_driver_and_then_a_worker_changes_no_file(job):
     driver = start(job, "killed", "--workers", "2", RAY_ADDRESS="not an address")
     assert driver.stdout.readline().startswith("images/")
@@ -152,6 +153,7 @@ def test_killing_the_driver_and_then_a_worker_changes_no_file(job):
 
 
 @needs_ray
+@pytest.mark.slow
 def test_a_joined_cluster_outlives_a_fatal_image_and_a_bad_model(job, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(CRASH)
     (job / "bad.pth").write_text("no model")

@@ -238,6 +238,7 @@ for moment in (*map(int, sys.argv[1].split(",")), -1):
         ("embed in", "2,3,5"),
     ],
 )
+@pytest.mark.slow
 def test_a_killed_job_ends_with_the_same_files(line, moments):
     assert run(f"{line} -o whole").exit_code == 0
     command = [sys.executable, "-c", KILLED, moments, *f"{line} -o killed {TINY}".split()]

@@ -118,6 +118,7 @@ def test_int8_products_are_exact_on_extreme_values(make, rows):
 
 @needs_onednn
 @on_torch
+@pytest.mark.slow
 def test_int8_products_without_vnni():
     """The int8 tests again, where oneDNN's 16-bit sums saturate."""
     tests = f"['-qx', '-p', 'no:cacheprovider', '-k', 'int8 and not best and not without_vnni', {__file__!r}]"

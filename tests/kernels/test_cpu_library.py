@@ -101,6 +101,7 @@ print(len({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in 
     assert run_python("-c", script).split() == ["set()", "set()", "1"]
 
 
+@pytest.mark.slow
 def test_clean_under_address_and_undefined_behaviour_sanitizers():
     def runtime(name):
         command = [native_builds.compiler(), f"-print-file-name={name}"]
@@ -108,7 +109,15 @@ def test_clean_under_address_and_undefined_behaviour_sanitizers():
         return path if os.path.isabs(path) else pytest.skip(f"needs {name}")
 
     output = run_python(
-        *("-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", *sorted(ROOT.glob("tests/test_native_*.py"))),
+        *(
+            "-m",
+            "pytest",
+            "-q",
+            "-s",
+            "-p",
+            "no:cacheprovider",
+            *(f"tests/kernels/test_native_{name}.py" for name in ("flash", "floats", "int8")),
+        ),
         LD_PRELOAD=f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
         ASAN_OPTIONS="detect_leaks=0:protect_shadow_gap=0",  # Python leaks by design, and CUDA maps the gap
         **{native_builds.SANITIZING: "1"},

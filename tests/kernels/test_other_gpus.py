@@ -24,6 +24,7 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 90, 120])
+@pytest.mark.slow
 def test_every_kernel_compiles_and_fits(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])

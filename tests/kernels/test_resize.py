@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from freesam.models.sam.preprocess import prepare_image
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from kernel_cases import DEVICE, backend
@@ -19,6 +18,7 @@ from tiny import tiny_sam
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch
 from freesam.kernels.reference import resize as reference
+from freesam.models.sam.geometry import prepare_image
 
 pytest.importorskip("triton")
 

@@ -74,7 +74,7 @@ def test_outlier_channels_are_kept():
 
 def test_the_swap_shows():
     text = str(converted())
-    assert text.count("Int8Linear") == 8 and text.count("FusedRelAttention") == 2
+    assert text.count("Int8Linear") == 8 and text.count("FusedAttention") == 2
 
 
 def test_results_do_not_depend_on_the_batch_and_are_not_overwritten():

@@ -19,6 +19,7 @@ import freesam
 import freesam.registry
 
 
+@pytest.mark.slow
 def test_under_sam_hq(tmp_path):
     if (spec := importlib.util.find_spec("segment_anything_hq")) is None:
         pytest.skip("needs segment-anything-hq")
@@ -68,6 +69,7 @@ def test_the_released_encoder_is_replaced_whole_and_its_hooks_see_no_comparison(
 
 
 @pytest.mark.parametrize("name", ["vit_b", "vit_l", "vit_h"])
+@pytest.mark.slow
 def test_the_registry_does_without_a_builder_that_needs_a_checkpoint(name, monkeypatch):
     def layout(sam):
         return (

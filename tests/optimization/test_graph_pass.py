@@ -392,6 +392,7 @@ def test_backend_follows_a_scale_that_depends_on_the_head_size(graphs):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_backend_through_inductor():
     model = Block().eval()
     compiled = torch.compile(model, backend="freesam", dynamic=True)
@@ -403,6 +404,7 @@ def test_backend_through_inductor():
     assert "freesam::flash_attn" in {event.name for event in profile.events()}
 
 
+@pytest.mark.slow
 def test_backend_is_found_through_the_entry_point(tmp_path):
     info = tmp_path / "freesam-0.dist-info"
     info.mkdir()

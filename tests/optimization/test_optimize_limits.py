@@ -139,6 +139,7 @@ def test_training_is_refused():
         model.train()(images())
 
 
+@pytest.mark.slow
 def test_other_libraries_are_not_imported():
     code = "import sys, freesam; freesam.optimize; print({'timm', 'transformers'} & set(sys.modules))"
     result = subprocess.run(
@@ -149,19 +150,17 @@ def test_other_libraries_are_not_imported():
 
 def test_the_benchmark_reports_every_route(monkeypatch, tmp_path):
     pytest.importorskip("timm")
-    monkeypatch.syspath_prepend(ROOT / "models")
     arguments = ["--model", "test_vit", "--batch", "2", "--rounds", "1", "--json", str(tmp_path / "out.json")]
-    monkeypatch.setattr(sys, "argv", ["vit_benchmark.py", *arguments])
+    monkeypatch.setattr(sys, "argv", ["timm_vit", *arguments])
     with torch.random.fork_rng():
-        assert importlib.import_module("vit_benchmark").main() == 0
+        assert importlib.import_module("models.speed.timm_vit").main() == 0
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     assert [result["route"] for result in results] == ["timm", "freesam-int8", "freesam-fp16"]
     assert all(result["speed"] > 0 and result["error"] < 0.04 for result in results)
 
 
-def test_the_accuracy_run_loads_the_same_model_into_timm(monkeypatch):
+def test_the_accuracy_run_loads_the_same_model_into_timm():
     pytest.importorskip("timm")
     model = hf_model("ViTForImageClassification")
-    monkeypatch.syspath_prepend(ROOT / "models")
-    twin = importlib.import_module("vit_accuracy").into_timm(model).to(DEVICE).eval()
+    twin = importlib.import_module("models.accuracy.other_vits").into_timm(model).to(DEVICE).eval()
     assert error(twin(images()), model(images()).logits) < 1e-4

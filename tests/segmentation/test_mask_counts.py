@@ -14,6 +14,7 @@ import freesam
 from freesam.cli.main import app
 from freesam.data import SAMPLE_IMAGE
 from freesam.errors import FallbackWarning
+from freesam.models.family import segmenter_of
 from freesam.server.pictures import Pictures
 
 
@@ -54,7 +55,7 @@ def test_a_click_gives_stocks_best_mask_everywhere(tmp_path, monkeypatch, count)
     np.testing.assert_allclose(ours[1], scores, atol=1e-5)
     best = pytest.approx(scores.max(), abs=1e-5), pytest.approx(masks[scores.argmax()].sum(), abs=2)
 
-    pictures = Pictures(sam)
+    pictures = Pictures(segmenter_of(sam))
     mask, score, _ = pictures.get(pictures.add(image)).predict({"points": [[290, 145, 1]]})
     assert (score, mask.sum()) == best
 
@@ -71,7 +72,11 @@ def test_the_check_finds_objects(count):
     assert report.masks > 0 and report.worst_iou == 1
 
 
-def test_a_decoder_without_candidates_says_so():
-    generator = freesam.SamAutomaticMaskGenerator(decisive_sam(multimask_outputs=0), 2)
+def test_a_decoder_without_candidates_says_so_and_finds_objects_by_its_one_mask():
+    generator = freesam.SamAutomaticMaskGenerator(decisive_sam(multimask_outputs=0), 1, 64, 0, 0)
+    [record], predictor = generator.generate(picture()), generator.predictor
+    predictor.set_image(picture())
+    (mask,), _, _ = predictor.predict(record["point_coords"], [1], multimask_output=False)
+    assert np.array_equal(record["segmentation"], mask)
     with pytest.raises(freesam.FreesamError, match="num_multimask_outputs is 0"):
-        generator.generate(picture())
+        predictor.predict(record["point_coords"], [1])

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import freesam
 from freesam.cli.main import app as cli
 from freesam.data import SAMPLE_IMAGE
-from freesam.server import pictures, server
+from freesam.server import network, pictures
 
 pytest.importorskip("flask")
 waitress = pytest.importorskip("waitress")
@@ -152,7 +152,7 @@ def test_a_missing_extra_is_one_line(monkeypatch):
 
 @pytest.mark.parametrize("host", [None, "0.0.0.0"])
 def test_only_another_host_warns(tiny_checkpoint, monkeypatch, host):
-    monkeypatch.setattr(server, "build_server", lambda app, listener: SimpleNamespace(run=lambda: None))
+    monkeypatch.setattr(network, "build_server", lambda app, listener: SimpleNamespace(run=lambda: None))
     arguments = ["demo", "--model", str(tiny_checkpoint), "--port", "0", *(["--host", host] if host else [])]
     result = CliRunner().invoke(cli, arguments)
     assert result.exit_code == 0 and "Open http://127.0.0.1:" in result.output
@@ -161,11 +161,11 @@ def test_only_another_host_warns(tiny_checkpoint, monkeypatch, host):
 
 @pytest.fixture(scope="module")
 def url(sam):
-    listener = server.listen("127.0.0.1", 0)
-    running = server.build_server(create_app(sam, "tiny", "127.0.0.1"), listener)
+    listener = network.listen("127.0.0.1", 0)
+    running = network.build_server(create_app(sam, "tiny", "127.0.0.1"), listener)
     thread = threading.Thread(target=running.run, daemon=True)
     thread.start()
-    yield server.url_of(listener)
+    yield network.url_of(listener)
     running.task_dispatcher.shutdown()
     running.trigger.pull_trigger(lambda: waitress.wasyncore.close_all(running._map))
     thread.join(10)
@@ -275,6 +275,6 @@ def test_a_late_answer_is_ignored(page):
 def test_a_large_upload_is_refused_before_it_is_sent(url):
     with socket.create_connection(("127.0.0.1", int(url.strip("/").split(":")[-1])), 10) as connection:
         connection.sendall(
-            f"POST /pictures HTTP/1.1\r\nContent-Length: {server.MAX_UPLOAD + 1}\r\n\r\n".encode()
+            f"POST /pictures HTTP/1.1\r\nContent-Length: {network.MAX_UPLOAD + 1}\r\n\r\n".encode()
         )
         assert connection.makefile().readline().split()[1] == "413"

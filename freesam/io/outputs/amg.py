@@ -1,5 +1,7 @@
 """One image's masks as segment-anything's `scripts/amg.py` writes them: PNG files with a table, or JSON."""
 
+import csv
+import io
 import json
 import re
 import struct
@@ -51,13 +53,15 @@ def mask_png(mask: Mask, size: tuple[int, int]) -> bytes:
 
 def metadata_csv(masks: Sequence[Mask], *, prompts: bool, labels: bool = False) -> bytes:
     """amg.py's columns, then those of the masks' `prompts` and their `labels` in a label image, if asked."""
-    lines = [",".join([_HEADER, *(_facts(None) if prompts else ()), *(["label"] if labels else ())])]
+    text = io.StringIO()
+    print(_HEADER, *(_facts(None) if prompts else ()), *(["label"] if labels else ()), sep=",", file=text)
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     for index, mask in enumerate(masks):
         point = mask.point_coords[0] if mask.point_coords else (None, None)
         row = [index, mask.area, *mask.bbox, *point, mask.predicted_iou, mask.stability_score, *mask.crop_box]
         extra = [*(_facts(mask.prompt).values() if prompts else ()), *([index + 1] if labels else ())]
-        lines.append(",".join(map(_cell, [*row, *extra])))
-    return "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
+        writer.writerow(map(_cell, [*row, *extra]))
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def records_json(masks: Sequence[Mask], size: tuple[int, int], *, prompts: bool) -> bytes:
@@ -79,9 +83,15 @@ def _facts(prompt: Prompt | None) -> dict[str, object]:
     }
 
 
-def _cell(value: object) -> str:
-    """Text is always quoted, and never a spreadsheet's formula."""
-    if not isinstance(value, str):
-        return "" if value is None else str(value)
-    text = f"'{value}" if value.startswith(_FORMULA_STARTS) else value
-    return '"' + text.replace('"', '""') + '"'
+class _Empty(int):
+    """A cell that csv takes for a number, and so does not quote."""
+
+    def __str__(self) -> str:
+        return ""
+
+
+def _cell(value: object) -> object:
+    """Text is never a spreadsheet's formula."""
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return _Empty() if value is None else value

@@ -1,13 +1,12 @@
 """A job's items: its images, the names of their results, and their prompts."""
 
 import pickle
-import sqlite3
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from freesam.errors import FreesamError, first_line
+from freesam.errors import FreesamError
 from freesam.io.scratch import decode
 from freesam.jobs.inputs.categories import Categories
 from freesam.jobs.inputs.index import Index
@@ -21,13 +20,7 @@ class Catalogue:
 
     header: dict[str, Any]  # COCO's "categories", and the prompt file's "info" and "licenses"
 
-    def __init__(
-        self,
-        inputs: Inputs,
-        output: Path,
-        prompts: JobPrompts,
-        page: int | str | None,
-    ) -> None:
+    def __init__(self, inputs: Inputs, output: Path, prompts: JobPrompts, page: int | str | None) -> None:
         """`page` counts from 0, or is "all"."""
         self._index, self._length = Index(), 0
         try:
@@ -35,11 +28,8 @@ class Catalogue:
             for item in self._items(prompts, page):
                 self._length += 1
                 self._index.run("INSERT INTO items VALUES (NULL, ?)", pickle.dumps(item))
-        except BaseException as error:
+        except BaseException:
             self.close()
-            if isinstance(error, sqlite3.OperationalError):
-                cause = f"cannot list the job in a temporary file: {first_line(error)}"
-                raise FreesamError(f"{cause}; TMPDIR chooses its folder") from error
             raise
 
     def __enter__(self) -> Self:

@@ -29,9 +29,8 @@ Use = Callable[[Tensor, Tensor], T]
 
 
 def copies(logits: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-    return logits.clone(memory_format=torch.contiguous_format), scores.clone(
-        memory_format=torch.contiguous_format
-    )
+    layout = torch.contiguous_format
+    return logits.clone(memory_format=layout), scores.clone(memory_format=layout)
 
 
 def _power_of_two(number: int) -> int:

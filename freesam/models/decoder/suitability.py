@@ -73,6 +73,8 @@ class Watch:
 
 def unsupported_reason(sam: Any) -> str | None:
     """Why segment-anything's own code has to decode, or None."""
+    if hasattr(sam.mask_decoder, "hf_token"):
+        return "it is SAM-HQ's own decoder"
     parts = parts_of(sam)
     for part in parts:
         kind = type(part)

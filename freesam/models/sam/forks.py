@@ -12,6 +12,8 @@ import torch
 from segment_anything.modeling import ImageEncoderViT, MaskDecoder, Sam
 from torch import Tensor, nn
 
+from freesam.models.decoder.prompts import Prompts, moved
+
 
 def _encoder_gives_tuple() -> bool:
     """Runs the installed `forward` on parts that do nothing, so it takes microseconds."""
@@ -42,15 +44,11 @@ def embed(sam: Sam, images: Tensor) -> tuple[Tensor, Any]:
 
 
 def run_decoder(
-    sam: Sam,
-    features: Tensor,
-    prompts: tuple[Tensor | None, ...],
-    multimask_output: bool,
-    intermediates: Any = None,
-    hq_token_only: bool = False,
+    sam: Sam, features: Tensor, prompts: Prompts, multimask_output: bool, hq: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
-    """Decode by the model's own modules. `prompts`: points, labels, boxes and masks, on its device."""
-    points, labels, boxes, masks = prompts
+    """Decode by the model's own modules."""
+    move = Tensor.to if features.dtype == torch.float64 else moved
+    points, labels, boxes, masks = (None if part is None else move(part, features.device) for part in prompts)
     sparse, dense = sam.prompt_encoder(
         points=None if points is None else (points, labels), boxes=boxes, masks=masks
     )
@@ -59,7 +57,7 @@ def run_decoder(
     taken = inspect.signature(sam.mask_decoder.forward).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):  # a wrapper
         taken = inspect.signature(MaskDecoder.forward).parameters
-    extras = {"hq_token_only": hq_token_only, "interm_embeddings": intermediates}
+    extras = {"hq_token_only": False, "interm_embeddings": None} | hq
     return sam.mask_decoder(
         image_embeddings=features,
         image_pe=sam.prompt_encoder.get_dense_pe(),

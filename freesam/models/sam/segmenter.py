@@ -11,7 +11,7 @@ from freesam import memory
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.decoder.runner import runner_of
 from freesam.models.sam import forks
-from freesam.models.sam.decoding import decode, decode_hq, has_candidates
+from freesam.models.sam.decoding import decode, has_candidates
 from freesam.models.sam.geometry import prepare_image
 from freesam.models.segmenter import Decoded, Embedding, Segmenter
 
@@ -48,9 +48,7 @@ class SamSegmenter(Segmenter):
         sam, (features, *inner) = self.sam, embedding.levels
         is_split = prompts.size() > _STOCK_BATCH and runner_of(sam).unsupported_reason
         results = [
-            decode_hq(sam, features, part, multimask, inner, False)
-            if forks.is_hq(sam)
-            else decode(sam, features, part, multimask, min_score)
+            decode(sam, features, part, multimask, min_score=min_score, interm_embeddings=inner)
             for part in (prompts.split(_STOCK_BATCH) if is_split else [prompts])
         ]
         logits, scores = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
