@@ -1,4 +1,4 @@
-"""Find every object in a picture, and paint each in a colour of its own."""
+"""Find every object in an image, and paint each in its own colour."""
 
 import argparse
 from pathlib import Path
@@ -15,7 +15,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("image", nargs="?", type=Path, default=SAMPLE)
     parser.add_argument("--model", default="vit_b")
-    parser.add_argument("--points-per-side", type=int, default=16, help="more find smaller objects")
+    parser.add_argument("--points-per-side", type=int, default=16, help="raise to find smaller objects")
     parser.add_argument("--output", type=Path, default=Path("out/automatic.png"))
     args = parser.parse_args(argv)
 

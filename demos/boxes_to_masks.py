@@ -1,4 +1,4 @@
-"""Turn a detector's boxes into masks: one PNG a box."""
+"""Turn a detector's boxes into masks: one PNG per box."""
 
 import argparse
 from pathlib import Path
@@ -16,12 +16,14 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("image", nargs="?", type=Path, default=SAMPLE)
     corners = "X0", "Y0", "X1", "Y1"
-    parser.add_argument("--box", nargs=4, type=float, action="append", metavar=corners, help="repeatable")
+    parser.add_argument(
+        "--box", nargs=4, type=float, action="append", metavar=corners, help="may be repeated"
+    )
     parser.add_argument("--model", default="vit_b")
     parser.add_argument("--output", type=Path, default=Path("out/boxes"))
     args = parser.parse_args(argv)
     if args.image != SAMPLE and not args.box:
-        parser.error("an image of your own needs at least one --box")
+        parser.error("your own image needs at least one --box")
     boxes = np.array(args.box or SAMPLE_BOXES)
 
     predictor = freesam.SamPredictor(freesam.load(args.model))

@@ -1,7 +1,7 @@
 """Fine-tune the mask decoder on int8 embeddings, save the model, and load it again.
 
-The lesson is a toy: a click on the sample's coffee is to select the cup instead. Put your own images,
-prompts and masks in its place.
+This toy example teaches the model to select the cup when you click on the coffee. Replace the image,
+prompt and mask with your own.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Classify a picture with a timm ViT, before and after `freesam.optimize`. Needs `pip install timm`."""
+"""Classify an image with a timm ViT, before and after `freesam.optimize`. Needs `pip install timm`."""
 
 import argparse
 from pathlib import Path

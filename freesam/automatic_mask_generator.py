@@ -29,14 +29,16 @@ from freesam.segmentation.settings import AutomaticSettings
 __all__ = ["SamAutomaticMaskGenerator"]
 
 _MODES = ("binary_mask", "uncompressed_rle", "coco_rle")
-# Methods that stock's generator calls and ours does not: of itself, its predictor, transform and model.
+# Methods that our fast path bypasses: the generator's, the predictor's, the transform's and the model's.
 _BYPASSED = (
     ("_generate_masks", "_process_crop", "_process_batch", "postprocess_small_regions"),
     ("set_image", "set_torch_image", "predict_torch"),
     ("apply_coords",),
     ("postprocess_masks",),
 )
-_STOCK_RUNS = threading.RLock()  # it keeps the image in its predictor, which threads cannot share
+_STOCK_RUNS = (
+    threading.RLock()
+)  # stock's generator keeps the image in its predictor, so it is not thread-safe
 
 
 class SamAutomaticMaskGenerator(segment_anything.SamAutomaticMaskGenerator):
@@ -59,7 +61,7 @@ class SamAutomaticMaskGenerator(segment_anything.SamAutomaticMaskGenerator):
         min_mask_region_area: int = 0,
         output_mode: str = "binary_mask",
     ) -> None:
-        # Not stock's constructor, which takes only SAM 1, and does not say which library to install.
+        # Skip stock's constructor: it takes only SAM 1, and its import errors do not say what to install.
         self.predictor: Any = SamPredictor(model) if isinstance(segmenter_of(model), SamSegmenter) else None
         if self.predictor is None:
             self._other_model = model
@@ -83,7 +85,7 @@ class SamAutomaticMaskGenerator(segment_anything.SamAutomaticMaskGenerator):
         crop_box.
 
         image: as for `SamPredictor.set_image`. An array's colours are in RGB order.
-        multimask_output: as in SAM-HQ, which alone can turn it off.
+        multimask_output: as in SAM-HQ. Only SAM-HQ can turn it off.
         """
         if not multimask_output and "multimask_output" not in inspect.signature(super().generate).parameters:
             raise FreesamError("multimask_output=False needs SAM-HQ installed as segment_anything")
@@ -98,7 +100,7 @@ class SamAutomaticMaskGenerator(segment_anything.SamAutomaticMaskGenerator):
         return [self._record(mask, size) for mask in find_masks(segmenter, pixels, settings)]
 
     def _settings(self) -> AutomaticSettings:
-        """As the attributes are now: they are writable."""
+        """Built from the current attributes, which users may change."""
         if self.output_mode not in _MODES:
             raise FreesamError(f"output_mode must be one of {', '.join(_MODES)}, not {self.output_mode!r}")
         return AutomaticSettings(*(getattr(self, field.name) for field in fields(AutomaticSettings)))
@@ -134,8 +136,8 @@ class SamAutomaticMaskGenerator(segment_anything.SamAutomaticMaskGenerator):
 
 
 class _HostPoints:
-    """A predictor for stock's generator, which makes float64 points on its predictor's device. MPS has no
-    float64, so this one names the CPU, and moves the points itself."""
+    """Wraps a predictor for stock's generator, which creates float64 points on the predictor's device. MPS
+    has no float64, so this reports the CPU as its device, and moves the points itself."""
 
     device = "cpu"
 

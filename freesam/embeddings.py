@@ -1,4 +1,4 @@
-"""`freesam.save_embedding` and `freesam.load_embedding`: a predictor's image to a file, and back."""
+"""`freesam.save_embedding` and `freesam.load_embedding`: saving and restoring a predictor's embedding."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,7 @@ from freesam.models.identity import identity_of, is_same_encoder
 def save_embedding(predictor: SamPredictor, path: str | os.PathLike[str]) -> None:
     """Write the image that is set on a predictor, freesam's or segment-anything's, as one safetensors file.
 
-    An embedding that is already at `path` is replaced, but only once the new one is whole.
+    An embedding that is already at `path` is replaced, but only once the new one is complete.
     """
     sam, target = _model_of(predictor), _path(path)
     if not predictor.is_image_set or not isinstance(predictor.features, torch.Tensor):
@@ -58,9 +58,7 @@ def _model_of(predictor: SamPredictor) -> Sam:
     if not all(hasattr(predictor, name) for name in ("model", "is_image_set", "reset_image")):
         raise FreesamError(f"the first argument must be a SamPredictor, not {type(predictor).__name__}")
     if hasattr(predictor.model.mask_decoder, "hf_token"):
-        raise FreesamError(
-            "SAM-HQ also decodes from its encoder's inner features, which the file cannot hold"
-        )
+        raise FreesamError("SAM-HQ also needs intermediate features, which an embedding file cannot hold")
     return predictor.model
 
 
@@ -74,6 +72,6 @@ def _require_fit(embedding: StoredEmbedding, sam: Sam, subject: str) -> None:
     prompts, size = sam.prompt_encoder, sam.image_encoder.img_size
     found, wanted = list(embedding.features.shape), [1, prompts.embed_dim, *prompts.image_embedding_size]
     if found != wanted:
-        raise FreesamError(f"{subject}: the features have the shape {found}, and one image's are {wanted}")
+        raise FreesamError(f"{subject}: the features have the shape {found}, but the model needs {wanted}")
     if any(side > size for side in embedding.input_size):
         raise FreesamError(f"{subject}: input_size {embedding.input_size} exceeds the model's {size} pixels")

@@ -9,7 +9,7 @@ class FreesamError(ValueError):
 
 
 class SettingError(FreesamError):
-    """A job's wrong setting, as opposed to a failure of its work."""
+    """An invalid job setting, as opposed to a failure while the job runs."""
 
 
 class FallbackWarning(UserWarning):
@@ -18,7 +18,7 @@ class FallbackWarning(UserWarning):
 
 @contextmanager
 def prefixed(subject: object) -> Iterator[None]:
-    """A FreesamError from inside gets `subject`, such as a file's path, in front of its message."""
+    """Prefix any FreesamError raised inside with `subject`, such as a file's path."""
     try:
         yield
     except FreesamError as error:
@@ -34,5 +34,5 @@ def first_line(error: BaseException) -> str:
 
 
 def one_line(text: str) -> str:
-    """Text that can be printed as one line. A file's name may hold line breaks and bytes that are no text."""
+    """Make text printable as one line. A file name may contain line breaks and undecodable bytes."""
     return " ".join(text.splitlines()).encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""`freesam.explain`: the kernel that each layer gets."""
+"""`freesam.explain`: the kernel that each layer uses."""
 
 import re
 from collections import defaultdict
@@ -18,19 +18,20 @@ from freesam.models.family import families
 
 
 def explain(model: nn.Module) -> str:
-    """A table of the kernel that each layer gets on its device, with the reason if it is not the fastest.
+    """A table of the kernel that each layer uses on its device, with the reason if it is not the fastest.
 
     model: from `load` or `optimize`. It is not run.
     """
     modules = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
     ours = [module for module in modules.values() if isinstance(module, Linear)]
     if not ours:
-        raise FreesamError(
-            f"this {type(model).__name__} has none of freesam's layers: use load or optimize first"
-        )
+        name = type(model).__name__
+        raise FreesamError(f"this {name} has none of freesam's layers: use load or optimize first")
     device = ours[0].weight.device
     kernels, fallback = dispatch.choice(device)
-    groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)  # blocks that get the same are one row
+    groups: dict[tuple[str, str, str], list[str]] = defaultdict(
+        list
+    )  # blocks with the same kernels share a row
     for name, module in modules.items():
         for step, kernel in _steps(module, modules[name.rpartition(".")[0]], kernels):
             groups[re.sub(r"\b\d+\b", "{}", name, count=1), step, kernel] += re.findall(r"\b\d+\b", name)[:1]
@@ -61,16 +62,12 @@ def _steps(module: nn.Module, parent: nn.Module, kernels: Backend) -> Iterator[t
     elif isinstance(module, Int8Linear):
         shape = Shape(torch.int8, module.weight.shape[1], module.out_features)
         if isinstance(parent, FusedMlp) and module is parent.lin2:  # lin1 has quantized its input
-            yield (
-                "int8 matmul",
-                kernels.explain("linear", shape._replace(inputs=module.in_features, grouped=True)),
-            )
+            shape = shape._replace(inputs=module.in_features, grouped=True)
+            yield "int8 matmul", kernels.explain("linear", shape)
             return
         yield "quantize", kernels.explain("quantize", shape._replace(inputs=module.in_features))
-        yield (
-            "int8 matmul",
-            kernels.explain("linear_quantize" if isinstance(parent, FusedMlp) else "linear", shape),
-        )
+        kernel = "linear_quantize" if isinstance(parent, FusedMlp) else "linear"
+        yield "int8 matmul", kernels.explain(kernel, shape)
     elif isinstance(module, Linear):
         shape = Shape(module.weight.dtype, module.in_features, module.out_features)
         yield f"{precision_of(module)} matmul", kernels.explain("linear", shape)

@@ -1,4 +1,4 @@
-"""Flash attention and matrix products for use on their own: Triton on CUDA, torch's kernels on the CPU.
+"""Standalone flash attention and GEMM: Triton on CUDA, torch's kernels on the CPU.
 
 All take tensors of any strides, are for inference only, and raise `FreesamError` for a bad argument.
 """
@@ -109,7 +109,7 @@ def gemm(a: Tensor, b: Tensor, version: int) -> Tensor:
     """a [M, K] @ b [K, N], in their dtype.
 
     version: 0 and 1 take fp32 and compute in full fp32, whatever torch's TF32 and autocast settings.
-    2 takes fp16, multiplies on the tensor cores and sums in fp32.
+    2 takes fp16, multiplies on the tensor cores and accumulates in fp32.
     """
     checks.tensors(a=a, b=b)
     if isinstance(version, bool) or version not in (0, 1, 2):

@@ -14,7 +14,7 @@ from freesam.layers.llm_int8 import LLMInt8Linear
 
 __all__ = ["LLMInt8Linear", "double_quant", "extract_outliers", "igemmlt", "mm_dequant", "transform"]
 
-# bitsandbytes records a tiled layout here. Ours are all plain, so a state is handed on and never read.
+# bitsandbytes records a tiled layout here. Ours are all row-major, so the state is never read.
 _State = tuple[torch.Size, str]
 _Coo = tuple[list[int], list[int], list[float]]
 

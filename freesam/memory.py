@@ -1,4 +1,4 @@
-"""Running out of memory: recognising it, and saying what to lower. Imports nothing, not even torch."""
+"""Recognizing out-of-memory errors, and advising what to lower. Imports no torch."""
 
 from dataclasses import dataclass
 
@@ -22,9 +22,9 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 @dataclass(frozen=True)
 class Advice:
-    """A context in which an out-of-memory error gains a last line that says what to do.
+    """A context that appends a line of advice to an out-of-memory error.
 
-    The error keeps its class and its own words, by which programs recognise it. An outer context knows the
+    The error keeps its class and its own message, by which programs recognise it. An outer context knows the
     caller's settings better, so its advice replaces an inner one's.
     """
 
@@ -68,5 +68,5 @@ def advice_of(error: BaseException) -> Advice | None:
 
 
 def out_of_memory_line(error: BaseException, otherwise: Advice) -> str:
-    """What the command line says of such an error. `otherwise` is for one that has no advice yet."""
+    """The command line's message for such an error. `otherwise` is used if it has no advice yet."""
     return f"out of memory: {(advice_of(error) or otherwise).on_command_line}"

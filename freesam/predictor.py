@@ -53,7 +53,7 @@ class SamPredictor(segment_anything.SamPredictor):
         self.features, self.interm_features = levels[0], list(levels[1:]) or None
         self.original_size, self.input_size, self.is_image_set = frame.size, frame.input_size, True
 
-    if forks.ENCODER_GIVES_TUPLE:  # the inherited method would then expect one from a model of `load` too
+    if forks.ENCODER_GIVES_TUPLE:  # the inherited method would expect a tuple from `load`'s models too
 
         @torch.no_grad()
         def set_torch_image(self, transformed_image: Tensor, original_image_size: tuple[int, ...]) -> None:

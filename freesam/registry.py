@@ -42,7 +42,7 @@ def _build_hq(name: str, tensors: Tensors) -> Sam | None:
         sam.load_state_dict(tensors)
     except RuntimeError as error:
         reason = textwrap.shorten(str(error), 200)
-        raise FreesamError(f"asked for as {name}, but it is another SAM-HQ: {reason}") from error
+        raise FreesamError(f"asked for as {name}, but it is another SAM-HQ model: {reason}") from error
     return optimize(sam)
 
 

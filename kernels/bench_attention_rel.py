@@ -1,4 +1,4 @@
-"""`flash_attn_rel` beside classic attention, SDPA with a bias, and FlexAttention.
+"""`flash_attn_rel` against classic attention, SDPA with a bias, and FlexAttention.
 
 python kernels/bench_attention_rel.py [--skip flex] [--output FOLDER] [--no-plots]
 """

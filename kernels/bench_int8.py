@@ -1,9 +1,9 @@
-"""The int8 product beside cuBLAS in fp16 and `torch._int_mm`, at the shapes of a ViT-H block.
+"""The int8 product against cuBLAS in fp16 and `torch._int_mm`, at the shapes of a ViT-H block.
 
 python kernels/bench_int8.py [--output FOLDER] [--no-plots]
 
 freesam and cublas_fp16 add a bias and give fp16, so freesam's time includes dequantization. int_mm and
-igemmlt stop at the int32 sums. Quantizing the input is in none of them.
+igemmlt stop at the int32 accumulators. Quantizing the input is in none of them.
 """
 
 from collections.abc import Collection, Iterator

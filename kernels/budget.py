@@ -1,8 +1,8 @@
-"""Each kernel of the int8 encoder beside its ceiling, both timed on this GPU.
+"""Times each kernel of the int8 encoder on this GPU, against its ceiling.
 
     python kernels/budget.py [--models vit_b vit_h]
 
-Ceilings: for a product, torch's fp8 product with row scales (CUTLASS or cuBLAS), which has no bias, GELU or
+Ceilings: for a matmul, torch's fp8 matmul with row scales (CUTLASS or cuBLAS), which has no bias, GELU or
 residual; for attention, cuDNN's with no bias, on windows already cut out; for a quantization, a cast of the
 same rows to int8.
 """
@@ -35,7 +35,7 @@ def plain_attention(*shape: int) -> Call:
 
 
 def rows_of_budget(model: str) -> dict[str, tuple[int, Call | None]]:
-    """By kernel, its calls in one image and its ceiling."""
+    """By kernel, its calls per image and its ceiling."""
     (c, heads), blocks = WIDTHS[model], BLOCKS[model]
     cast = partial(torch.randn(TOKENS, c, device="cuda", dtype=torch.float16).to, torch.int8)
     return {
@@ -61,7 +61,7 @@ def main() -> None:
     for model in parser.parse_args().models:
         calls, total = workloads(kernels, model, "cuda"), 0.0
         print(f"\n{model}, {torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-        print("| kernel | calls | µs | ceiling, µs | ratio | ms an image |\n" + "|---" * 6 + "|")
+        print("| kernel | calls | µs | ceiling, µs | ratio | ms per image |\n" + "|---" * 6 + "|")
         for name, (count, ceiling) in rows_of_budget(model).items():
             time = microseconds(calls[name][1])
             best = None if ceiling is None else microseconds(ceiling)

@@ -30,7 +30,9 @@ def parser(description: str | None, rivals: Collection[str]) -> argparse.Argumen
     result = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     result.add_argument("--output", type=Path, default=RESULTS, help="the folder for the results")
     result.add_argument("--skip", nargs="+", choices=rivals, default=[], help="contenders to leave out")
-    result.add_argument("--no-plots", action="store_true", help="leave drawing to plots.py")
+    result.add_argument(
+        "--no-plots", action="store_true", help="skip the plots; plots.py can draw them later"
+    )
     return result
 
 

@@ -35,6 +35,6 @@ def decoder_workloads(device: str, batch: int = 128, tokens: int = 8) -> dict[st
             Portable.attend_to_tokens, image, narrow, narrow, prompts, inward, layer(256, 128), norm(256), 8
         ),
         "upscaling": partial(
-            Portable.upscale, image.cells, (64, 64), layers, randn(batch, 3, 32), randn(batch, 3), -9.0
+            Portable.upscale, image.tokens, (64, 64), layers, randn(batch, 3, 32), randn(batch, 3), -9.0
         ),
     }

@@ -1,4 +1,4 @@
-"""Compile every kernel for GPUs that need not be here, and see that it fits their shared memory.
+"""Compile every kernel offline for the given GPUs, and check that it fits their shared memory.
 
 python kernels/fit.py [80 86 89 90 120]
 """

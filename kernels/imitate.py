@@ -1,4 +1,4 @@
-"""Run a script with this GPU passed off as an older one. It shows what freesam would run there, not how fast.
+"""Run a script with this GPU imitating an older one. It shows what freesam would run there, not how fast.
 
     python kernels/imitate.py ada -m models.speed.encoder --routes freesam-fp16 freesam-int8
     python kernels/imitate.py t4 -m pytest -m gpu tests/test_encoder.py

@@ -1,4 +1,4 @@
-"""Compiling the kernels for a GPU that is not there."""
+"""Compiling the kernels for a GPU that this machine does not have."""
 
 import contextlib
 from collections.abc import Iterator

@@ -14,7 +14,7 @@ Row = dict[str, Any]
 
 TITLES = {
     "attention_rel": "Attention with a relative-position bias",
-    "int8": "Products of a ViT-H block",
+    "int8": "Matmuls of a ViT-H block",
     "cpu_linear": "One row through a linear layer",
 }
 MEASURES = {
@@ -75,7 +75,7 @@ def draw_bars(folder: Path, name: str) -> None:
         names = [row["contender"] for row in mine]
         bars = axes.barh(names, [row.get("us", 0) for row in mine], color=[colours[name] for name in names])
         axes.bar_label(bars, [f"{row['us']:.0f}" if "us" in row else "failed" for row in mine], padding=2)
-        axes.set(title=case, xlabel="µs a call")
+        axes.set(title=case, xlabel="µs per call")
         axes.margins(x=0.25)
         axes.invert_yaxis()
     figure.suptitle(f"{TITLES[name]}: {machine}")
@@ -88,7 +88,7 @@ def main() -> None:
     folder = parser.parse_args().folder
     found = {path.stem for path in folder.glob("*.json")} & {"attention", *TITLES}
     if not found:
-        parser.error(f"{folder} holds no benchmark's record")
+        parser.error(f"{folder} holds no benchmark results")
     if "attention" in found:
         draw_scans(folder)
     for name in found - {"attention"}:

@@ -1,4 +1,4 @@
-"""COCO instance annotations as the check needs them: each object's box, its mask and a point inside it."""
+"""COCO instance annotations for `check`: each object's box, its mask and a point inside it."""
 
 import math
 import os
@@ -29,7 +29,7 @@ class AnnotatedImage:
     rles: list[Rle] = field(repr=False)
 
     def read(self) -> np.ndarray:
-        """The H x W x 3 uint8 image, if it has the size that its annotations were drawn on."""
+        """The H x W x 3 uint8 image. Raises if its size differs from the annotated size."""
         image = read_image(self.path)
         if image.shape[:2] != self.size:
             found, wanted = (f"{size[1]} x {size[0]}" for size in (image.shape, self.size))
@@ -76,7 +76,7 @@ def inner_point(mask: np.ndarray) -> tuple[int, int]:
 def _annotated(image: Image, rows: list[Row], folder: Path) -> AnnotatedImage:
     path, size, boxes, rles = folder / image.reference, image.size, [], []
     if size is None or min(size) < 1 or math.prod(size) >= 2**31:
-        raise FreesamError(f"{image.origin}: its width and height are missing, or not an image's size")
+        raise FreesamError(f"{image.origin}: its width and height are missing or invalid")
     if not os.path.isfile(path):
         raise FreesamError(f"{image.origin}: {path} is missing")
     for row in rows:
@@ -96,7 +96,7 @@ def _checked(rle: Rle, size: tuple[int, int]) -> Rle:
     """pycocotools trusts its input, and reads past the end of a damaged mask."""
     counts, pixels = rle.get("counts"), math.prod(size)
     if rle.get("size") != list(size):
-        raise FreesamError(f"its mask's size is {rle.get('size')}, and its image's {list(size)}")
+        raise FreesamError(f"its mask's size is {rle.get('size')}, but its image's is {list(size)}")
     if (
         isinstance(counts, list)
         and all(_is_within(n, pixels) and n >= 0 == n % 1 for n in counts)
@@ -106,7 +106,7 @@ def _checked(rle: Rle, size: tuple[int, int]) -> Rle:
     is_whole_text = isinstance(counts, str) and re.fullmatch("[0-o]*[0-O]", counts)
     if is_whole_text and _fits(counts, pixels) and not _fits(counts, pixels - 1):
         return rle
-    raise FreesamError("its mask's run lengths do not add up to the image")
+    raise FreesamError("its mask's run lengths do not add up to the image's size")
 
 
 def _decode(rle: Rle) -> np.ndarray:
@@ -122,13 +122,13 @@ def _fits(counts: Any, pixels: int) -> bool:
 
 
 def _filled(polygons: Any, size: tuple[int, int]) -> Rle | None:
-    """pycocotools draws them, since published scores rest on its edge pixels."""
+    """Rasterize with pycocotools, because published scores depend on its edge pixels."""
     if not (isinstance(polygons, list) and polygons and all(isinstance(part, list) for part in polygons)):
         raise FreesamError("its segmentation must be a list of polygons or a run-length mask")
-    reach = 10 * max(size)  # pycocotools walks the whole of each edge, wherever it leads
+    reach = 10 * max(size)  # pycocotools walks every edge in full, however far outside the image
     if any(len(part) % 2 or not all(_is_within(value, reach) for value in part) for part in polygons):
         raise FreesamError("its polygons must be X, Y pairs of image pixels")
-    # Two corners enclose nothing, and pycocotools would take them for a box.
+    # Two points enclose nothing, and pycocotools would mistake them for a box.
     polygons = [part for part in polygons if len(part) >= 6]
     return coco_mask.merge(coco_mask.frPyObjects(polygons, *size)) if polygons else None
 

@@ -28,9 +28,9 @@ from freesam.models.family import Model
 from freesam.models.segmenter import Embedding
 from freesam.torch_state import torch_defaults
 
-# Sound int8 gives about 0.01 on photographs, and int8 that ignores outlier channels 0.038.
+# Correct int8 gives about 0.01 on photographs; int8 that ignores outlier channels gives 0.038.
 _PHOTOGRAPH_ERROR = 0.025
-# A flat image is quantization's hardest input: sound int8 gives up to 0.06.
+# A flat image is quantization's hardest input: correct int8 gives up to 0.06.
 _FLAT_IMAGE_ERROR = 0.08
 _FLAT_DEVIATION = 4.0  # in grey levels
 _LISTED = 5  # images, and layers
@@ -49,7 +49,7 @@ def check(
     min_mean_iou: float = 0.98,
     min_worst_iou: float = 0.7,
 ) -> CheckReport:
-    """Measure how closely `sam` follows its float original, and what each costs.
+    """Compare `sam` with its float original: accuracy, time and memory.
 
     images: one or several arrays, PIL images, files or folders; by default the built-in photograph.
     reference: a model, used as it is, or a source to load in fp16 (fp32 on a CPU). By default the checkpoint
@@ -89,7 +89,7 @@ def check(
 
 @dataclass
 class _Tally:
-    """The figures so far. Of the masks themselves, only the worst few are kept."""
+    """The running results. Only the worst few masks are kept."""
 
     images: list[ImageScore] = field(default_factory=list)
     allowances: list[float] = field(default_factory=list)
@@ -126,7 +126,7 @@ def _compare(ours: Probe, theirs: Probe, item: ImageLike | AnnotatedImage, name:
 
 
 def _embedding_error(ours: Embedding, theirs: Embedding) -> float:
-    """Of the level that is worst."""
+    """The relative error of the worst feature level."""
     if ours.frame.side != theirs.frame.side:
         raise FreesamError(
             f"the reference takes images of {theirs.frame.side} pixels, the model of {ours.frame.side}"
@@ -154,7 +154,7 @@ def _lowest(ious: list[float]) -> float | None:
 
 
 def _lowest_first(value: float) -> float:
-    """A sorting key by which NaN is the worst of all."""
+    """A sort key that ranks NaN as the worst."""
     return -math.inf if math.isnan(value) else value
 
 

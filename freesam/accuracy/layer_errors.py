@@ -1,4 +1,4 @@
-"""Which linear layers lose most. Each gets the reference's input, so that none inherits another's error."""
+"""The error of each linear layer. Each gets the reference's input, so errors do not accumulate."""
 
 import warnings
 from collections import defaultdict
@@ -19,7 +19,7 @@ from freesam.errors import FallbackWarning
 from freesam.kernels import dispatch
 from freesam.layers.linear import Linear
 
-_TOKENS = 1024  # of an image's 4096: a quarter of the products' time
+_TOKENS = 1024  # of an image's 4096, which cuts the matmul time to a quarter
 
 
 @torch.no_grad()
@@ -29,7 +29,7 @@ def layer_errors(ours: Probe, theirs: Probe, images: Iterable[np.ndarray]) -> li
 
     def measure(name: str, layer: Any, original: Any, args: tuple[Tensor], options: dict[str, Any]) -> None:
         rows = _sample(args[0])
-        # A norm is part of the input. A fused GELU, residual or bias is no part of the layer's own result.
+        # Apply the norm to the input. A fused GELU, residual or bias does not count towards the error.
         if (norm := options.get("norm")) is not None:
             rows = F.layer_norm(rows, rows.shape[1:], norm.weight, norm.bias, norm.eps)
         wanted = _output(original, rows)

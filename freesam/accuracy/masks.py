@@ -1,4 +1,4 @@
-"""Comparing two models' masks of the image that both have just embedded."""
+"""Comparing two models' masks for the image that both have just embedded."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from freesam.masks.records import Box, Prompt
 from freesam.segmentation.automatic import Crop, search
 from freesam.segmentation.settings import AutomaticSettings
 
-# An ambiguous prompt flips on any rounding, and so measures nothing. These find clear objects.
+# An ambiguous prompt flips on any rounding, so it measures nothing. These settings find clear objects.
 _CLEAR = AutomaticSettings.with_grid(6, points_per_batch=8, pred_iou_thresh=0.85, stability_score_thresh=0.9)
 _MIN_AREA = 0.002  # of the image: in a smaller mask, a few edge pixels decide the IoU
 _MOST_OBJECTS = 16
@@ -30,7 +30,7 @@ class Match(NamedTuple):
 
 
 def match_clear_objects(ours: Probe, theirs: Probe) -> Iterator[Match]:
-    """The objects that the reference is sure of."""
+    """Compare the objects that the reference segments confidently."""
     (height, width), least = theirs.size, _MIN_AREA * math.prod(theirs.size)
     whole, matched = Crop([0, 0, width, height], theirs.size, theirs.embedding, _CLEAR.point_grids[0]), False
     found = [mask.corners for mask in search(theirs.segmenter, whole, _CLEAR) if mask.area >= least]
@@ -40,7 +40,7 @@ def match_clear_objects(ours: Probe, theirs: Probe) -> Iterator[Match]:
         if is_stable and (wanted > 0).sum() >= least:
             (got,), matched = ours.logits([Prompt(box)]), True
             yield Match(_iou(got, wanted > 0), box, wanted > 0, got > 0)
-    # With nothing to compare, a decoder that gives NaN must still fail.
+    # Even with nothing to compare, a decoder that outputs NaN must fail.
     if not matched and np.isnan(ours.logits([Prompt((0, 0, width, height))])).any():
         nothing = np.zeros(ours.size, bool)
         yield Match(math.nan, (0, 0, width, height), nothing, nothing)

@@ -47,7 +47,7 @@ def close_up(
 
 
 def draw_close_ups(close_ups: Sequence[CloseUp], reference: str, model: str) -> Image.Image:
-    """A row for each object. `reference` and `model` are the precisions to head the columns with."""
+    """One row per object. `reference` and `model` are the precisions for the column titles."""
     height = _CAPTION + (sum(_CAPTION + len(item.image) for item in close_ups) or _CAPTION) + _GAP
     picture = Image.new("RGB", (3 * (_PANEL + _GAP) + _GAP, height), "white")
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(16)
@@ -57,11 +57,9 @@ def draw_close_ups(close_ups: Sequence[CloseUp], reference: str, model: str) -> 
         draw.text((x, _GAP), title, "black", font)
     y = _CAPTION
     if not close_ups:
-        draw.text(
-            (_GAP, y + _GAP), "no masks were compared: the reference is sure of no object", "black", font
-        )
+        draw.text((_GAP, y + _GAP), "no masks were compared: the reference found no object", "black", font)
     for item in close_ups:
-        name = item.name.encode("ascii", "replace").decode()  # Pillow's own font has little else
+        name = item.name.encode("ascii", "replace").decode()  # Pillow's built-in font has little beyond ASCII
         draw.text((_GAP, y + _GAP), f"IoU {item.iou:.4f}   {name[-120:]}", "black", font)
         panels = [draw_overlay(item.image, [mask], boxes=[item.box]) for mask in (item.reference, item.model)]
         for x, panel in zip(columns, [*panels, _difference(item)], strict=True):

@@ -1,4 +1,4 @@
-"""Running one model for the check, and keeping account of what its encoder costs."""
+"""Running one model for `check`, and measuring its encoder's time and memory."""
 
 import time
 from collections.abc import Sequence
@@ -27,10 +27,10 @@ class Probe:
         return self.embedding.frame.size
 
     def embed(self, image: np.ndarray, *, own_size: bool) -> None:
-        """own_size: whether `size` is the image's, or else has the long side of the model's input."""
+        """own_size: keep the image's size. Otherwise `size` is scaled to the model's input."""
         encoder = self.segmenter.encoder
         with encoder.register_forward_pre_hook(self._start), encoder.register_forward_hook(self._stop):
-            # A GPU's first runs compile kernels and capture a graph. A CPU's run is too slow to repeat.
+            # A GPU's first runs compile kernels and capture a graph. A CPU run is too slow to repeat.
             for _ in range(1 if self.segmenter.device.type == "cpu" else 4):
                 (self.embedding,) = self.segmenter.embed([image])
         if not own_size:

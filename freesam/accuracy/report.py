@@ -21,7 +21,7 @@ class EncoderCost:
 
 @dataclass(frozen=True, kw_only=True)
 class ImageScore:
-    """One image's share of the report's figures."""
+    """One image's results."""
 
     name: str  # the path, or "image N" for the Nth input, from 0
     embedding_error: float
@@ -30,7 +30,7 @@ class ImageScore:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerError:
-    """What one linear layer loses by itself."""
+    """The error that one linear layer adds by itself."""
 
     name: str  # as `sam.image_encoder.get_submodule` takes it
     error: float  # ||y - reference|| / ||reference||, both from the reference's input
@@ -54,7 +54,7 @@ class CheckReport:
     images: int
     masks: int
     embedding_error: float  # ||e - reference|| / ||reference||, the mean over the images
-    mean_iou: float | None  # None if the reference is sure of no object in any image
+    mean_iou: float | None  # None if the reference found no clear object in any image
     worst_iou: float | None
     max_embedding_error: float
     min_mean_iou: float
@@ -98,7 +98,7 @@ class CheckReport:
             *self._annotated(),
             _cost(self.model),
             _cost(self.reference),
-            # A lone image's figures are those above.
+            # With one image, these would repeat the figures above.
             *_listed("worst images", [_image(score) for score in self.worst_images if self.images > 1]),
             *_listed("worst layers", [f"{layer.error:.4f}  {layer.name}" for layer in self.worst_layers]),
             "passed" if self.passed else "FAILED",
@@ -108,7 +108,7 @@ class CheckReport:
     def _figure(self, name: str, label: str, threshold: str) -> str:
         value = getattr(self, name)
         if value is None:
-            return f"{label:<17}not measured: the reference is sure of no object"
+            return f"{label:<17}not measured: the reference found no clear object"
         return f"{label:<17}{value:.4f}  {'FAILED' if name in self.failures else 'ok'} ({threshold})"
 
     def _annotated(self) -> list[str]:
@@ -139,8 +139,8 @@ def _image(score: ImageScore) -> str:
 
 
 def _cost(cost: EncoderCost) -> str:
-    line = f"{cost.precision + ' encoder':<17}{cost.seconds * 1e3:.1f} ms an image"
+    line = f"{cost.precision + ' encoder':<17}{cost.seconds * 1e3:.1f} ms per image"
     line += f", {cost.weight_bytes / 2**20:.0f} MiB of weights"
     if cost.working_bytes is not None:
-        line += f", {cost.working_bytes / 2**20:.0f} MiB more to run"
+        line += f", {cost.working_bytes / 2**20:.0f} MiB of working memory"
     return line

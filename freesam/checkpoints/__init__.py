@@ -1,1 +1,1 @@
-"""Checkpoint files in, a stock float Sam out."""
+"""Finding and reading checkpoints, converted files and the cache."""

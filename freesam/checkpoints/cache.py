@@ -1,4 +1,4 @@
-"""The user's cache folder: int8 conversions, and the digests that save hashing their sources again."""
+"""The cache folder: int8 conversions, and their checkpoints' digests, to avoid hashing them again."""
 
 import contextlib
 import hashlib
@@ -19,9 +19,9 @@ from freesam.io.files import atomic_write
 T = TypeVar("T")
 
 RECIPE = 1
-"""Raise this whenever the same checkpoint would convert to other numbers: older entries then go unused."""
+"""Increase this whenever a checkpoint would convert to different values, to invalidate older entries."""
 
-# A file's times are as coarse as 2 s on some disks, so a second write this soon might not change them.
+# Some disks store times in steps of 2 s, so a second write this soon might not change them.
 _SETTLED_NS = 2 * 10**9
 
 
@@ -36,7 +36,7 @@ def cache_folder() -> Path | None:
 
 
 def file_stamp(path: Path) -> list[int] | None:
-    """Changes when the file does; None if it is gone. The last is a time that no program can set back."""
+    """Changes when the file does; None if it is missing. Includes ctime, which no program can set back."""
     try:
         status = path.stat()
     except OSError:
@@ -78,7 +78,7 @@ def cached(
 ) -> T:
     """The conversion of the source with this digest, built by only one of the processes that want it.
 
-    `read` and `write` raise FreesamError if they fail. Trouble with the cache is never more than a warning.
+    `read` and `write` raise FreesamError if they fail. A cache failure only causes a warning.
     """
     folder = cache_folder()
     if folder is None:
@@ -89,7 +89,7 @@ def cached(
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(_locked(entry.parent))
-        except (OSError, NotImplementedError) as error:  # the second from a file system without locks
+        except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
             _warn_not_cached(f"cannot write to {folder}: {first_line(error)}")
             return build()
         if file_stamp(entry) not in (None, tried) and (model := _try_reading(entry, read)) is not None:
@@ -104,7 +104,7 @@ def cached(
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    from filelock import FileLock  # a warm load has no use for it
+    from filelock import FileLock  # imported late: a cache hit does not need it
 
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):

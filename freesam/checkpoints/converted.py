@@ -37,12 +37,12 @@ class Header:
 
 
 def is_converted(path: str | os.PathLike[str]) -> bool:
-    """Whether the file says that freesam wrote it. It may still be damaged, or of a newer version."""
+    """Whether the header marks this as a converted file. It may still be damaged, or of a newer version."""
     return has_key(Path(path), _VERSION_KEY)
 
 
 def read_header(path: Path) -> Header:
-    """The metadata of a file that is whole, and of a format version that this release knows."""
+    """The file's metadata. Raises if the file is truncated or has an unknown format version."""
     metadata = read_metadata(path, _VERSION_KEY, FORMAT_VERSION)
     records = [_record(metadata, field.name) for field in fields(Header)[1:]]
     return Header(str(metadata.get("freesam.precision")), *records)

@@ -26,7 +26,7 @@ from freesam.layers.linear import WEIGHT_DTYPES, FloatLinear, Int8Linear, Linear
 def write_converted(
     model: nn.Module, path: Path, architecture: Record, *, source: Record, calibration: Record
 ) -> None:
-    """`path` gets the whole file, or stays as it was."""
+    """Write atomically: on failure, `path` is unchanged."""
     tensors, recipes = _on_cpu(_tensors_of(model)), _recipes_of(model)
     with prefixed("cannot save this model"):
         _require_finite(tensors)
@@ -45,7 +45,7 @@ def write_converted(
 def read_converted(
     path: Path, device: torch.device, blank_of: Callable[[Header], nn.Module]
 ) -> tuple[nn.Module, Header]:
-    """The file's model on `device`, sharing no memory with the file. `blank_of` builds it without weights."""
+    """Load the file's model onto `device`, without mapping the file. `blank_of` builds an empty model."""
     try:
         header = read_header(path)
         if header.precision not in WEIGHT_DTYPES:
@@ -101,7 +101,7 @@ def _read_unmapped(path: Path, mapped: Tensors) -> Tensors:
 
 
 def _recipes_of(model: nn.Module) -> Record:
-    """How each of our linear layers computes, by its name."""
+    """Each linear layer's quantization recipe, by layer name."""
     recipes: Record = {}
     for name, layer in model.named_modules():
         if isinstance(layer, Linear):
@@ -119,7 +119,7 @@ def _recipes_of(model: nn.Module) -> Record:
 def _require_recipes(found: Record, wanted: Record) -> None:
     for layer in {**wanted, **found}:
         if layer not in wanted:
-            raise FreesamError(f"the file has a recipe for {layer}, which is no layer of its architecture")
+            raise FreesamError(f"the file has a recipe for {layer}, which is not in its architecture")
         if not isinstance(recipe := found.get(layer), dict):
             raise FreesamError(f"the file has no recipe for {layer}")
         for key in {**wanted[layer], **recipe}:
@@ -137,7 +137,7 @@ def _require_match(found: Tensors, wanted: Tensors) -> None:
 
 
 def _require_finite(tensors: Tensors) -> None:
-    # The extremes keep a NaN, and unlike isfinite they need no temporary as large as the tensor.
+    # aminmax propagates NaN, and unlike isfinite needs no temporary as large as the tensor.
     floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
     bad = [name for name, tensor in floats.items() if not torch.stack(tensor.aminmax()).isfinite().all()]
     refuse_any("NaN or infinity in tensor", bad)
@@ -145,12 +145,12 @@ def _require_finite(tensors: Tensors) -> None:
 
 def _checksums(tensors: Tensors) -> dict[str, int]:
     buffers = [tensor.flatten().view(torch.uint8).numpy().data for tensor in tensors.values()]
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # zlib lets go of the interpreter's lock
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # zlib releases the GIL
         return dict(zip(tensors, pool.map(zlib.crc32, buffers), strict=True))
 
 
 def _tensors_of(model: nn.Module) -> Tensors:
-    """With the model's own buffers that its state dict leaves out, such as SAM's pixel mean."""
+    """The state dict, plus the model's non-persistent buffers, such as SAM's pixel mean."""
     return model.state_dict() | dict(model.named_buffers(recurse=False, remove_duplicate=False))
 
 

@@ -14,7 +14,7 @@ from freesam.errors import FreesamError
 
 @dataclass
 class Origin:
-    """The file that a model was read from, and the records that a converted file keeps of its making."""
+    """The file that a model was read from, and the source and calibration records of a converted file."""
 
     path: Path
     source: Record
@@ -24,7 +24,7 @@ class Origin:
 
     @classmethod
     def of(cls, source: Source, hub_ids: Mapping[str, str]) -> "Origin":
-        """Of the checkpoint that `source` names, which is downloaded if need be. Reads none of it."""
+        """The origin of `source`. Downloads the checkpoint if needed, but does not read it."""
         named, path = identify(source, hub_ids), locate(source, hub_ids)
         hub_id = named if isinstance(named, str) else None
         return cls(path, {"hub_id": hub_id, "file": path.name, "sha256": None}, stamp=file_stamp(path))
@@ -33,7 +33,7 @@ class Origin:
         return self.stamp is not None and file_stamp(self.path) == self.stamp
 
     def hashed_source(self) -> Record:
-        """The source record, with its digest if the file is still what the model was read from."""
+        """The source record, with its digest if the file has not changed since the model was read."""
         if not self.converted and self.source["sha256"] is None and self.is_unchanged():
             self.source["sha256"] = digest(self.path)
         return self.source
@@ -54,7 +54,7 @@ class Origin:
         hub_id, name = self.source.get("hub_id"), Path(str(self.source.get("file"))).name
         yield self.path.parent / name
         yield from seen_at(sha256)
-        # A file from a stranger does not get to choose a download: only the named models are fetched.
+        # An untrusted file must not choose a download, so only the built-in models are fetched.
         if hub_id in hub_ids.values():
             yield locate(str(hub_id), {})
         elif isinstance(hub_id, str):

@@ -50,7 +50,7 @@ def _refusal(what: str) -> FreesamError:
 
 
 def _rebuilds_data(module: str, name: str) -> bool:
-    """Whether saving ordinary objects gives this call. Safety does not rest on it: no call is ever made."""
+    """Whether ordinary data pickles to this call. Safety does not depend on it: nothing is ever called."""
     library = module.partition(".")[0]
     if library in _DATA_MODULES or name in _DATA_NAMES:
         return True
@@ -107,14 +107,14 @@ class _Unpickler(pickle.Unpickler):
             return pid[1]
         _, kind, key, _, elements, *view = pid
         if any(view):
-            raise ValueError("it is in the format of a torch before 0.4")
+            raise ValueError("it is in the format of torch 0.3 or earlier")
         storage = _Storage(key, kind.origin[1], elements)
         self.storages.setdefault(key, storage)
         return storage
 
 
 class _Tensors:
-    """The tensors that records stand for. `read` gives a storage's bytes."""
+    """Builds the tensors that records describe. `read` returns a storage's bytes."""
 
     def __init__(self, read: Callable[[str], torch.Tensor]) -> None:
         self._read = functools.cache(read)  # tensors may share a storage
@@ -127,11 +127,11 @@ class _Tensors:
         values = self._read(storage.key).view(_DTYPES[storage.kind])
         last = offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
         if offset < 0 or last >= len(values):
-            raise ValueError("a tensor reaches beyond its data")
+            raise ValueError("a tensor extends beyond its data")
         return values.as_strided(size, stride, int(values.storage_offset()) + offset)
 
     def resolve(self, thing: Any, depth: int = 0) -> Any:
-        """`thing` with its dictionaries and tensors made real. Weights never lie deep."""
+        """`thing` with its dictionaries and tensors rebuilt, down to a depth of `_DEPTH`."""
         if isinstance(thing, _Record):
             origin, args = thing.origin, thing.args
             if origin == ("torch._tensor", "_rebuild_from_type_v2"):  # a tensor that has attributes
@@ -149,7 +149,7 @@ class _Tensors:
 
 
 class PickledModule:
-    """Marks the place of a whole nn.Module, whose behaviour lies in code that the file does not hold."""
+    """A placeholder for a pickled nn.Module, whose code is not in the file."""
 
 
 def _mapped(path: Path) -> torch.Tensor:

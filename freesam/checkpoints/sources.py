@@ -1,4 +1,4 @@
-"""From what a user calls a model to a file on this machine."""
+"""Resolving a model's name, hub id or path to a local file."""
 
 import os
 import re
@@ -23,7 +23,7 @@ def locate(source: Source, hub_ids: Mapping[str, str]) -> Path:
 def identify(source: Source, hub_ids: Mapping[str, str]) -> Path | str:
     """A local checkpoint's path, or else a hub id. Quick: reads no weights and uses no network.
 
-    hub_ids: those of the models that have short names.
+    hub_ids: maps the short model names to their hub ids.
     """
     if not isinstance(source, str | os.PathLike):
         raise FreesamError(f"the model must be a name or a path, not {type(source).__name__}")
@@ -71,7 +71,7 @@ def _cached(hub_id: str) -> Path | None:
     found = hub.try_to_load_from_cache(hub_id, _HUB_FILE)
     if isinstance(found, str):
         return Path(found)
-    if found is None:  # anything else records that the repository has no such file
+    if found is None:  # any other value means that the repository is known to have no such file
         return None
     repository = Path(hub.constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}")
     try:
@@ -105,6 +105,8 @@ def _fetch(hub_id: str) -> Path:
             f"unknown model {hub_id!r}: not a local path, nor a Hugging Face model that you have access to"
         ) from error
     except LocalEntryNotFoundError as error:
-        raise FreesamError(f"{hub_id} is not in the cache, and Hugging Face did not supply it") from error
+        raise FreesamError(
+            f"{hub_id} is not in the cache, and could not be downloaded from Hugging Face"
+        ) from error
     except Exception as error:  # which HTTP client's errors come through depends on the hub's version
         raise FreesamError(f"cannot download {hub_id}: {first_line(error)}") from error

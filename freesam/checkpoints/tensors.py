@@ -36,7 +36,7 @@ def read_tensors(path: Path) -> Tensors:
 
 
 def require_same_shapes(found: Tensors, wanted: Tensors) -> None:
-    """What strict loading checks, said in one line."""
+    """The checks of a strict `load_state_dict`, with one-line errors."""
     refuse_any("missing tensor", [name for name in wanted if name not in found])
     refuse_any("unexpected tensor", [name for name in found if name not in wanted])
     for name, tensor in found.items():
@@ -53,7 +53,7 @@ def refuse_any(problem: str, names: list[str]) -> None:
 
 
 def _unwrap(content: object) -> Tensors:
-    """The state dict, out of the training state that may surround it."""
+    """Extract the state dict from any training state around it."""
     for _ in _WRAPPERS:
         if isinstance(content, dict):
             inner = (content.get(key) for key in _WRAPPERS)
@@ -66,7 +66,9 @@ def _unwrap(content: object) -> Tensors:
     if not isinstance(content, dict) or not all(
         isinstance(name, str) and isinstance(tensor, torch.Tensor) for name, tensor in content.items()
     ):
-        raise FreesamError(f"the file holds no plain state dict, at its top or under {', '.join(_WRAPPERS)}")
+        raise FreesamError(
+            f"the file holds no plain state dict, at the top level or under {', '.join(_WRAPPERS)}"
+        )
     return content
 
 

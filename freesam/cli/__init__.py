@@ -1,1 +1,1 @@
-"""The command line, one file a command. Commands import torch late, so help and mistakes come at once."""
+"""The command line, one file per command. Commands import torch late, so help and usage errors are fast."""

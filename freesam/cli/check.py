@@ -70,7 +70,7 @@ def check(
 
 
 def _readable_images(inputs: list[Path], annotations: Path | None) -> list[Path]:
-    """The images to check. A bad one is better found now than after minutes of work."""
+    """The images to check. Reads each now, so that a bad one fails before minutes of work."""
     if annotations is None:
         paths = find_images(inputs)
         for path in paths:

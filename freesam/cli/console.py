@@ -25,7 +25,7 @@ DeviceOption = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="cpu, cuda, cuda:N or mps. The default is the fastest present.",
+        help="cpu, cuda, cuda:N or mps. The default is the fastest available.",
         rich_help_panel=MODEL,
     ),
 ]
@@ -58,15 +58,15 @@ def print_error(error: Exception) -> None:
 
 @contextmanager
 def reporting(status: int) -> Iterator[None]:
-    """Print each warning and log message as one line. So does bad input, which exits with `status`.
+    """Print warnings, log messages and bad-input errors as one line each. Bad input exits with `status`.
 
-    A lack of memory exits with FAILED, and a job's wrong setting with USAGE.
+    Running out of memory exits with FAILED, and an invalid job setting with USAGE.
     """
     with warnings.catch_warnings(), _printing_the_log():
         warnings.showwarning = lambda message, *args, **kwargs: print_line("warning", message)
         try:
             yield
-        except BrokenPipeError:  # as in `freesam ... | head`; typer ends quietly
+        except BrokenPipeError:  # as in `freesam ... | head`; typer exits quietly
             raise
         except (FreesamError, OSError) as error:
             print_error(error)

@@ -34,7 +34,7 @@ def convert(
         Path | None,
         typer.Option(
             metavar="FOLDER",
-            help=f"Calibrate on up to {_MOST_IMAGES} of these images, and compensate rounding (slower).",
+            help=f"Calibrate on up to {_MOST_IMAGES} of these images, with GPTQ rounding (slower).",
         ),
     ] = None,
     device: DeviceOption = None,
@@ -73,7 +73,7 @@ def _require_apart(checkpoint: Path, output: Path) -> None:
 def _calibration_images(folder: Path) -> "list[np.ndarray]":
     paths = find_images([folder])
     if len(paths) > _MOST_IMAGES:
-        typer.echo(f"calibrating on {_MOST_IMAGES} of the {len(paths)} images, evenly picked", err=True)
+        typer.echo(f"calibrating on {_MOST_IMAGES} of the {len(paths)} images, evenly spaced", err=True)
         paths = [paths[i * len(paths) // _MOST_IMAGES] for i in range(_MOST_IMAGES)]
     return [freesam.read_image(path) for path in paths]
 

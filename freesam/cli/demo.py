@@ -33,7 +33,7 @@ def demo(
         int, typer.Option(metavar="N", min=0, max=65535, help="The port, or 0 for any free one.")
     ] = 7860,
 ) -> None:
-    """Serve a local page for clicking on a picture and downloading the mask."""
+    """Serve a local page for clicking on an image and downloading the mask."""
     from freesam.server import network
 
     with reporting(USAGE):
@@ -49,7 +49,7 @@ def demo(
 
             sam = load(model, device=device, precision=precision)
             label = f"{Path(model).name} · {precision_of(sam)} · {segmenter_of(sam).device}"
-            logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # requests do wait for the model
+            logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # queueing for the model is normal
             running = network.build_server(create_app(sam, label, host), listener)
             print_result(f"Open {network.url_of(listener)} in a browser. Ctrl-C stops the server.")
             running.run()

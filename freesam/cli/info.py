@@ -11,7 +11,7 @@ from freesam.cli.console import USAGE, DeviceOption, PrecisionOption, reporting
 from freesam.cli.help import MODEL
 
 EXAMPLES = "freesam info --model vit_h"
-_MODEL_HELP = "Also list the kernel that each of this model's layers gets."
+_MODEL_HELP = "Also list the kernel that each of this model's layers uses."
 
 
 def info(
@@ -21,7 +21,7 @@ def info(
     precision: PrecisionOption = "int8",
     device: DeviceOption = None,
 ) -> None:
-    """Show which kernels this machine gets, and why."""
+    """Show which kernels this machine uses, and why."""
     with reporting(USAGE):
         import torch
 

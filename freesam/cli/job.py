@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from freesam.jobs.report import ImageResult, JobReport
 
 READING, CLUSTER = "Reading images", "Several GPUs and machines"
-_MANY = 20  # images, from which on their lines are too many to take in
+_MANY = 20  # from this many images on, also print a summary when there is no terminal
 
 
 def option(group: str, metavar: str, text: str, **limits: Any) -> Any:
@@ -88,7 +88,6 @@ class _Display:
         counts = {"done": report.done, "done before": report.skipped, "failed": report.failed}
         text = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
         if self._last > self._first:
-            text += (
-                f"; {(report.done - 1) / (self._last - self._first):.1f} images per second after the first"
-            )
+            rate = (report.done - 1) / (self._last - self._first)
+            text += f"; {rate:.1f} images per second after the first"
         return text

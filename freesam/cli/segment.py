@@ -92,7 +92,7 @@ def segment(
         int | None, _automatic("Repeat on this many layers of smaller crops (0).")
     ] = None,
     crop_nms_thresh: Annotated[
-        float | None, _automatic("As --box-nms-thresh, for masks from different crops (0.7).")
+        float | None, _automatic("Like --box-nms-thresh, for masks from different crops (0.7).")
     ] = None,
     crop_overlap_ratio: Annotated[
         float | None, _automatic("The fraction by which crops overlap (0.34).")

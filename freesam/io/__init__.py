@@ -1,1 +1,1 @@
-"""Images in; masks and pictures out."""
+"""Images and prompt files in; masks and embeddings out."""

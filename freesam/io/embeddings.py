@@ -23,12 +23,12 @@ _SIZES = ("original_size", "input_size")
 
 @dataclass(frozen=True, eq=False)
 class ModelIdentity:
-    """The image encoder that made an embedding. The last two fields decide whether another is the same."""
+    """Identifies the image encoder that made an embedding. `digest` and `sketch` decide whether two match."""
 
     source: str | None  # a Hugging Face id or a file's name, if the model came from `load`
     precision: str
     digest: str  # of the tensors that no precision changes
-    sketch: np.ndarray  # float32, matrices x 8 x 8: of the matrices, which each precision rounds differently
+    sketch: np.ndarray  # float32, layers x 8 x 8: projections of the matrices, which precisions round
 
     def __str__(self) -> str:
         return f"{self.source or 'an unnamed model'} ({self.precision}, digest {self.digest[:8]})"
@@ -36,7 +36,7 @@ class ModelIdentity:
 
 @dataclass(frozen=True, eq=False)
 class StoredEmbedding:
-    """What a predictor holds of an image. Sizes are height and width in pixels."""
+    """A predictor's state for one image. Sizes are height and width in pixels."""
 
     features: np.ndarray  # float32, 1 x channels x grid x grid
     original_size: tuple[int, int]
@@ -45,19 +45,19 @@ class StoredEmbedding:
 
 
 def is_embedding(path: Path) -> bool:
-    """Whether the file says that it is one. It may still be damaged, or of a newer version."""
+    """Whether the header marks this as an embedding. It may still be damaged, or of a newer version."""
     return has_key(path, _VERSION_KEY)
 
 
 def require_replaceable(path: Path) -> None:
-    """Refuse a name that cannot be written, or that another kind of safetensors file has, such as a model."""
+    """Reject a path that is not writable, or that holds another safetensors file, such as a model."""
     require_writable(path)
     if _is_other_safetensors(path):
-        raise FreesamError(f"cannot write {path}: a safetensors file that is not an embedding is there")
+        raise FreesamError(f"cannot write {path}: it is a safetensors file that is not an embedding")
 
 
 def embedding_bytes(embedding: StoredEmbedding) -> bytes:
-    """The file's content, which is the same each time."""
+    """The file's content, which is deterministic."""
     model, features = embedding.model, embedding.features
     _require_sound(embedding)
     tensors = {"features": np.ascontiguousarray(features), "model_sketch": np.ascontiguousarray(model.sketch)}
@@ -77,7 +77,7 @@ def embedding_bytes(embedding: StoredEmbedding) -> bytes:
 
 
 def write_embedding(path: Path, embedding: StoredEmbedding) -> None:
-    """`path` gets the whole file, or stays as it was. Any thread may call this."""
+    """Write atomically: on failure, `path` is unchanged. Thread-safe."""
     require_replaceable(path)
     try:
         content = embedding_bytes(embedding)
@@ -88,7 +88,7 @@ def write_embedding(path: Path, embedding: StoredEmbedding) -> None:
 
 
 def read_embedding(path: Path) -> StoredEmbedding:
-    """The file's content, checked in everything but whether it suits a given model."""
+    """Read and validate the file. Does not check that it matches a model."""
     try:
         _require_embedding(path)
         embedding = _parse(read_metadata(path, _VERSION_KEY, FORMAT_VERSION), path.read_bytes())
@@ -106,9 +106,7 @@ def _is_other_safetensors(path: Path) -> bool:
 def _require_embedding(path: Path) -> None:
     if not header_bytes(path)[0]:
         short = path.stat().st_size <= 8
-        raise FreesamError(
-            "the file is truncated" if short else "not an embedding: it is no safetensors file"
-        )
+        raise FreesamError("the file is truncated" if short else "not an embedding: not a safetensors file")
     if has_key(path, "freesam.format_version"):
         raise FreesamError("this is a converted model, not an embedding: give it to freesam.load")
     if _is_other_safetensors(path):
@@ -138,11 +136,11 @@ def _require_sound(embedding: StoredEmbedding) -> None:
     features, sketch = embedding.features, embedding.model.sketch
     if features.dtype != np.float32 or features.ndim != 4 or len(features) != 1:
         found = f"{features.dtype} of shape {list(features.shape)}"
-        raise FreesamError(f"features must be one image's, float32 1 x C x H x W, not {found}")
+        raise FreesamError(f"features must be float32 1 x C x H x W (one image), not {found}")
     if not np.isfinite(features).all():
         raise FreesamError("the features hold NaN or infinity")
     if sketch.dtype != np.float32 or sketch.shape[1:] != (SKETCH_SIDE,) * 2 or not np.isfinite(sketch).all():
-        raise FreesamError("the sketch of the model's weights is damaged")
+        raise FreesamError("the fingerprint of the model's weights is damaged")
     for name in _SIZES:
         size = getattr(embedding, name)
         if len(size) != 2 or not all(isinstance(side, int | np.integer) and side > 0 for side in size):

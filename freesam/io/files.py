@@ -1,4 +1,4 @@
-"""Finding input files, and writing a file all at once."""
+"""Finding input files, and writing files atomically."""
 
 import hashlib
 import os
@@ -28,10 +28,10 @@ def find_images(inputs: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 @contextmanager
 def atomic_write(path: Path, *, resumable: bool = False) -> Iterator[Path]:
-    """Gives a file to write, which then appears at `path` whole, or not at all.
+    """Yields a temporary file, which replaces `path` only if the write succeeds.
 
-    resumable: for a job, which is the only writer of `path` and can redo it. Missing folders are made, the
-        file is not flushed to the disk, and the next writer reuses what a killed one has left.
+    resumable: for a job, which is the only writer of `path` and can redo it. Creates missing folders, skips
+        the fsync, and reuses the temporary file of a writer that was killed.
     """
     partial = partial_of(path) if resumable else path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -61,7 +61,7 @@ def partial_of(path: Path) -> Path:
 
 
 def require_writable(path: Path) -> None:
-    """Refuse a file name that could not be written, before the work that fills it."""
+    """Reject an unwritable path early, before the work that produces its content."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise FreesamError(f"cannot write {path}: it is a folder or a special file")
     if not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):

@@ -28,7 +28,7 @@ def has_key(path: Path, key: str) -> bool:
 
 
 def read_metadata(path: Path, version_key: str, known: int) -> dict[str, str]:
-    """The metadata of a file that is whole, and whose format version is the `known` one."""
+    """The file's metadata. Raises if the file is truncated or its format version is not `known`."""
     length, text = header_bytes(path)
     if len(text) < length:
         raise FreesamError("the file is truncated: it ends inside its header")

@@ -1,4 +1,4 @@
-"""A temporary database, for what would otherwise fill the memory as a job grows."""
+"""A temporary database for data that would otherwise fill memory in a large job."""
 
 import sqlite3
 import threading
@@ -9,7 +9,7 @@ from freesam.errors import FreesamError
 
 
 class Scratch:
-    """Text goes in and comes out through `encode` and `decode`, as SQLite's own must be valid UTF-8."""
+    """Pass text through `encode` and `decode`, because SQLite's own text must be valid UTF-8."""
 
     def __init__(self, schema: str) -> None:
         # With no name, SQLite unlinks the file as it opens it: not even SIGKILL leaves it behind.
@@ -18,7 +18,7 @@ class Scratch:
         self._database.executescript(f"PRAGMA temp_store = FILE; PRAGMA journal_mode = OFF; {schema}")
 
     def run(self, statement: str, *values: Any) -> int:
-        """Gives the number of rows that it changed."""
+        """Returns the number of rows that it changed."""
         return self._execute(statement, values).rowcount
 
     def all(self, query: str, *values: Any) -> list[Any]:

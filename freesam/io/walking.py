@@ -9,7 +9,7 @@ def walk(
     folder: Path, suffixes: Container[str], skip: Callable[[str], bool] = lambda path: False
 ) -> Iterator[tuple[str, OSError | None]]:
     """Paths inside `folder`, with / and in the disk's order. One with an error is a folder that cannot be
-    listed. Hidden names, links that lead round in a circle, and subfolders that `skip` names are left out."""
+    listed. Hidden names, symlink cycles, and subfolders that `skip` names are left out."""
 
     def below(path: str, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[str, OSError | None]]:
         real = Path(os.path.realpath(path))

@@ -22,7 +22,7 @@ from freesam.segmentation.settings import AutomaticSettings
 from freesam.segmentation.tiles import Tiling
 from freesam.torch_state import torch_defaults
 
-_BATCH = 16  # on a GPU. The encoder's checks of its own weights are paid once per batch.
+_BATCH = 16  # on a GPU. The encoder checks its weights for changes once per batch.
 
 
 class _QueuedEmbedding(NamedTuple):
@@ -31,7 +31,7 @@ class _QueuedEmbedding(NamedTuple):
 
 
 Queued = QueuedMasks | _QueuedEmbedding | list[Mask] | str
-"""An image's results on their way, or ready, or why there will be none."""
+"""An image's pending or finished results, or an error message."""
 
 
 class JobModel:
@@ -75,9 +75,8 @@ class JobModel:
                 case _QueuedEmbedding(features, frame):
                     assert self.identity is not None
                     stored = StoredEmbedding(features.wait()[0], frame.size, frame.input_size, self.identity)
-                    return Outcome(
-                        one.item, "embedding", {f"{one.item.name}.safetensors": embedding_bytes(stored)}
-                    )
+                    files = {f"{one.item.name}.safetensors": embedding_bytes(stored)}
+                    return Outcome(one.item, "embedding", files)
             masks = queued.wait() if isinstance(queued, QueuedMasks) else queued
             return render(one.item, one.pixels, masks, self.settings)
         except Exception as error:
@@ -119,7 +118,7 @@ class JobModel:
 
 
 def _failure(error: Exception) -> str:
-    """The message for an error that costs only one image its results. Any other is raised again."""
+    """The message for an error that affects only one image. Any other error is re-raised."""
     if isinstance(error, FreesamError):
         return first_line(error)
     if memory.is_out_of_memory(error):
@@ -128,7 +127,7 @@ def _failure(error: Exception) -> str:
 
 
 def _end_job(subject: str, error: Exception) -> NoReturn:
-    """Here a lack of memory ends the job, since no other image would fare better."""
+    """Running out of memory here ends the job, because every other image would fail too."""
     if memory.is_out_of_memory(error):
         raise FreesamError(f"{subject} ran {memory.out_of_memory_line(error, memory.MODEL)}") from error
     raise error

@@ -1,4 +1,4 @@
-"""Items in, outcomes out, on one model. Threads read and write while the calling one feeds the device."""
+"""The job loop for one model. Threads read and write files while the calling thread feeds the device."""
 
 import os
 from collections import deque
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from freesam.jobs.batches import JobModel, Queued
 
 _THREADS = min(4, os.cpu_count() or 1)  # for each of reading and writing; more only fight for the GIL
-_WINDOW = 48  # images under way on either side of the device
+_WINDOW = 48  # images in flight on either side of the device
 _WINDOW_BYTES = 256 << 20
 
 Store = Callable[[Outcome], Outcome]
@@ -29,7 +29,7 @@ class Engine:
 
     @cached_property
     def model(self) -> "JobModel":
-        """Loaded for the first image that can be read, so that mistakes show before torch is imported."""
+        """Loaded at the first readable image, so that input errors appear before torch is imported."""
         from freesam.jobs.batches import JobModel
 
         return JobModel(self.settings, self.options, self._given)

@@ -1,4 +1,4 @@
-"""Keeping a job from overwriting files that are not a job's."""
+"""Keeping a job from overwriting files that no job wrote."""
 
 import os
 from pathlib import Path
@@ -9,8 +9,8 @@ from freesam.io.outputs.amg import METADATA, replaceable_results
 
 
 def clear_the_way(output: Path, new: list[str], ours: list[str], image: Path | None) -> list[str]:
-    """Refuse the `new` names unless they are free, or hold results that are known by their content: a folder
-    of masks, or an embedding. Gives the names of those, which may be deleted."""
+    """Reject the `new` names unless they are free or hold recognizable results (a folder of masks, or an
+    embedding). Returns the names of such results, which may be deleted."""
     found: list[str] = []
     for folder in {parent for name in new for parent in Path(name).parents}:
         if os.path.lexists(output / folder) and not (output / folder).is_dir():

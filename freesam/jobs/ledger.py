@@ -1,4 +1,4 @@
-"""An output folder's memory of its job, in OUT/.freesam, as docs/jobs.md specifies it.
+"""The record of a job's progress, kept in OUT/.freesam. docs/jobs.md specifies it.
 
 Nothing in it depends on when or in how many runs the work was done.
 """
@@ -40,9 +40,8 @@ class Ledger:
         overwrite: bool,
         inputs: Sequence[Path] = (),
     ) -> None:
-        """With `replace_existing`, runs may follow each other into one folder with any settings, each
-        replacing its images' results. Nothing is made or deleted before there is a result to write, and
-        `inputs` never are."""
+        """With `replace_existing`, runs with any settings may write to one folder, each replacing its images'
+        results. Nothing is created or deleted until there is a result, and `inputs` are never deleted."""
         self.output, self._home, self._inputs = output, output / FOLDER, inputs
         self._settings = json.loads(json.dumps(settings))
         self._replace_existing, self._overwrite = replace_existing, overwrite
@@ -50,7 +49,7 @@ class Ledger:
             self._home / "lock", timeout=_PATIENCE if replace_existing else 0, thread_local=False
         )
         self._opening, self._is_open = threading.Lock(), False
-        self._stamps: dict[str, str | None] = {}  # of the items under way, from before they were read
+        self._stamps: dict[str, str | None] = {}  # of the items in progress, taken before they were read
         self._resumes = self._home.is_dir() and not overwrite
         if self._resumes:
             self.open()
@@ -116,7 +115,7 @@ class Ledger:
             entry.unlink()
 
     def _delete(self, names: Iterable[str]) -> list[Path]:
-        # A record may have been edited, so none may lead out of the folder.
+        # A record may have been edited, so ignore paths that lead out of the folder.
         paths = [
             self.output / name
             for name in names
@@ -157,7 +156,7 @@ class Ledger:
         )
 
     def commit(self, outcome: Outcome) -> Outcome:
-        """Write an outcome's files, from any thread. Gives it back, or a failure if a file is in the way."""
+        """Write an outcome's files, from any thread. Returns it, or a failure if a file is in the way."""
         stamp = self._stamps.pop(outcome.item.name)
         if outcome.summary is None:
             return outcome
@@ -170,7 +169,7 @@ class Ledger:
         return replace(outcome, files=dict.fromkeys(outcome.files, b""))
 
     def require_free(self, names: Iterable[str]) -> None:
-        """Refuse now what `store_whole` would refuse at the end."""
+        """Fail now if `store_whole` would fail at the end."""
         clear_the_way(self.output, [name for name in names if not self._entry(f"/{name}").exists()], [], None)
 
     def store_whole(self, name: str, pieces: Iterable[str]) -> Path:
@@ -181,7 +180,7 @@ class Ledger:
         return self.output / name
 
     def earlier_names(self) -> Iterator[str]:
-        """Of the items that have files here, if earlier runs may have left any."""
+        """The names of the items that earlier runs wrote files for."""
         for entry in self._home.glob("done/*/*.json") if self._resumes else ():
             if (record := _read(entry)) and record.get("files") and "source" in record:
                 yield record["name"]
@@ -198,7 +197,7 @@ class Ledger:
         self._note(name, {"source": source, "stamp": stamp, "files": sizes, **told})
 
     def _reserve(self, name: str, files: list[str], image: Path | None = None) -> None:
-        """Record that `files` are about to be this job's, and delete those that `name` had before."""
+        """Record that this job is about to write `files`, and delete those that `name` had before."""
         self.open()
         record = _read(self._entry(name)) or {}
         ours, source = list(record.get("files", ())), record.get("source", "")
@@ -222,7 +221,7 @@ class Ledger:
 
 
 def _marks(item: Item) -> tuple[object, object]:
-    """What tells the image from another under its name."""
+    """What distinguishes this image from another of the same name."""
     if item.pixels is not None:
         return item.pixels.shape, hashlib.sha256(item.pixels.data).hexdigest()
     stat = item.path.stat()

@@ -1,5 +1,5 @@
-"""Checking a job's options, and giving each one form: a job begun on the command line can then be resumed
-from Python. Messages name an option as the command line spells it."""
+"""Validating and normalizing a job's options, so that a job started on the command line can be resumed from
+Python. Messages name each option as the command line spells it."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from freesam.masks.records import Box, Point, Prompt
 from freesam.models.family import Model, family_of, hub_ids
 
 FORMATS = ("png", "coco", "yolo", "labels")
-# In this order they are part of a version 1 job's stamps.
+# This order is part of a version 1 job's stamps.
 GENERATOR = {
     "points_per_side": int,
     "points_per_batch": int,
@@ -35,7 +35,7 @@ _MODEL_TYPES = {"default": "vit_h", "vit_h": "vit_h", "vit_l": "vit_l", "vit_b":
 
 @contextlib.contextmanager
 def checking() -> Iterator[None]:
-    """What is refused inside is a wrong setting, and no failure of the work."""
+    """Report errors raised inside as invalid settings, not as failures of the job."""
     try:
         yield
     except FreesamError as error:
@@ -108,13 +108,13 @@ def model_size(model_type: str | None) -> str | None:
 
 
 def model(given: Any, precision: str, device: object) -> tuple[str, Model]:
-    """What to call the model, and the model itself if it is loaded."""
+    """The model's name for the job, and the model itself if it is already loaded."""
     if isinstance(given, str | os.PathLike):
         found = identify(given, hub_ids())
         return given if isinstance(given, str) else str(found), None
     family_of(given)
     _refuse(
-        (precision != "int8" or device, "a loaded model keeps its precision and device: give those to load")
+        (precision != "int8" or device, "a loaded model keeps its precision and device: pass them to load")
     )
     return "the loaded model", given
 
@@ -138,7 +138,7 @@ def bands(given: Any) -> tuple[int, ...] | None:
 
 
 def page(given: Any) -> int | str | None:
-    """From 0, where the option counts from 1."""
+    """The 0-based page. The option counts from 1."""
     if given is None or given == "all":
         return given
     if not isinstance(given, Integral) or int(given) < 1:
@@ -160,7 +160,7 @@ def common_prompts(boxes: Any, points: Any) -> tuple[Prompt, ...]:
     """The prompts that every image gets: one for each box, then one for the points together."""
     clicks, prompts = tuple(map(_point, _rows(points))), tuple(Prompt(_box(row)) for row in _rows(boxes))
     if clicks and not any(label for _, _, label in clicks):
-        raise FreesamError("the points make a mask of their own, so one --point must have label 1")
+        raise FreesamError("at least one --point must have label 1: points are separate from any --box")
     if not clicks and not prompts and (boxes is not None or points is not None):
         raise FreesamError("the list of boxes or points is empty: pass None to find every object")
     return (*prompts, Prompt(points=clicks)) if clicks else prompts
@@ -169,21 +169,15 @@ def common_prompts(boxes: Any, points: Any) -> tuple[Prompt, ...]:
 def require_one_source(file: object, common: tuple[Prompt, ...], generator: Mapping[str, Any]) -> None:
     _refuse((common and file, "give either --prompts, or --point and --box"))
     for name in generator if common or file else ():
-        raise FreesamError(f"{_flag(name)} is for finding every object, with no prompt")
+        raise FreesamError(f"{_flag(name)} is for automatic masks, and cannot be used with a prompt")
 
 
 def require_consistent(job: Job) -> None:
     for_files = job.settings.bands or job.page is not None or job.options.max_pixels
-    _refuse(
-        (
-            isinstance(job.inputs, Mapping) and for_files,
-            "--bands, --page and --max-pixels are for image files",
-        ),
-        (
-            job.model is not None and job.options.uses_ray,
-            "Ray's workers load the model: give its name or path",
-        ),
-    )
+    if isinstance(job.inputs, Mapping) and for_files:
+        raise FreesamError("--bands, --page and --max-pixels are for image files")
+    if job.model is not None and job.options.uses_ray:
+        raise FreesamError("Ray's workers load the model: give its name or path")
 
 
 def _rows(given: Any) -> list[Any]:
@@ -198,7 +192,7 @@ def _rows(given: Any) -> list[Any]:
 
 
 def _numbers(row: Any) -> list[float]:
-    """None at all unless each is a finite number."""
+    """The row as floats. Empty unless every value is a finite number."""
     try:
         numbers = [] if isinstance(row, str) else [float(part) for part in row]
     except (TypeError, ValueError):

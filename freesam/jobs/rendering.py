@@ -15,7 +15,7 @@ from freesam.io.outputs.yolo import class_lines, yolo_text
 from freesam.jobs.work import Item, Outcome, Settings
 from freesam.masks.records import Mask
 
-_NAMED = 5  # masks that a warning names
+_NAMED = 5  # the most masks that one warning lists
 
 
 def render(item: Item, pixels: np.ndarray, masks: list[Mask], settings: Settings) -> Outcome:
@@ -50,7 +50,7 @@ def render(item: Item, pixels: np.ndarray, masks: list[Mask], settings: Settings
 def whole_job_files(
     settings: Settings, header: Mapping[str, Any], parts: Callable[[], Iterator[tuple[Item, str]]]
 ) -> Iterator[tuple[str, Iterable[str]]]:
-    """The name and the text of each file that all the images make together."""
+    """The name and text of each file that covers the whole job."""
     if settings.format == "coco":
         yield ANNOTATIONS, merged(header, lambda: ((_coco_image(item), part) for item, part in parts()))
     elif settings.format == "yolo":

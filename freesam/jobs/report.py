@@ -1,4 +1,4 @@
-"""What a job tells its caller: after each image, and at the end."""
+"""What a job reports to its caller: after each image, and at the end."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ class JobReport:
 
 @dataclass(frozen=True)
 class ImageResult:
-    """What became of one image."""
+    """The result for one image."""
 
     image: str  # its path, or its name
     status: str  # done, skipped or failed

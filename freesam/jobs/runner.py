@@ -1,4 +1,4 @@
-"""A whole job: what is left of it goes to an engine or a cluster, and the results to the ledger."""
+"""Runs a job: unfinished items go to an engine or a cluster, and their results to the ledger."""
 
 import contextlib
 import hashlib
@@ -30,11 +30,11 @@ def describe(
     record: Record = {name: getattr(settings, name) for name in _SETTINGS_V1}
     record["model"] = _model_by_source(settings.model) if model is None else _model_by_weights(model)
     record["page"] = page + 1 if isinstance(page, int) else page
-    if isinstance(prompts, Path):  # by name alone, so that after a correction only its images are done again
+    if isinstance(prompts, Path):  # by name only, so that a correction redoes only the images it changes
         record["prompts"] = os.path.basename(os.path.abspath(prompts))
     else:
         record["prompts"] = prompts and [prompt.box or prompt.points for prompt in prompts]
-    if settings.format == "coco":  # its one file would lose the images that a later run does not name
+    if settings.format == "coco":  # its single file would lose the images that a later run does not list
         names = sorted(inputs if isinstance(inputs, Mapping) else map(os.path.abspath, inputs))
         record["inputs"] = names if len(names) < 5 else hashlib.sha256(repr(names).encode()).hexdigest()
     # points_per_batch changes only the memory.
@@ -42,7 +42,7 @@ def describe(
 
 
 def _model_by_source(source: str) -> str:
-    """A file is known by its content, not by its place."""
+    """A file is identified by its content, not its path."""
     if isinstance(found := identify(source, hub_ids()), str):
         return found
     with found.open("rb") as file:
@@ -62,7 +62,7 @@ def _model_by_weights(model: Model) -> str:
 
 def run(job: Job, progress: Progress | None) -> JobReport:
     files = [] if isinstance(job.inputs, Mapping) else job.inputs
-    # Trying prompts on a few named pictures replaces their results, as one expects.
+    # Trying new prompts on a few named images should replace their earlier results.
     has_folder, has_prompt_file = any(map(os.path.isdir, files)), isinstance(job.prompts, Path)
     replace_existing = job.settings.format == "png" and not has_prompt_file and not has_folder
     with checking():
@@ -90,7 +90,7 @@ def run(job: Job, progress: Progress | None) -> JobReport:
             if progress is not None:
                 progress(result, report)
 
-        # Closed, because its threads must stop writing before the ledger's lock is given up.
+        # Close it first: its threads must stop writing before the ledger's lock is released.
         with contextlib.closing(_outcomes(job, _remaining(job, catalogue, ledger, tell), ledger)) as outcomes:
             for outcome in outcomes:
                 tell(outcome, False)
@@ -107,7 +107,7 @@ def run(job: Job, progress: Progress | None) -> JobReport:
 def _remaining(
     job: Job, items: Iterable[Item], ledger: Ledger, tell: Callable[[Outcome, bool], None]
 ) -> Iterator[Item]:
-    """The items that need the model. `tell` gets the others."""
+    """The items that need the model. The others go to `notify`."""
     for item in items:
         found = with_pixels(item, job.inputs) if isinstance(job.inputs, Mapping) else item
         if isinstance(found, Outcome):

@@ -1,4 +1,4 @@
-"""What a job's parts hand to each other. Nothing here imports torch."""
+"""The types that a job's parts pass to each other. Imports no torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ JobPrompts = Path | tuple[Prompt, ...] | None  # a prompt file, every image's pr
 
 @dataclass(frozen=True)
 class Settings:
-    """Everything that decides a job's results, but for its images and their prompts."""
+    """Everything that decides a job's results, except its images and their prompts."""
 
     format: str  # png, rle (amg.py's JSON), coco, yolo, labels or embedding
     model: str = "vit_b"
@@ -67,18 +67,16 @@ class Item:
     prompts: tuple[Prompt, ...] | None = None  # None: find every object
     page: int | None = None  # from 0; None if no page was asked for
     size: tuple[int, int] | None = None  # the height and width that the prompts were made for
-    pixels: np.ndarray | None = field(default=None, compare=False)  # of an image that is no file
+    pixels: np.ndarray | None = field(default=None, compare=False)  # for an in-memory image
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of an item. If it failed, `summary` is None and there are no files."""
+    """An item's result. If it failed, `summary` is None and there are no files."""
 
     item: Item
     summary: str | None = None  # "3 masks"
-    files: dict[str, bytes] = field(
-        default_factory=dict
-    )  # by path inside the output folder, in writing order
-    part: str = ""  # its share of a file that the whole job makes, such as COCO's
+    files: dict[str, bytes] = field(default_factory=dict)  # by path in the output folder, in writing order
+    part: str = ""  # its part of a whole-job file, such as COCO's annotations
     errors: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

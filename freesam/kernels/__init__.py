@@ -1,1 +1,1 @@
-"""The operations the layers are made of: plain torch, CUDA and CPU back ends behind one dispatcher."""
+"""The operations that layers are built from: reference, CUDA and CPU backends behind one dispatcher."""

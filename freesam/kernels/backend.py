@@ -1,4 +1,4 @@
-"""What layers and models can ask of a device's kernels."""
+"""The interface between layers and a device's kernels."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class Backend:
     prefers_sdpa = False  # whether torch's attention beats `attention`, which also computes the log-sum-exp
     int8_activations = torch.float32  # the dtype that passes between int8 layers
 
-    # A type is written out where the reference takes further arguments, which no other back end needs.
+    # Explicit types mark where the reference takes extra arguments that no other backend needs.
     @staticmethod
     def quantize(x: Tensor, smoothing: Smoothing, norm: Norm | None = None) -> Quantized:
         return reference.quantize(x, smoothing, norm)

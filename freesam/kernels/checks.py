@@ -1,4 +1,4 @@
-"""Refusing bad arguments before a kernel reads through them. Every message names the argument."""
+"""Argument checks that run before a kernel reads memory. Every message names the argument."""
 
 from collections.abc import Collection
 

@@ -26,7 +26,7 @@ class Affine(NamedTuple):
 class Image(NamedTuple):
     """The image's side of the decoder."""
 
-    cells: Tensor  # [B, N, C], or [1, N, C] while all prompts share it
+    tokens: Tensor  # [B, N, C], or [1, N, C] while all prompts share it
     positions: Tensor  # [N, C]
 
 

@@ -32,7 +32,7 @@ class Choice(NamedTuple):
 
 
 class _Spare(Backend):
-    """Stands behind the Triton kernels. The reference's attention would hold every score at once."""
+    """The fallback for the Triton kernels. The reference's attention would store every score at once."""
 
     grid_attention = staticmethod(Aten.grid_attention)
 
@@ -77,7 +77,7 @@ def _hopper() -> Backend:
 
 
 def _choose(device: torch.device) -> Choice:
-    """The fastest kernels that pass their trial, with the next fastest behind each."""
+    """The fastest kernels that pass their self-test, each with the next fastest as its fallback."""
     if device.type == "cpu":
         return Choice(Cpu())
     if reason := unsupported_reason(device):

@@ -1,4 +1,4 @@
-"""Going on, more slowly and with a warning, when one of a back end's kernels does not compile."""
+"""Falling back to a slower kernel, with a warning, when one of a backend's kernels does not compile."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from freesam.kernels.precompile import CompileError
 
 
 def guarded(kernels: Backend, spare: Backend) -> Backend:
-    """`kernels`, each of which now gives way to `spare`'s if it does not compile."""
+    """`kernels`, each of which now falls back to `spare`'s if it does not compile."""
     for name in KERNELS:
         setattr(kernels, name, _or_else(name, getattr(kernels, name), getattr(spare, name), kernels.failures))
     return kernels
@@ -26,7 +26,9 @@ def _or_else(name: str, fast: Callable[..., Any], slow: Callable[..., Any], fail
                 return fast(*arguments, **options)
             except CompileError as error:
                 warnings.warn(f"running a slower {name}: {error}", FallbackWarning, stacklevel=2)
-                if not error.too_large:  # or else other shapes may fit, and Triton remembers this one's fate
+                if (
+                    not error.too_large
+                ):  # if it is too large, other shapes may fit, and Triton caches this failure
                     failures[name] = str(error)
         return slow(*arguments, **options)
 

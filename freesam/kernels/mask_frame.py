@@ -1,4 +1,4 @@
-"""Where low-resolution logits lie in a picture, and where a mask's runs begin and end."""
+"""Where low-resolution logits lie in an image, and where a mask's runs begin and end."""
 
 from typing import NamedTuple
 
@@ -32,11 +32,15 @@ class Place(NamedTuple):
 
 
 def require_three_taps(logits: Tensor, frame: Frame) -> None:
-    """Refuse sizes at which a pixel is not a weighted sum of 3 x 3 adjacent logits."""
+    """Reject sizes at which a pixel is not a weighted sum of 3 x 3 adjacent logits."""
     if logits.ndim != 3 or not (3 <= logits.shape[1] <= frame.side and 3 <= logits.shape[2] <= frame.side):
-        raise FreesamError(f"logits must be M x h x w, 3 to {frame.side} a side, not {list(logits.shape)}")
+        raise FreesamError(
+            f"logits must be M x h x w, with h and w from 3 to {frame.side}, not {list(logits.shape)}"
+        )
     if min(frame.size) < 1 or min(frame.input_size) < 1:
-        raise FreesamError(f"masks cannot go from {tuple(frame.input_size)} to {tuple(frame.size)} pixels")
+        raise FreesamError(
+            f"masks cannot be resized from {tuple(frame.input_size)} to {tuple(frame.size)} pixels"
+        )
 
 
 def sure_bounds(low: float, high: float) -> tuple[float, float]:

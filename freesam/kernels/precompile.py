@@ -1,4 +1,4 @@
-"""Compiling a function's Triton kernels side by side. Left to their first launches, they take turns."""
+"""Compiling a function's Triton kernels in parallel. Otherwise each compiles at its first launch."""
 
 import contextlib
 import importlib
@@ -39,13 +39,15 @@ def _build(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], const
 
 
 def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """Launch a kernel; inside `compile_kernels`, only note it."""
+    """Launch a kernel; inside `compile_kernels`, only record it."""
     noted = _noted.get()
     if noted is None:
         try:
             kernel[grid](*arguments, **constants)
         except Exception:
-            _build(kernel, grid, arguments, constants)  # tells a kernel's fault from a launch's
+            _build(
+                kernel, grid, arguments, constants
+            )  # raises CompileError if compilation, not the launch, is at fault
             raise
         return
     # A guess at what Triton specializes on. A variant that it misses compiles at its own first launch.
@@ -61,8 +63,8 @@ def hash_triton() -> None:
 
 
 def compile_kernels(function: Callable[[], object], device: torch.device) -> None:
-    """Call `function` with its kernels left out, so that it must keep none of their results, and compile
-    them on several threads. Most of that work is in LLVM, ptxas and the C compiler, outside the GIL."""
+    """Call `function` without running its kernels (so it must not keep their results), and compile them
+    on several threads. Most of that work is in LLVM, ptxas and the C compiler, outside the GIL."""
     noted: dict[Hashable, Callable[[], Any]] = {}
     token = _noted.set(noted)
     try:

@@ -35,7 +35,7 @@ def _pin(size: int) -> Tensor:
 class _Pool:
     """At most `limit` bytes from torch's pinned allocator, which rounds to powers of two and frees nothing.
 
-    The blocks stay here once taken: handed back to torch, they could not be counted.
+    Blocks are never returned to torch, where they could not be counted.
     """
 
     def __init__(self, limit: int) -> None:
@@ -46,7 +46,7 @@ class _Pool:
         self.lent: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
     def lend(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, _Block] | None:
-        """An array whose block comes back when its last view dies, or None if there is no room."""
+        """An array whose block returns to the pool when its last view is freed. None if the pool is full."""
         size = math.prod(shape) * dtype.itemsize
         with self._lock:
             block = self._take(1 << (max(size, 4096) - 1).bit_length())
@@ -54,9 +54,7 @@ class _Pool:
                 return None
             idle = self._idle[block.memory.numel()]
         owner = block.memory.numpy()  # NumPy makes this the base of every view, and of their views
-        give_back = weakref.finalize(
-            owner, idle.append, block
-        )  # no lock: the collector may run it under ours
+        give_back = weakref.finalize(owner, idle.append, block)  # no lock: the GC may run it while we hold it
         give_back.atexit = False  # the array is still alive then
         self.lent[id(owner)] = owner
         return np.ndarray(shape, dtype, owner), block
@@ -64,7 +62,7 @@ class _Pool:
     def _take(self, size: int) -> _Block | None:
         if block := self._reuse(size):
             return block
-        # One size gets half at most, so that a program that keeps its results leaves room for other sizes.
+        # One size gets at most half, so that a program that keeps its results leaves room for other sizes.
         if self._held[size] + size <= self._limit // 2 and sum(self._held.values()) + size <= self._limit:
             try:
                 block = _Block(_pin(size))
@@ -132,9 +130,9 @@ class Download:
     """Starts to copy tensors to the host. Later work on the same stream may overwrite or free them."""
 
     def __init__(self, *tensors: Tensor, sleeps: bool = True) -> None:
-        """sleeps: whether `wait` leaves its core to other threads. Otherwise it spins, and returns sooner."""
+        """sleeps: whether `wait` yields its core to other threads. Otherwise it spins, and returns sooner."""
         self._arrays: list[np.ndarray] = []
-        self._staged: list[int] = []  # the arrays that have to leave their blocks
+        self._staged: list[int] = []  # the arrays that must be copied out of their blocks
         self._lock = threading.Lock()
         blocks = [(tensor.device, self._start(tensor.detach())) for tensor in tensors]
         self._events = {
@@ -160,7 +158,7 @@ class Download:
         return block
 
     def wait(self) -> list[np.ndarray]:
-        """The arrays, as from `to_numpy`. Any thread may ask, and waits for nothing queued after them."""
+        """The arrays, as from `to_numpy`. Thread-safe, and does not wait for work queued after them."""
         for event in self._events.values():
             event.synchronize()
         with self._lock:

@@ -1,4 +1,4 @@
-"""Whether a set of Triton kernels works with this Triton on this GPU, found by running one small layer."""
+"""A self-test of the Triton kernels on this Triton and this GPU, by running one small layer."""
 
 import contextlib
 import hashlib
@@ -15,11 +15,11 @@ from freesam.errors import first_line
 from freesam.kernels.backend import REFERENCE, Backend
 from freesam.kernels.operands import Smoothing, Weight
 
-_TOLERANCE = 0.01  # five times what two right kernels differ by
+_TOLERANCE = 0.01  # five times the difference between two correct kernels
 
 
 class _Muted:
-    """Standard output, less what one thread prints: Triton prints all of a kernel that ptxas refuses."""
+    """stdout without one thread's output: Triton prints the whole of a kernel that ptxas rejects."""
 
     def __init__(self) -> None:
         self._stream, self._thread = sys.stdout, threading.current_thread()
@@ -48,14 +48,14 @@ def error_of(kernels: Backend, device: torch.device) -> float:
 
 
 def _record(name: str, device: torch.device) -> Any:
-    """A folder in Triton's cache, so that a trial is forgotten when the kernels are."""
+    """A folder in Triton's cache, so that clearing that cache also clears the test's result."""
     triton, cache = importlib.import_module("triton"), importlib.import_module("triton.runtime.cache")
     facts = name, freesam.__version__, triton.__version__, torch.cuda.get_device_capability(device)
     return cache.get_cache_manager(hashlib.sha256(repr(facts).encode()).hexdigest())
 
 
 def failure(load: Callable[[], Backend], device: torch.device) -> str | None:
-    """Why the kernels that `load` imports fail their trial, or None. A pass is remembered on disk."""
+    """Why the kernels that `load` imports fail their self-test, or None. A pass is remembered on disk."""
     try:
         kernels = load()
         record = _record(kernels.name, device)

@@ -1,1 +1,1 @@
-"""Modules over the kernels. They know nothing of calibration or of any one architecture."""
+"""nn.Modules on top of the kernels. They know nothing of calibration or of any one architecture."""

@@ -91,7 +91,7 @@ class FusedAttention(Layer):
         return mixed.transpose(1, 2).flatten(2)
 
     def _over_grid(self, x: Tensor, norm: Norm | None, *tables: Tensor) -> Tensor:
-        # The kernel takes k and v less a padding token's, which are the bias: see `reference.grid_attention`.
+        # The kernel takes k and v minus the bias (a padding token's k and v): see `reference.grid_attention`.
         whole, bias, width = self.qkv.product_bias(), self.qkv.bias, self.proj.in_features
         of_q = self.derived("bias", lambda: torch.cat([whole[:width], (whole - bias)[width:]]), whole, bias)
         qkv = self.qkv(x, norm=norm, product_bias=of_q).unflatten(3, (3, self.num_heads, -1))

@@ -53,7 +53,7 @@ def tensors_of(modules: list[nn.Module]) -> Iterator[Tensor]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether a forward hook waits on a module inside this one: a graph would never fire it."""
+    """Whether a submodule has a forward hook, which a CUDA graph would never fire."""
     return any(part._forward_hooks or part._forward_pre_hooks for part in walk(module)[1:])
 
 
@@ -91,7 +91,7 @@ class Layer(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        # Torch would cast float weights to int8, that is to zero. Look below too, before anything is copied.
+        # Torch would cast float weights to int8 zeros. Check submodules too, before anything is copied.
         for name, own in self.state_dict(prefix=prefix).items():
             given = state_dict.get(name)
             if isinstance(given, Tensor) and given.is_floating_point() != own.is_floating_point():

@@ -1,6 +1,6 @@
 """Stream capture through the CUDA driver, in a way that other threads notice as little as CUDA allows.
 
-`torch.cuda.graph` will not do inside someone else's program. While it captures, random numbers fail on every
+`torch.cuda.graph` is not safe inside someone else's program. While it captures, random numbers fail on every
 thread, and a capture that another thread breaks leaves torch's generator and allocators in that state.
 """
 
@@ -54,7 +54,7 @@ class BrokenCapture(Exception):
 class Graph:
     """`function` of fixed `inputs`, captured. Each replay rewrites `outputs`.
 
-    One thread at a time may make one. Any thread may use it, on any stream, in its `turn`.
+    Only one thread at a time may capture. Any thread may replay, on any stream, inside `turn`.
     """
 
     def __init__(self, function: Callable[..., tuple[Tensor, ...]], *examples: Tensor) -> None:
@@ -75,8 +75,8 @@ class Graph:
             self._idle = torch.cuda.Event()
 
     def _capture(self, function: Callable[..., tuple[Tensor, ...]], *, cublas: bool) -> None:
-        """cublas: whether `function` runs torch's matmuls. Their workspace belongs to the stream for good, so
-        graphs that were captured on one stream could not run at the same time."""
+        """cublas: whether `function` runs torch's matmuls. Their workspace is tied to the stream permanently,
+        so graphs that were captured on one stream could not run at the same time."""
         index, pool, driver = torch.cuda.current_device(), torch.cuda.graph_pool_handle(), _driver()
         stream, graph = (_new_stream if cublas else _shared_stream)(index), c_void_p()
         self._executable = c_void_p()
@@ -114,7 +114,7 @@ class Graph:
         _check(_driver().cuGraphLaunch(self._executable, c_void_p(torch.cuda.current_stream().cuda_stream)))
 
     def wait(self) -> None:
-        """Until the GPU is done with its tensors, on whichever stream."""
+        """Block until the GPU is done with the graph's tensors, on any stream."""
         with self._lock:
             self._idle.synchronize()
 

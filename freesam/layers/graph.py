@@ -14,7 +14,7 @@ from freesam.kernels.backend import REFERENCE
 from freesam.layers.base import Layer, has_hooks, stamp, tensors_of, walk
 from freesam.layers.capture import BrokenCapture, Graph
 
-_SHAPES = 4  # that one module gets graphs for: each graph keeps the memory of its activations
+_SHAPES = 4  # the most graphs per module: each one keeps its activations' memory
 
 CAPTURING = threading.RLock()
 _broken = threading.Event()
@@ -25,13 +25,13 @@ def can_replay(device: torch.device) -> bool:
     return (
         device.type == "cuda"
         and not torch.version.hip
-        and dispatch.backend(device) is not REFERENCE  # a comparison asks for those very kernels
+        and dispatch.backend(device) is not REFERENCE  # a comparison must really run the reference kernels
         and not torch.cuda.is_current_stream_capturing()
     )
 
 
 def may_capture() -> bool:
-    """Not after a capture has failed: the thread that broke it got an error too, and would get more."""
+    """False after a failed capture: the thread that broke it got an error too, and would get more."""
     return not _broken.is_set() and os.environ.get("FREESAM_CUDA_GRAPHS") != "off"
 
 
@@ -72,7 +72,7 @@ class _ModuleGraphs(GraphCache):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(_SHAPES)
         self._stamps = [stamp(tensor) for tensor in tensors_of(walk(module))]
-        # A graph holds addresses only. These keep them valid, so that even a stale graph is safe to replay.
+        # A graph holds only addresses. These references keep them valid, so a stale graph is safe to replay.
         self.alive: list[object] = [tensor.detach() for tensor in tensors_of(walk(module))]
 
     def is_current(self, module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""Linear layers that take the LayerNorm before them, and the GELU and residual after, into their kernels."""
+"""Linear layers that fuse the LayerNorm before them, and the GELU and residual after them."""
 
 from collections.abc import Callable
 
@@ -27,11 +27,11 @@ class Linear(Layer):
         raise NotImplementedError
 
     def operand(self, rows: Tensor, norm: Norm | None) -> Tensor | Quantized:
-        """The product's left side, made from rows [M, in_features]."""
+        """The matmul's left operand, made from rows [M, in_features]."""
         raise NotImplementedError
 
     def product_bias(self) -> Tensor:
-        """What is added to the product of `operand` and `matrix`."""
+        """What is added to the matmul of `operand` and `matrix`."""
         return self.bias
 
     def forward(
@@ -60,7 +60,7 @@ class Linear(Layer):
 
 
 class FloatLinear(Linear):
-    """A matrix in fp16, bf16 or fp32. Sums are fp32."""
+    """A matrix in fp16, bf16 or fp32. Accumulation is in fp32."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(weight.shape[1], weight.new_zeros(len(weight)) if bias is None else bias)
@@ -79,7 +79,7 @@ class Int8Linear(Linear):
     """Int8 weights and activations, with outlier channels smoothed and rotated away rather than clipped.
 
     With R the rotation, `y = round((x * gain + offset) @ R) @ (weight * scales).T + shift + bias`, where
-    `shift` is the float layer's product with the mean that `offset` takes out.
+    `shift` is the float weights times the mean that `offset` subtracts.
     """
 
     scales: Tensor
@@ -126,6 +126,6 @@ def cast_linears(module: nn.Module, precision: str) -> None:
 
 
 def precision_of(module: nn.Module) -> str:
-    """That of its coarsest linear layer."""
+    """The precision of its lowest-precision linear layer."""
     held = {layer.weight.dtype for layer in module.modules() if isinstance(layer, Linear | nn.Linear)}
     return next((name for name, dtype in WEIGHT_DTYPES.items() if dtype in held), "fp32")

@@ -1,4 +1,4 @@
-"""A linear layer in the manner of LLM.int8, for users who want that recipe. Our models do not use it."""
+"""An LLM.int8 linear layer, for users who want that recipe. Our models do not use it."""
 
 import torch
 from torch import Tensor, nn

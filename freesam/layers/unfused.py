@@ -1,4 +1,4 @@
-"""The less fused paths, for the parts of a block that no kernel takes in."""
+"""The less fused paths, for the parts of a block that no kernel fuses."""
 
 import copy
 
@@ -10,7 +10,7 @@ from freesam.layers.linear import Linear
 
 
 class InFp32(Layer):
-    """A copy of another library's small module, such as a norm, run in fp32 whatever passes through it."""
+    """A copy of another library's small module, such as a norm, run in fp32 whatever its input's dtype."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -23,7 +23,7 @@ class InFp32(Layer):
 
 
 class Gated(nn.Module):
-    """The activation of the first half of the channels, times the second half: SwiGLU and its kin."""
+    """The activation of the first half of the channels, times the second half: SwiGLU and similar."""
 
     def __init__(self, activation: nn.Module) -> None:
         super().__init__()

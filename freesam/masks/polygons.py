@@ -43,7 +43,7 @@ def join(polygons: list[np.ndarray]) -> np.ndarray:
 
 
 def _rings(following: list[int]) -> list[list[int]]:
-    """The cycles of a permutation, each from its least member. Uses the list up."""
+    """The cycles of a permutation, each from its least member. Overwrites the list."""
     rings = []
     for edge in range(len(following)):
         ring = []

@@ -1,4 +1,4 @@
-"""A prompt on its way in, and a mask on its way out. Coordinates are pixels of the upright image."""
+"""The prompt and mask types. Coordinates are pixels of the upright image."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +16,7 @@ class Prompt:
 
     box: Box | None = None
     points: tuple[Point, ...] = ()
-    relative: bool = False  # whether coordinates are still shares of the image's width and height, as in YOLO
+    relative: bool = False  # whether coordinates are still normalized (0 to 1), as in YOLO
     id: int | str | None = None
     category_id: int | None = None
     category: str | None = None

@@ -18,7 +18,7 @@ Model = Any
 """A torch.nn.Module of one of the families."""
 
 Progress = Callable[[int, int], None]
-"""Is told how many blocks are converted, and of how many."""
+"""Called with the number of blocks converted so far, and the total."""
 
 
 class Row(NamedTuple):
@@ -26,7 +26,7 @@ class Row(NamedTuple):
     hub_ids: dict[str, str]  # by the names that `load` takes
 
 
-# By the name that converted files record. Later rows are asked first.
+# Keyed by the name that converted files record. Later rows are tried first.
 REGISTRY = {
     "sam": Row(
         "freesam.models.sam.family:SamFamily",
@@ -53,22 +53,22 @@ class Family(Protocol):
         images: Sequence[np.ndarray] | None = None,
         progress: Progress | None = None,
     ) -> Model:
-        """Use up a model from `read`, and give it on our layers. int8 calibrates on `images`, if any."""
+        """Convert a model from `read` to our layers, consuming it. int8 calibrates on `images`, if any."""
 
     def architecture(self, model: Model) -> dict[str, Any]:
         """What a converted file records, as JSON, of a model from `convert`. "family" is the row's name."""
 
     def blank(self, architecture: dict[str, Any], precision: str) -> Model:
-        """The model that a converted file's tensors will replace the tensors of."""
+        """An empty model to load a converted file's tensors into."""
 
     def owns(self, model: object) -> bool:
         """Whether a model, converted or not, is of this family."""
 
     def segmenter(self, model: Model) -> Segmenter:
-        """Cheap to make: it follows the model as that changes."""
+        """The model's Segmenter. It is cheap to create, and follows later changes to the model."""
 
     def require_size(self, name: str, source: object, model: Model) -> None:
-        """Refuse a model that is not the one that `--model-type` names."""
+        """Reject a model that is not the one that `--model-type` names."""
         raise FreesamError(f"{source}: asked for as {name}, but it is a {type(model).__name__}")
 
     def slow_decoder_reason(self, model: Model) -> str | None:

@@ -1,7 +1,7 @@
-"""Telling one image encoder from another, whatever its precision and device.
+"""Identifying an image encoder, regardless of its precision and device.
 
 Conversion changes only the linear layers' matrices. All other tensors are hashed. Each matrix is reduced to a
-small random projection, which is compared with room for rounding. docs/file-format.md freezes both.
+small random projection, which is compared with a tolerance. docs/file-format.md freezes both.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from freesam.layers.base import stamp, tensors_of, walk
 from freesam.layers.linear import Int8Linear, Linear, precision_of
 from freesam.models.family import Model, segmenter_of
 
-# How far a matrix's sketch may lie from another's, as a share of its length.
+# The largest distance between two sketches of one matrix, relative to the sketch's norm.
 _INT8_ROOM = 0.05
 _FLOAT_ROOM = 0.01
 
@@ -30,7 +30,7 @@ def identity_of(model: Model) -> ModelIdentity:
     """The first call reads all of the encoder's weights. Later ones do only if a weight has changed."""
     encoder = segmenter_of(model).encoder
     encoder = getattr(encoder, "_orig_mod", encoder)  # out of torch.compile's wrapper
-    # The weak reference tells a new tensor from a freed one whose address it has taken.
+    # The weak reference distinguishes a new tensor from a freed one at the same address.
     stamps = [(weakref.ref(tensor.untyped_storage()), stamp(tensor)) for tensor in tensors_of(walk(encoder))]
     entry = _known.get(encoder)
     if entry is None or entry[0] != stamps:

@@ -1,4 +1,4 @@
-"""Finding the methods that a user has replaced, which a fast path would skip without a word."""
+"""Finding the methods that a user has replaced, which a fast path would silently skip."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""All that jobs, tiles, automatic masks, `check` and the server know of a model."""
+"""The model interface used by jobs, tiles, automatic masks, `check` and the server."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""FusedBlocks that are called as the blocks of another library were, and give the dtype that they take."""
+"""FusedBlocks with the call signature of another library's blocks. They return their input's dtype."""
 
 import functools
 import inspect
@@ -16,7 +16,7 @@ from freesam.layers.linear import WEIGHT_DTYPES
 from freesam.optimization.known import has_dropout
 from freesam.optimization.saving import NotForPretrained
 
-_NO_ATTENTIONS = "output_attentions is not available after freesam.optimize: the kernels never form them"
+_NO_ATTENTIONS = "output_attentions is not available after freesam.optimize: the kernels never store them"
 
 
 class OptimizedBlock(NotForPretrained, FusedBlock):
@@ -95,7 +95,7 @@ def _blank(stock_class: type) -> nn.Module:
 
 
 def stand_in(fused: FusedBlock, stock: nn.Module, precision: str, gives_tuple: bool) -> OptimizedBlock:
-    """`fused` in the manner of `stock`, whose forward hooks it takes over."""
+    """Wrap `fused` with the interface of `stock`, and take over its forward hooks."""
     kind: Any = type(stock)
     if kind.__module__.startswith("transformers."):
         block = _subclass(kind)(fused, stock, precision, gives_tuple)
@@ -107,7 +107,7 @@ def stand_in(fused: FusedBlock, stock: nn.Module, precision: str, gives_tuple: b
 
 
 def refuse_attentions(module: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-    """A pre-hook for a model of transformers, which may not tell its layers and would give an empty tuple."""
+    """A pre-hook for transformers models, which may ignore the option and return an empty tuple."""
     asked = options.get("output_attentions")
     if getattr(module.config, "output_attentions", False) if asked is None else asked:
         raise FreesamError(_NO_ATTENTIONS)

@@ -1,4 +1,4 @@
-"""What a backbone is calibrated on: images, and the tokens that it makes of them."""
+"""A backbone's calibration images, and the tokens that it computes from them."""
 
 import contextlib
 from typing import Any
@@ -18,7 +18,7 @@ class _Reached(Exception):
 
 
 def drawn_images(backbone: Backbone) -> Tensor:
-    """The built-in picture as the backbone takes images: normalised fp32 [B, channels, H, W]."""
+    """The built-in calibration image, preprocessed for the backbone: fp32 [B, channels, H, W]."""
     channels, high, wide = backbone.image_shape()
     if backbone.is_sam and high == wide:
         pictures = sam_picture(high)[None]

@@ -1,4 +1,4 @@
-"""Whether our encoder may replace segment-anything's as a whole: a fork has its classes, with other code."""
+"""Whether our encoder can replace segment-anything's whole. A fork may have its classes with other code."""
 
 import copy
 from typing import Any
@@ -13,7 +13,7 @@ from freesam.models.sam.convert import convert_encoder
 from freesam.torch_state import torch_defaults
 
 _SIDE = 8  # in tokens. The original needs gigabytes for a whole image's attention.
-_ROOM = 5e-3  # for TF32, in which cuDNN computes the original's convolutions
+_ROOM = 5e-3  # for TF32, which cuDNN uses for the original's convolutions
 
 
 def _cropped(encoder: Any) -> Any:
@@ -33,7 +33,7 @@ def _cropped(encoder: Any) -> Any:
 
 @torch_defaults()  # segment-anything makes its indices on the default device
 def difference_from_ours(encoder: Any, images: Tensor) -> str | None:
-    """How an encoder that has the released parts differs from ours in what it gives, or None."""
+    """How the output of an encoder with the released modules differs from ours, or None."""
     small, device = _cropped(encoder), encoder.pos_embed.device
     corner = images[:1, :, : small.img_size, : small.img_size].to(device, torch.float32)
     try:
@@ -42,8 +42,8 @@ def difference_from_ours(encoder: Any, images: Tensor) -> str | None:
         return f"it cannot be compared with freesam's ({first_line(error)})"
     if not isinstance(wanted, Tensor):
         return f"it returns a {type(wanted).__name__}"
-    with dispatch.using(REFERENCE):  # done before kernels for one pass could be compiled
+    with dispatch.using(REFERENCE):  # finishes sooner than the fast kernels would compile
         got = convert_encoder(small, None, precision="fp32", device=device)(corner)
     if got.shape == wanted.shape and (got - wanted).norm() <= _ROOM * wanted.norm():
         return None
-    return "it computes something other than its parts suggest"
+    return "its output differs from a standard SAM encoder's"

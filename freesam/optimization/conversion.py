@@ -1,4 +1,4 @@
-"""A backbone's blocks to ours, each checked against its original. The backbone is not changed."""
+"""Converting a backbone's blocks, and checking each against its original. The backbone is unchanged."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,7 @@ _FP16_ROOM = torch.finfo(torch.float16).max / 2
 
 
 def _run_stock(block: nn.Module, tokens: Tensor) -> tuple[Tensor, bool]:
-    """The block's output in fp32, whatever its weights are held in, and whether it came in a tuple."""
+    """The block's output in fp32, whatever its weights' dtype, and whether it came in a tuple."""
     tensors = () if isinstance(block, Layer) else (*block.named_parameters(), *block.named_buffers())
     widened = {name: tensor.float() for name, tensor in tensors if tensor.is_floating_point()}
     y: Any = torch.func.functional_call(block, widened, (tokens,))
@@ -27,7 +27,7 @@ def _run_stock(block: nn.Module, tokens: Tensor) -> tuple[Tensor, bool]:
 
 
 def _convert(stock: nn.Module, tokens: Tensor, precision: str) -> tuple[OptimizedBlock, Tensor]:
-    """The block's stand-in, and the tokens for the next one."""
+    """The block's replacement, and the tokens for the next block."""
     require_known(stock)
     fused = read_block(stock)
     wanted, gives_tuple = _run_stock(stock, tokens[:1])
@@ -36,11 +36,11 @@ def _convert(stock: nn.Module, tokens: Tensor, precision: str) -> tuple[Optimize
             "the model gives NaN or infinity on the calibration image: its weights are damaged"
         )
     y = quantize_block(fused, tokens) if precision == "int8" else run_once(fused, tokens)
-    # Room for TF32, where the user has turned it on, and for a branch that layer scale has all but silenced.
+    # Allow for TF32, if the user turned it on, and for a branch that layer scale has nearly zeroed.
     if not (y[:1] - wanted).norm() <= 5e-3 * (wanted - tokens[:1]).norm() + 1e-5 * wanted.norm():
-        raise Unsupported("it computes something other than its parts suggest")
+        raise Unsupported("its output differs from that of a standard block with the same weights")
     if precision in ("int8", "fp16") and max(tokens.abs().max(), y.abs().max()) > _FP16_ROOM:
-        raise Unsupported("its activations come too near the end of fp16's range (bf16 has room)")
+        raise Unsupported("its activations are too close to the limit of fp16's range (use bf16)")
     if precision in ("fp16", "bf16"):
         cast_linears(fused, precision)
     for layer in fused.modules():
@@ -50,7 +50,7 @@ def _convert(stock: nn.Module, tokens: Tensor, precision: str) -> tuple[Optimize
 
 
 def convert_blocks(blocks: list[nn.Module], tokens: Tensor, precision: str) -> Iterator[OptimizedBlock | str]:
-    """For each block in turn, its stand-in or the reason that it has none. `tokens` go into the first."""
+    """For each block, its replacement or the reason that it has none. `tokens` is the first one's input."""
     for stock in blocks:
         tokens = tokens.to(next(stock.parameters(), tokens).device)
         outcome: OptimizedBlock | str

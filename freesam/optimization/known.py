@@ -1,4 +1,4 @@
-"""Whether a user's block computes what its parts' names suggest, so that ours may replace it."""
+"""Whether a user's block is one that we know, so that ours can replace it."""
 
 from torch import nn
 

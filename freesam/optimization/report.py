@@ -1,4 +1,4 @@
-"""What `optimize` tells of its work."""
+"""What `optimize` reports."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -27,7 +27,7 @@ def refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def guard_saving(model: nn.Module) -> None:
-    """Have each module that holds our layers refuse at once, before it makes a folder or a repository."""
+    """Make each module that holds our layers raise early, before it creates a folder or a repository."""
     for module in model.modules():
         saves = any(
             kind.__module__ in _SAVERS for kind in type(module).__mro__ if "save_pretrained" in vars(kind)
@@ -37,7 +37,7 @@ def guard_saving(model: nn.Module) -> None:
 
 
 class NotForPretrained(Layer):
-    """Keeps its weights from the savers that `guard_saving` cannot reach.
+    """Blocks the savers that `guard_saving` cannot reach.
 
     Those are timm's, which is a function, and the methods of a model around the one that was optimized. They
     call the same `state_dict()` that users may, so only the call stack tells them apart.

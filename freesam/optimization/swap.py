@@ -64,7 +64,7 @@ def _swap_blocks(backbone: Backbone, blocks: dict[str, OptimizedBlock]) -> None:
 
 
 def _is_our_fp32_encoder(module: nn.Module) -> bool:
-    """Whether this is an unaltered fp32 encoder from `load` or the registry: its weights are still whole."""
+    """Whether this is an unaltered fp32 encoder from `load` or the registry, with unrounded weights."""
     return (
         isinstance(module, FusedImageEncoder)
         and module.precision == "fp32"
@@ -85,7 +85,7 @@ def _can_replace_whole(encoder: nn.Module, images: Tensor) -> bool:
 
 
 def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) -> Callable[[], None] | None:
-    """Build the backbone's new modules and enter them in the report. Gives the step that puts them in."""
+    """Build the backbone's new modules and add them to the report. Returns the step that installs them."""
     module, precision = backbone.module, report.precision
     names = {name: _join(backbone.name, backbone.stack, name) for name in backbone.blocks._modules}
     ours = precision != "fp32" and _is_our_fp32_encoder(module)
@@ -130,7 +130,7 @@ def optimize(model: M, precision: str = "int8", *, calibration: Tensor | None = 
     """Swap the blocks of each vision transformer inside `model` for freesam's, in place, and return it.
 
     precision: `int8`, `fp16`, `bf16` or `fp32`. The model still takes and gives the dtypes that it did.
-    calibration: normalised images [B, C, H, W] for int8 to calibrate on, in place of the built-in picture.
+    calibration: normalised images [B, C, H, W] for int8 to calibrate on, in place of the built-in image.
 
     An fp32 Sam from `load` or the registry is converted too.
     The model comes back in eval mode, with `model.freesam_report` saying what was swapped and what was left.

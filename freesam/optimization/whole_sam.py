@@ -1,4 +1,4 @@
-"""segment-anything's encoder, where it is as released, becomes the one that `load` gives."""
+"""Replacing an unmodified segment-anything encoder with the one that `load` returns."""
 
 import copy
 from typing import Any
@@ -20,7 +20,7 @@ _NECK = ["Conv2d", "LayerNorm2d"] * 2
 
 
 class OptimizedImageEncoder(NotForPretrained, FusedImageEncoder):
-    """Gives the dtype that it takes, as the stock encoder does."""
+    """Returns the dtype that it takes, as the stock encoder does."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x).to(x.dtype)
@@ -56,7 +56,7 @@ def is_as_released(encoder: Any) -> bool:
 
 
 def expendable(encoder: ImageEncoderViT) -> ImageEncoderViT:
-    """New modules over the same weights, for a conversion to use up."""
+    """New modules over the same weights, for a conversion to consume."""
     shared = (*encoder.parameters(), encoder._forward_hooks, encoder._forward_pre_hooks)
     return copy.deepcopy(encoder, {id(thing): thing for thing in shared})
 

@@ -20,9 +20,9 @@ def run_once(block: nn.Module, x: Tensor) -> Tensor:
 
 
 def quantize_block(block: nn.Module, x: Tensor, *, compensate: bool = False) -> Tensor:
-    """Swap the block's FloatLinear layers for int8 ones calibrated on x. Gives the float block's output.
+    """Swap the block's FloatLinear layers for int8 ones calibrated on x. Returns the float block's output.
 
-    `compensate` asks for error-compensated rounding, which is slow and wants real images.
+    `compensate` asks for error-compensated rounding, which is slow and needs real images.
     """
     layers = [layer for layer in block.modules() if isinstance(layer, FloatLinear)]
     seen: dict[nn.Module, Statistics] = {layer: Statistics(compensate) for layer in layers}

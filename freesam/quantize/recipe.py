@@ -14,14 +14,14 @@ def _floored(sizes: Tensor, share: float) -> Tensor:
 
 
 def to_int8(layer: FloatLinear, seen: Statistics) -> Int8Linear:
-    """After the rotation, the rounding noise of a product goes as the norm of the input times the norm of
-    the weights. Dividing channel c by sqrt(deviation[c] / |weight[:, c]|) makes that least."""
+    """After the rotation, a matmul's rounding noise is proportional to the input's norm times the weights'
+    norm. Dividing channel c by sqrt(deviation[c] / |weight[:, c]|) minimizes it."""
     weight = layer.weight.float()
-    # A channel that was quiet on the calibration image may not be on the next: count the median in for all.
+    # A channel that is small on the calibration image may not be on others, so floor all at the median.
     deviation = _floored(seen.deviation, 1.0)
     gain = (_floored(weight.norm(dim=0), 0.01) / deviation).sqrt()
     # The kernels rotate in fp16. Keep smoothed values well inside its range, even if a layer that was
-    # nearly silent on the calibration image wakes up.
+    # nearly zero on the calibration image is active on another.
     gain /= max(16 * float((gain * deviation).square().mean().sqrt()), float(gain.max()) / 32)
     rotated = rotate(weight / gain)
     values, (scales,), _ = round_rows(rotated)

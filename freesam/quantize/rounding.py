@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_DAMPING = 0.01  # of the mean variance: directions that the images never took still count for something
+_DAMPING = 0.01  # of the mean variance, so that directions unseen in calibration still have some weight
 _PANEL = 128
 
 

@@ -1,16 +1,16 @@
-"""What calibration learns of a layer's input."""
+"""The statistics of a layer's input that calibration collects."""
 
 from torch import Tensor
 
 
 class Statistics:
-    """Sums over rows of inputs, by channel and, if asked, by pair of channels."""
+    """The mean and variance of each channel and, with `pairs`, their covariance."""
 
     def __init__(self, pairs: bool = False) -> None:
         self._pairs, self._count = pairs, 0
 
     def add(self, rows: Tensor) -> None:
-        """Take in fp32 rows [M, K]."""
+        """Add fp32 rows [M, K]."""
         mean = rows.mean(0)
         centred = rows - mean
         spread = centred.T @ centred if self._pairs else centred.square_().sum(0)

@@ -22,9 +22,9 @@ from freesam.segmentation.prompted import require_finite
 from freesam.segmentation.settings import AutomaticSettings
 
 _CROPS_AT_ONCE = 4
-# A point needs a quarter of the GPU memory that it does in stock, and the decoder is at its best with 256.
+# A point needs a quarter of the GPU memory that it does in stock, and the decoder is fastest with 256.
 _GPU_BATCH_FACTOR = 4
-_HELD_BYTES = 512 << 20  # of logits that wait for NMS; later ones wait as runs
+_HELD_BYTES = 512 << 20  # of logits held for NMS; later masks are held as run lengths
 _ENCODED_COLUMNS = 1 << 21  # at a time: the kernels count edges for each column of each mask
 
 

@@ -26,7 +26,7 @@ def without_duplicates(masks: list[Mask], scores: ArrayLike, threshold: float) -
 def without_small_regions(mask: Mask, size: tuple[int, int], least: float) -> Mask:
     """The mask without holes and islands of under `least` pixels; `mask` itself if it has none."""
     x0, y0, x1, y1 = mask.corners
-    # A margin of `least` pixels or more is no hole, just as the background that it was cut from is none.
+    # A margin of at least `least` pixels cannot count as a hole, just like the background it was cut from.
     wide, high = int(least // (y1 - y0 + 1)) + 1, int(least // (x1 - x0 + 1)) + 1
     # Even, since OpenCV numbers regions by 2 x 2 blocks, and that order decides between equal islands.
     top, left = max(y0 - high, 0) & ~1, max(x0 - wide, 0) & ~1

@@ -17,7 +17,7 @@ from freesam.models.decoder.prompts import Prompts
 from freesam.models.segmenter import Decoded, Embedding, Segmenter
 
 _AT_ONCE = 16  # the most that one of the decoder's CUDA graphs takes
-_EDGES_PER_COLUMN = 8  # room is made for these; a mask that is more ragged is encoded again
+_EDGES_PER_COLUMN = 8  # the buffer's size; a more ragged mask is encoded again
 _BATCHES_UNDER_WAY = 8  # each holds its logits on the device
 
 

@@ -11,8 +11,8 @@ from freesam.masks import spans
 from freesam.masks.records import Box, Mask
 from freesam.masks.spans import Rect
 
-_AGREEMENT = 0.7  # the least IoU of two views of one object: the generator's own default for duplicates
-_SPECK = 0.1  # islands that are less of both views than this are no reason to join them
+_AGREEMENT = 0.7  # the minimum IoU of two views of one object: the generator's default for duplicates
+_SPECK = 0.1  # an overlap below this fraction of both views does not join them
 _NO_RUNS = np.zeros(0, np.int64)
 
 
@@ -30,7 +30,7 @@ def is_cut(box: Box, crop: Rect, size: tuple[int, int]) -> bool:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Piece:
-    """What one tile saw of an object, in the image's pixels."""
+    """The part of an object that one tile found, in the image's pixels."""
 
     mask: Mask  # without its runs
     area: int
@@ -50,18 +50,12 @@ def pieces_of(masks: list[Mask], tile: Rect, size: tuple[int, int]) -> Iterator[
             crop = [mask.crop_box[0] + left, mask.crop_box[1] + top, *mask.crop_box[2:]]
             moved = replace(mask, runs=_NO_RUNS, point_coords=points, crop_box=crop)
             box = spans.bounds(own)
-            yield Piece(
-                moved,
-                mask.area,
-                own,
-                box,
-                tile,
-                is_cut(box, tile, size) and is_cut(spans.body(own), tile, size),
-            )
+            cut = is_cut(box, tile, size) and is_cut(spans.body(own), tile, size)
+            yield Piece(moved, mask.area, own, box, tile, cut)
 
 
 def merge(tiles: dict[Rect, list[Piece]], size: tuple[int, int]) -> list[Mask]:
-    """One mask an object, in the order of their first pieces."""
+    """One mask per object, in the order of their first pieces."""
     links: list[_Link] = []
     scraps: set[Piece] = set()
     for one, other in _views_that_meet(tiles):
@@ -85,12 +79,12 @@ def merge(tiles: dict[Rect, list[Piece]], size: tuple[int, int]) -> list[Mask]:
 
 
 class _Link(NamedTuple):
-    agreement: tuple[float, int]  # the IoU, and between equals the pixels that bear it out
+    agreement: tuple[float, int]  # the IoU, then the number of shared pixels to break ties
     one: Piece
     other: Piece
 
     def rank(self) -> tuple[float, int, int]:
-        """If a part and its whole look the same in the overlap, the larger piece goes with the larger."""
+        """If a part and its whole look the same in the overlap, prefer to link the larger pieces."""
         return *self.agreement, self.one.area * self.other.area
 
 
@@ -158,9 +152,9 @@ def _hull(rects: list[Rect]) -> Rect:
 
 
 def _can_be_one(a: Piece, b: Piece) -> bool:
-    if a.tile == b.tile:  # which told them apart, unless it could not see where they join
+    if a.tile == b.tile:  # the tile saw two objects, unless it could not see where they join
         return a.cut and b.cut and not spans.shared(a.spans, b.spans)
-    # An object that was seen whole holds all its pieces.
+    # An object that was seen whole must contain all its pieces.
     held = [piece.area for piece, holder in ((a, b), (b, a)) if not holder.cut]
     return not held or spans.shared(a.spans, b.spans) >= _AGREEMENT * max(held)
 

@@ -48,9 +48,8 @@ class AutomaticSettings:
         try:
             grids = [np.asarray(self.point_grids[layer], np.float64) for layer in range(count)]
         except (TypeError, ValueError, LookupError) as error:
-            raise FreesamError(
-                f"point_grids must hold an array for each crop layer: {count} in all"
-            ) from error
+            problem = f"point_grids must hold an array for each crop layer: {count} in all"
+            raise FreesamError(problem) from error
         if not all(grid.ndim == 2 and grid.shape[1] == 2 and np.isfinite(grid).all() for grid in grids):
             raise FreesamError("each of point_grids must be N x 2 finite numbers: X and Y from 0 to 1")
         if self.min_mask_region_area > 0:

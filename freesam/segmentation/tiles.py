@@ -1,4 +1,4 @@
-"""`--tile`: the masks of an image that is too large for one look, from overlapping crops of it."""
+"""`--tile`: segmenting a large image in overlapping crops."""
 
 import math
 from collections import defaultdict
@@ -17,8 +17,8 @@ from freesam.segmentation.automatic import find_masks
 from freesam.segmentation.prompted import QueuedMasks
 from freesam.segmentation.settings import AutomaticSettings
 
-_CONTEXT = 1.5  # a crop of a prompt's own is at least this many times as long as the prompt
-_LONGEST_CROP = 4096  # a longer one is thinned out. SAM's masks have 256 logits a side in any case.
+_CONTEXT = 1.5  # a crop made for one prompt is at least this many times as long as the prompt
+_LONGEST_CROP = 4096  # a longer one is subsampled. SAM's masks have only 256 logits per side anyway.
 
 
 class Tiling:
@@ -44,7 +44,7 @@ class Tiling:
             waiting[grid.crop_for(_extent(prompt, grid.size))].append(index)
         masks: dict[int, Mask] = {}
         while waiting:
-            # A mask is only ever done again on a larger crop, so this way no crop is encoded twice.
+            # A mask is only ever redone on a larger crop, so this order encodes no crop twice.
             crop = min(waiting, key=_side)
             indices = waiting.pop(crop)
             found, input_side = self._masks_in(crop, [prompts[index] for index in indices])
@@ -69,9 +69,8 @@ class Tiling:
         part = _cut_out(self.pixels, crop, step)
         (embedding,) = self.segmenter.embed([part])
         if step == 1:
-            return QueuedMasks(
-                self.segmenter, embedding, prompts, (left, top), size
-            ).wait(), embedding.frame.side
+            queued = QueuedMasks(self.segmenter, embedding, prompts, (left, top), size)
+            return queued.wait(), embedding.frame.side
 
         def thinned(x: float, y: float) -> tuple[float, float]:
             return (x - left) / step, (y - top) / step
@@ -113,7 +112,7 @@ class _Grid:
         return self.around(box, self.tile) if seams.is_cut(box, tile, self.size) else tile
 
     def around(self, box: Box, side: int) -> Rect:
-        """A crop of at least this side. Sides and places come in steps, so that neighbours share a crop."""
+        """A crop of at least this side. Sizes and positions are quantized, so neighbours share a crop."""
         while side < _CONTEXT * max(box[2] - box[0], box[3] - box[1]):
             side = math.ceil(side * _CONTEXT)
 

@@ -29,7 +29,7 @@ def create_app(model: Model, label: str, host: str) -> flask.Flask:
     """label: what the page calls the model. host: the address that the server listens on."""
     app, request = flask.Flask(__name__), flask.request
     pictures = Pictures(segmenter_of(model))
-    # One thread has the model and the pictures: one image is in memory at a time, and a latency is its own.
+    # One thread owns the model and the images: one image is in memory at a time, and timings do not overlap.
     worker = ThreadPoolExecutor(1, "freesam-demo")
 
     def describe(image: np.ndarray) -> dict[str, object]:
@@ -46,7 +46,7 @@ def create_app(model: Model, label: str, host: str) -> flask.Flask:
     def refuse_other_sites() -> None:
         # Another site's page can send requests here, and read the answers if it points its own name at us.
         if not is_own_name(request.host, host):
-            flask.abort(403, "this server does not go by that name: use the address that it printed")
+            flask.abort(403, "unknown host name: use the address that the server printed")
         if request.origin not in (None, f"http://{request.host}", f"https://{request.host}"):
             flask.abort(403, "requests from other sites are refused")
 
@@ -65,7 +65,7 @@ def create_app(model: Model, label: str, host: str) -> flask.Flask:
     def out_of_memory(error: Exception) -> ResponseReturnValue:
         if not is_out_of_memory(error):
             raise error
-        return {"error": "the server ran out of memory: try a smaller picture, or a smaller --model"}, 507
+        return {"error": "the server ran out of memory: try a smaller image, or a smaller --model"}, 507
 
     @app.errorhandler(HTTPException)
     def refused(error: HTTPException) -> ResponseReturnValue:
@@ -107,7 +107,7 @@ def create_app(model: Model, label: str, host: str) -> flask.Flask:
 
 
 def _read_upload(stream: IO[bytes]) -> np.ndarray:
-    """The file's name never comes here: the page puts it before our messages."""
+    """The server never sees the file's name: the page adds it to our messages."""
     with tempfile.TemporaryDirectory(prefix="freesam-demo-") as folder:
         path = Path(folder, "upload")
         with path.open("wb") as file:

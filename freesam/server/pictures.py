@@ -1,4 +1,4 @@
-"""The pictures that are open in the page's tabs, and their masks."""
+"""The images that are open in the page's tabs, and their masks."""
 
 import io
 import secrets
@@ -46,7 +46,7 @@ class Picture:
 
 
 class Pictures:
-    """The `MAX_PICTURES` most recently used pictures, by keys that cannot be guessed. Not thread-safe."""
+    """The `MAX_PICTURES` most recently used images, by keys that cannot be guessed. Not thread-safe."""
 
     def __init__(self, segmenter: Segmenter) -> None:
         self._segmenter = segmenter
@@ -67,7 +67,7 @@ class Pictures:
 
     def get(self, key: str) -> Picture:
         if key not in self._open:
-            raise FreesamError("the server no longer has this picture: open it again")
+            raise FreesamError("the server no longer has this image: open it again")
         self._open.move_to_end(key)
         return self._open[key]
 

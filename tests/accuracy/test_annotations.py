@@ -59,7 +59,7 @@ def test_crowds_and_empty_masks_are_skipped(read):
         ({}, {"text": "[]"}, "not COCO annotations"),
         ({}, {"text": '{"images": [1], "annotations": []}'}, "image number 1: id is missing"),
         ({}, {"image": {"id": 7}}, "image 7: file_name is missing"),
-        ({}, {"image": IMAGE | {"width": 0}}, "not an image's size"),
+        ({}, {"image": IMAGE | {"width": 0}}, "missing or invalid"),
         ({"image_id": 8}, {}, "absent.png is missing"),
         ({"image_id": 9}, {}, "annotation 1: its image 9 is not in the list"),
         ({"iscrowd": 1}, {}, "no object is annotated"),

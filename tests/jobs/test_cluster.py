@@ -176,7 +176,7 @@ def test_a_joined_cluster_outlives_a_fatal_image_and_a_bad_model(job, tmp_path):
         refused = finish(start(job, "none", "--ray", address, model="bad.pth", **LOOPBACK))
         assert head.poll() is None
     assert status == 1 and sorted(errors)[1:] == [
-        "freesam: error: fatal.png: its worker died each time it tried it, perhaps for lack of memory",
+        "freesam: error: fatal.png: its worker died on every attempt, perhaps for lack of memory",
         "freesam: warning: from a worker",
     ]
     assert files(job / "joined") == files(job / "alone")

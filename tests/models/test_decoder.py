@@ -186,8 +186,11 @@ class Doubled(torch.nn.Linear):
         (lambda part: part.mlp.register_forward_hook(lambda module, x, y: -y), "hook"),
         (lambda part: setattr(part.mlp, "forward", torch.sin), "replaced method"),
         (lambda part: setattr(part.self_attn, "q_proj", Doubled(32, 32)), "Doubled"),
-        (lambda part: setattr(part.mlp, "act", torch.nn.GELU()), "not as released"),
-        (lambda part: setattr(part.self_attn, "q_proj", torch.nn.Linear(32, 32, False)), "not as released"),
+        (lambda part: setattr(part.mlp, "act", torch.nn.GELU()), "differ from the released"),
+        (
+            lambda part: setattr(part.self_attn, "q_proj", torch.nn.Linear(32, 32, False)),
+            "differ from the released",
+        ),
     ],
 )
 def test_a_customised_decoder_is_run_as_it_is_and_says_so(change, cause):

@@ -42,7 +42,7 @@ def test_under_sam_hq(tmp_path):
 
 CHANGES = {
     "it returns a dict": lambda y: {"embedding": y},
-    "it computes something other": lambda y: 1.1 * y,
+    "its output differs from a standard SAM encoder": lambda y: 1.1 * y,
     "it cannot be compared": lambda y: y.view(-1, 32, 12, 12),
 }
 

@@ -69,7 +69,7 @@ def add_a_step(block):
         (hook_inside, "attn.qkv would be lost"),
         (wrap_a_layer, "not a plain Linear"),
         (patch_forward, "mlp would be lost"),
-        (add_a_step, "computes something other"),
+        (add_a_step, "its output differs from that of a standard block"),
     ],
 )
 def test_a_changed_block_is_left_with_its_reason(change, reason, caplog):
@@ -89,7 +89,7 @@ def test_a_changed_block_is_left_with_its_reason(change, reason, caplog):
 def test_activations_beyond_fp16_are_refused():
     model = timm_vit()
     model.pos_embed.data[..., 0] = 1e5
-    with pytest.raises(FreesamError, match="bf16 has room"):
+    with pytest.raises(FreesamError, match="too close to the limit of fp16"):
         freesam.optimize(model)
     assert freesam.optimize(model, "bf16")(images()).isfinite().all()
 

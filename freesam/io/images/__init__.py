@@ -1,4 +1,4 @@
-"""Any picture as upright 8-bit RGB: the front door, which chooses a decoder and words its failures."""
+"""Reading any image as upright 8-bit RGB: picks a decoder, and turns its failures into clear errors."""
 
 import os
 import stat
@@ -77,7 +77,7 @@ def as_array(image: ImageLike) -> np.ndarray:
 
 @contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, bytes]]:
-    """The file and its first bytes. Whatever fails inside becomes one line that starts with the path."""
+    """The file and its first bytes. Any error inside becomes one line that starts with the path."""
     try:
         mode = os.stat(path).st_mode
         if not stat.S_ISREG(mode):  # opening a pipe would wait for a writer

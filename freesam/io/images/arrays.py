@@ -9,7 +9,7 @@ _CHANNELS = (1, 3, 4)
 
 
 def from_array(image: np.ndarray) -> np.ndarray:
-    """Grey is repeated and alpha is laid over white, as for a file. The colours keep their order.
+    """Grey is repeated and alpha is composited over white, as for a file. The channel order is kept.
 
     The array is never written to. One that is H x W x 3 uint8 already is not copied.
     """
@@ -42,7 +42,7 @@ def _require_layout(shape: tuple[int, ...]) -> None:
 
 def _from_floats(samples: np.ndarray) -> np.ndarray:
     """As torchvision's `to_pil_image`, which segment-anything calls: times 255 in the array's own precision,
-    then truncated. A value a little outside 0 to 1, as resizing leaves, is taken if that gives 0 or 255."""
+    then truncated. Values slightly outside 0 to 1, as after resizing, pass if they give 0 or 255."""
     ends = np.array([samples.min(), samples.max()])
     if not np.isfinite(ends).all():
         raise FreesamError("image holds NaN or infinity")

@@ -47,7 +47,7 @@ def convert(image: Image.Image, bands: tuple[int, ...] | None = None) -> np.ndar
 
 
 def pixels(image: Image.Image) -> np.ndarray:
-    """A writeable array. Pillow hands one over through two copies, so a large image goes in blocks."""
+    """A writeable array. Pillow's conversion makes two copies, so a large image is converted in blocks."""
     width, height = image.size
     if width * height <= 4 * BLOCK:
         return np.array(image)
@@ -66,9 +66,9 @@ def is_deep(image: Image.Image) -> bool:
 
 
 def deep_samples(image: Any, again: Any) -> np.ndarray:
-    """Upright H x W x channels uint16 of an image that `is_deep`, given opened twice.
+    """Upright H x W x channels uint16 of an image that `is_deep`. `again` is the same file, reopened.
 
-    Pillow keeps only the high bytes, which leaves a 12-bit camera's picture almost black. Decoding a second
+    Pillow keeps only the high bytes, which leaves a 12-bit camera's image almost black. Decoding a second
     time with the byte order reversed gives the low bytes.
     """
     layout = _deep_layout(image)
@@ -109,7 +109,7 @@ def _open(file: BinaryIO, request: Request) -> Image.Image:
         return Image.open(file)
     except Image.DecompressionBombError:
         pass
-    # Pillow's limit is only a global. It gives way to ours while this one header is read.
+    # Pillow's pixel limit is a global, so swap in ours while this one header is read.
     with _limit_lock:
         before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, request.max_pixels
         try:
@@ -123,9 +123,9 @@ def _open(file: BinaryIO, request: Request) -> Image.Image:
 
 def _upright(image: Image.Image) -> Image.Image:
     """Not `exif_transpose`, which copies an upright image and fails on EXIF that it cannot write back."""
-    image.load()  # turns a TIFF, and removes its tag
+    image.load()  # also rotates a TIFF, and removes its orientation tag
     try:
         turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # damaged EXIF: viewers show the picture as it is stored
+    except Exception:  # damaged EXIF: viewers show the image as it is stored
         turn = None
     return image if turn is None else image.transpose(turn)

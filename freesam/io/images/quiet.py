@@ -1,4 +1,4 @@
-"""Keeps the decoders' remarks on damaged metadata off stderr, without muting any other code.
+"""Keeps the decoders' warnings about damaged metadata off stderr, without muting any other code.
 
 `warnings.catch_warnings` is not safe among threads: with four readers, it left the whole program muted in 41
 of 50 runs. The filters here stay in place, and match only in a thread that is reading an image.

@@ -1,4 +1,4 @@
-"""What is asked of an image file, and the checks of it against the file's header."""
+"""The options for reading an image file, and their checks against the file's header."""
 
 from typing import NamedTuple
 

@@ -51,14 +51,14 @@ def stretch(samples: np.ndarray, no_data: float | None = None) -> np.ndarray:
     NaN, `no_data` and a constant image become 0.
     """
     if samples.dtype.kind not in "buif":
-        raise FreesamError(f"samples of type {samples.dtype} cannot be shown as a picture")
+        raise FreesamError(f"samples of type {samples.dtype} cannot be converted to an RGB image")
     if no_data is not None and samples.dtype.kind == "f":
         with np.errstate(over="ignore"):
             no_data = float(samples.dtype.type(no_data))  # the tag is text, with more digits than a sample
     low, high = _span(samples, no_data)
     table = None
     if samples.dtype.kind in "ui" and samples.itemsize == 2:
-        # In the order of their bits, so that a negative sample finds its level from the end.
+        # In bit-pattern order, so that a negative sample indexes its level from the end.
         every = np.arange(1 << 16, dtype=np.uint16).view(f"{samples.dtype.kind}2")
         table = _levels(every, low, high, no_data)
     result = np.empty(samples.shape, np.uint8)

@@ -1,4 +1,4 @@
-"""A page of a TIFF: ordinary pictures through Pillow, measurements and many bands through tifffile."""
+"""Reading a TIFF page: ordinary images with Pillow, high-bit-depth and multi-band ones with tifffile."""
 
 import os
 from contextlib import suppress
@@ -90,7 +90,7 @@ def _alpha(tags: Tags) -> int | None:
 
 
 def _open(file: BinaryIO, page: Page, tags: Tags) -> Image.Image:
-    """Not `Image.open`, and with the memory allotted here: both would apply Pillow's own pixel limit."""
+    """Skips `Image.open` and allocates the memory here, to avoid Pillow's own pixel limit."""
     file.seek(0)
     image = Tiff.TiffImageFile(file)
     image.seek(page.directory)
@@ -128,7 +128,7 @@ def _by_tifffile(file: BinaryIO, page: Page, tags: Tags) -> np.ndarray:
 
 
 def _by_pillow(file: BinaryIO, page: Page, tags: Tags) -> np.ndarray:
-    """The same without the extra, for the layouts of which Pillow keeps every bit that is used."""
+    """The same without tifffile, for the layouts that Pillow decodes without losing bits."""
     bits, kind = values(tags, Tiff.BITSPERSAMPLE, 1)[0], values(tags, Tiff.SAMPLEFORMAT, 1)[0]
     bands, planar = tags.get(Tiff.SAMPLESPERPIXEL, 1), tags.get(Tiff.PLANAR_CONFIGURATION, 1) != 1
     # Pillow swaps the bytes of these once more after libtiff has.

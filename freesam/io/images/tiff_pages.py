@@ -1,4 +1,4 @@
-"""Which of a TIFF's directories are pages. Needs no extra, so pages are numbered alike with and without."""
+"""Which of a TIFF's directories are pages. Needs no extra, so page numbers never depend on one."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from freesam.errors import FreesamError
 NEW_SUBFILE_TYPE, SUBFILE_TYPE = 254, 255
 REDUCED, MASK = 1, 4  # bits of NewSubfileType
 
-# The last stack's pages, or reading all n of them would parse n * n directories.
+# Cache the last stack's pages: otherwise reading all n of them would parse n * n directories.
 _last: tuple[object, list["Page"]] = (None, [])
 
 

@@ -26,7 +26,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def replaceable_results(folder: Path) -> list[Path]:
-    """The files of an earlier run in `folder`, the metadata last. Refuses mere look-alikes."""
+    """The files of an earlier run in `folder`, the metadata last. Rejects other files with such names."""
     found = [path for path in folder.glob("*") if _OUTPUT_NAME.fullmatch(path.name)]
     found.sort(key=lambda path: (path.name == METADATA, path.name))
     metadata = folder / METADATA
@@ -91,7 +91,7 @@ class _Empty(int):
 
 
 def _cell(value: object) -> object:
-    """Text is never a spreadsheet's formula."""
+    """Escape text that a spreadsheet would run as a formula."""
     if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
         return f"'{value}"
     return _Empty() if value is None else value

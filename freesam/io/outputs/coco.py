@@ -1,4 +1,4 @@
-"""COCO's annotation file, merged from one part an image.
+"""COCO's annotation file, merged from one part per image.
 
 A part is lines of JSON: the image's size with each annotation's given id and category, and then the
 annotations without them. So merging, which settles the ids, need not parse a mask.

@@ -22,9 +22,8 @@ _ORIENTATION = 274
 def paint(masks: Sequence[Mask], size: tuple[int, int]) -> tuple[np.ndarray, list[int]]:
     """H x W uint16 with mask i as i + 1 and smaller masks on top, and the masks that do not show in it."""
     if len(masks) > _MOST_LABELS:
-        raise FreesamError(
-            f"a label image holds {_MOST_LABELS:,} masks, not {len(masks):,}: use --format coco"
-        )
+        problem = f"a label image holds {_MOST_LABELS:,} masks, not {len(masks):,}"
+        raise FreesamError(f"{problem}: use --format coco")
     labels, unseen = np.zeros(size, np.uint16), []
     for index in sorted(range(len(masks)), key=lambda i: masks[i].area):
         box, patch = to_patch(masks[index].runs, size[0])
@@ -42,7 +41,7 @@ def labels_png(labels: np.ndarray) -> bytes:
 
 
 def labels_tiff(labels: np.ndarray, source: Path, page: int) -> tuple[bytes, str | None]:
-    """The file, and why it lacks georeferencing that the source may have, if it does."""
+    """The file's bytes, and the reason if the source's georeferencing could not be copied."""
     try:
         import tifffile
     except ImportError:

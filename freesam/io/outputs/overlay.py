@@ -1,4 +1,4 @@
-"""A picture of an image with its masks and prompts, for a person to look at."""
+"""Drawing masks and prompts over an image."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from freesam.masks.records import Mask
 from freesam.masks.rle import to_patch
 
 _LONGEST_SIDE = 2048
-_OPACITY = [255] * 255 + [128]  # by how much of a pixel's surroundings is mask: a solid edge, a tint inside
+_OPACITY = [255] * 255 + [128]  # by a pixel's blurred mask value: a solid edge, a tint inside
 _COLOURS = ["#1e90ff", "#2ee66b", "#ffd91a", "#ff3dc8", "#19e0e0", "#9b5cff", "#ff7a1a", "#b6f21d"]
 
 
@@ -40,7 +40,7 @@ def draw_overlay(
 
     draw = ImageDraw.Draw(picture)
     for box in boxes:
-        # Kept to just outside the picture: Pillow draws in 32-bit integers.
+        # Kept to just outside the image: Pillow draws in 32-bit integers.
         corners = [min(max(value * scale, -line), _LONGEST_SIDE + line) for value in box]
         draw.rectangle(corners, outline="white", width=line)
     for x, y, label in points:
@@ -50,11 +50,11 @@ def draw_overlay(
 
 
 def _scaled(
-    mask: np.ndarray | Mask, size: tuple[int, ...], picture: tuple[int, int], margin: int
+    mask: np.ndarray | Mask, size: tuple[int, ...], target: tuple[int, int], margin: int
 ) -> tuple[tuple[int, int], Image.Image]:
-    """The mask's box and a margin, at the picture's scale, and the X and Y of its corner there.
+    """The mask's box and a margin, at the overlay's scale, and the X and Y of its corner there.
 
-    size: the image's H and W. picture: its W and H.
+    size: the image's H and W. target: the overlay's W and H.
     """
     if isinstance(mask, Mask):
         (rows, columns), patch = to_patch(mask.runs, size[0])
@@ -66,13 +66,12 @@ def _scaled(
         end = min(math.ceil(inner.stop * small / full) + margin, small)
         return start, end, start * full / small, end * full / small
 
-    left, right, x0, x1 = span(columns, size[1], picture[0])
-    top, bottom, y0, y1 = span(rows, size[0], picture[1])
+    left, right, x0, x1 = span(columns, size[1], target[0])
+    top, bottom, y0, y1 = span(rows, size[0], target[1])
     x, y = int(x0), int(y0)
     canvas = np.zeros((math.ceil(y1) - y, math.ceil(x1) - x), np.uint8)
     canvas[rows.start - y : rows.stop - y, columns.start - x : columns.stop - x] = patch
     canvas *= 255
     box = x0 - x, y0 - y, x1 - x, y1 - y
-    return (left, top), Image.fromarray(canvas).resize(
-        (right - left, bottom - top), Image.Resampling.BOX, box
-    )
+    scaled = Image.fromarray(canvas).resize((right - left, bottom - top), Image.Resampling.BOX, box)
+    return (left, top), scaled

@@ -7,7 +7,9 @@ from freesam.errors import FreesamError
 from freesam.masks.polygons import join, to_polygons
 from freesam.masks.records import Mask
 
-_MOST_CLASSES = 100_000  # a name's line is its id, so larger ids would make a file of little but gaps
+_MOST_CLASSES = (
+    100_000  # a class's id is its line number, so larger ids would give a file of mostly placeholders
+)
 
 
 def yolo_text(masks: Sequence[Mask], size: tuple[int, int]) -> bytes:
@@ -24,7 +26,7 @@ def yolo_text(masks: Sequence[Mask], size: tuple[int, int]) -> bytes:
 
 
 def class_lines(categories: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Line i names class i, by its number if it has no name. Nothing, if the ids are too large for that."""
+    """Line i holds class i's name, or its number if it has none. Empty if the ids are too large."""
     names = {one["id"]: " ".join(str(one.get("name", "")).split()) for one in categories}
     count = max(names, default=-1) + 1
     return [f"{names.get(index) or index}\n" for index in range(count if count <= _MOST_CLASSES else 0)]

@@ -1,4 +1,4 @@
-"""Prompt files, known by their content and read as a stream of entries. docs/prompts.md describes them."""
+"""Streams entries from a prompt file, whose format is detected from its content. See docs/prompts.md."""
 
 import re
 from collections.abc import Iterator

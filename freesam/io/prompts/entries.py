@@ -1,4 +1,4 @@
-"""What the reader of a prompt file gives, in any order."""
+"""The entries that a prompt file's reader yields, in any order."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ from freesam.masks.records import Prompt
 
 
 class Image(NamedTuple):
-    """An image that the file speaks of. It may be given many times."""
+    """An image that the file refers to. It may appear many times."""
 
     key: str  # what its rows call it
     reference: str  # a path, a file name, a stem or a number
@@ -20,7 +20,7 @@ class Image(NamedTuple):
 class Row(NamedTuple):
     key: str
     prompt: Prompt
-    joins: bool = False  # whether it makes one prompt with the image's other rows that have its id
+    joins: bool = False  # whether it merges with the image's other rows of the same id into one prompt
     segmentation: Any = None  # COCO's, if it was asked for
 
 

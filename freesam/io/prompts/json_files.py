@@ -1,4 +1,4 @@
-"""Which kind a JSON file is: COCO annotations, a list of rows (as COCO's results are) or JSON Lines."""
+"""Detects a JSON file's format: COCO annotations, a list of rows (such as COCO results) or JSON Lines."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -32,7 +32,7 @@ def read(path: Path) -> Iterator[Entry]:
 
 
 def _has_lines(path: Path) -> bool:
-    """Whether one of the first lines is a whole object, at the margin, and is not alone."""
+    """Whether the file looks like JSON Lines: an unindented one-line object that is not the only one."""
     with open_text(path) as file:
         lines = [line for _ in range(20) if (line := file.readline(1 << 16).rstrip())]
     objects = [line for line in lines if line[0] == "{" and line[-1] == "}"]

@@ -1,4 +1,4 @@
-"""JSON of any size, a value at a time. Unlike ijson, it takes the NaN that Python's detectors write."""
+"""A streaming JSON reader. Unlike ijson, it accepts the NaN that Python detectors write."""
 
 import json
 import re
@@ -19,7 +19,7 @@ class JsonStream:
         self._text, self._at, self._lines = "", 0, 0
 
     def peek(self) -> str:
-        """The next character but for spaces, or "" at the end."""
+        """The next character that is not whitespace, or "" at the end."""
         while (token := _TOKEN.search(self._text, self._at)) is None:
             self._at = len(self._text)
             if not self._more():
@@ -62,7 +62,7 @@ class JsonStream:
 
     def finish(self) -> None:
         if self.peek():
-            raise self._error("more follows its end", self._at)
+            raise self._error("extra data after the end", self._at)
 
     def _members(self, opening: str, closing: str) -> Iterator[None]:
         self._take(opening)

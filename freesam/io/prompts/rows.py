@@ -1,4 +1,4 @@
-"""A row of a table, or a JSON object, as a prompt: which names mean what."""
+"""Turning a table row or a JSON object into a prompt, by its column names."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ Fields = dict[str, Any]
 
 NEEDED = "image with x0,y0,x1,y1 or x,y,width,height or bbox or x,y"
 
-# Names are compared as `column` gives them, and the first that a row fills is used.
+# Names are normalized by `column`, and the first one that a row has a value for is used.
 _PATHS = (
     "imagepath",
     "filepath",
@@ -102,12 +102,8 @@ def entries(row: Fields, origin: str, mark: DecimalMark = lambda: ".") -> Iterat
             raise FreesamError("it names no image")
         key = image if isinstance(image, str) else str(identifier(image, "image"))
         is_id = _first(row, _IMAGE[:-1]) is None
-        yield Image(
-            key,
-            key,
-            origin,
-            (image if isinstance(image, str) else identifier(image, "image")) if is_id else None,
-        )
+        image_id = (image if isinstance(image, str) else identifier(image, "image")) if is_id else None
+        yield Image(key, key, origin, image_id)
         if (prompt := _prompt(row, origin, mark)) is not None:
             yield Row(key, prompt, joins=prompt.id is not None)
     except FreesamError as error:
@@ -176,7 +172,7 @@ def _box(row: Fields, mark: DecimalMark) -> tuple[Box | None, tuple[str, ...]]:
             raise FreesamError("a box needs all of x, y, width and height")
         return None, ()
     if max(corners) <= 1 and not all(corner.is_integer() for corner in corners):
-        raise FreesamError("the box lies within one pixel: give pixels, not shares of the image's size")
+        raise FreesamError("the box lies within one pixel: give pixels, not normalized coordinates (0 to 1)")
     return corners, used
 
 

@@ -18,13 +18,12 @@ _FRACTION = re.compile(r"[+-]?[\d.,]*([.,])\d+")
 def read(path: Path) -> Iterator[Entry]:
     start, delimiter, names = _header(path)
     if twice := [name for name in names if name in rows.KNOWN and names.count(name) > 1]:
-        raise FreesamError(
-            f"{path.name} line {start}: two columns are named {twice[0]}: rename or remove one"
-        )
+        problem = f"two columns are named {twice[0]}: rename or remove one"
+        raise FreesamError(f"{path.name} line {start}: {problem}")
 
     @functools.cache
     def decimal_mark() -> str | None:
-        """That of the first number which can be read in one way only."""
+        """The decimal mark of the first unambiguous number."""
         for _, cells in _records(path, start, delimiter):
             for name, cell in zip(names, cells, strict=False):
                 fraction = (
@@ -45,7 +44,7 @@ def read(path: Path) -> Iterator[Entry]:
             yield Note(f"{origin}: the header has {len(names)} columns, and this row {len(cells)}{fix}")
             continue
         row = rows.fields(zip(names, cells + [""] * len(names), strict=False))
-        # Where commas part the cells, a point is a decimal point unless the file shows otherwise.
+        # Unless cells are separated by semicolons, "." is the decimal mark until the file shows otherwise.
         has_points = delimiter != ";" and not any(
             "," in str(row[name]) for name in names if name in rows.NUMERIC
         )

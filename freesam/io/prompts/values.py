@@ -1,4 +1,4 @@
-"""The text, numbers and boxes of any prompt file. The caller adds the place to what these raise."""
+"""Parsing the text, numbers and boxes of any prompt file. The caller adds the location to errors."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from freesam.errors import FreesamError
 from freesam.masks.records import Box
 
-DecimalMark = Callable[[], str | None]  # asked only about a number such as 1,234; None if it is not known
+DecimalMark = Callable[[], str | None]  # called only for a number such as 1,234; None if it is not known
 
 EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,' \u2019\xa0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
@@ -73,7 +73,7 @@ def integer(value: Any, what: str) -> int:
 
 
 def _plain(value: str, what: str, mark: DecimalMark) -> str:
-    """A number as people write it, for `float`."""
+    """Rewrite a number with locale separators so that `float` accepts it."""
     value = value.replace("\u2212", "-")
     if EITHER_WAY.fullmatch(value):
         if (decimal := mark()) is None:

@@ -13,11 +13,11 @@ from freesam.io.walking import walk
 from freesam.masks.records import Prompt
 
 _NOT_LABELS = ("classes.txt", "labels.txt", "readme")
-_LARGEST_SHARE = 2  # boxes may reach over the image's edge, but more than this is pixels
+_LARGEST_SHARE = 2  # normalized boxes may overhang the image, but a larger value must be in pixels
 
 
 def read(folder: Path) -> Iterator[Entry]:
-    """Files come in the disk's order."""
+    """Files are read in directory order."""
     yield from _categories(folder)
     if (folder / "labels").is_dir():
         folder = folder / "labels"
@@ -57,9 +57,8 @@ def _prompt(cells: list[str], origin: str) -> Prompt:
     values = [number(cell.replace(",", "."), "a value") for cell in cells[1:]]
     score = values.pop() if len(values) % 2 else None
     if max(values) > _LARGEST_SHARE:
-        raise FreesamError(
-            f"{max(values):g} is not a share of the image's size: divide pixels by its width or height"
-        )
+        advice = "divide pixels by the image's width or height"
+        raise FreesamError(f"{max(values):g} is not a normalized coordinate (0 to 1): {advice}")
     if len(values) == 4:
         corners = box(values, "cxcywh", ("cx", "cy", "w", "h"))
     else:
@@ -69,7 +68,7 @@ def _prompt(cells: list[str], origin: str) -> Prompt:
 
 
 def _categories(folder: Path) -> Iterator[Entry]:
-    """From the nearest file of names. A data set keeps it two levels above labels/train."""
+    """Class names from the nearest names file. Datasets keep it two levels above labels/train."""
     folder = Path(os.path.abspath(folder))
     places = folder / "labels", folder, *folder.parents[:2]
     paths = (place / name for place in places for name in ("classes.txt", "data.yaml", "dataset.yaml"))
@@ -86,9 +85,7 @@ def _categories(folder: Path) -> Iterator[Entry]:
         pairs = names.items() if isinstance(names, dict) else enumerate(names)
         records = [{"id": integer(key, "a class"), "name": text(name, "a name")} for key, name in pairs]
     except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
-        yield Note(
-            f"{path.name}: cannot read its names ({first_line(error)}), so classes go by number",
-            problem=False,
-        )
+        problem = f"cannot read its names ({first_line(error)}), so class numbers are used instead"
+        yield Note(f"{path.name}: {problem}", problem=False)
     else:
         yield from (Category(record) for record in records if record["name"])

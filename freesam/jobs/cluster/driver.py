@@ -1,4 +1,4 @@
-"""An engine's work, spread over Ray actors that each hold one model."""
+"""Spreads a job over Ray actors that each hold one model."""
 
 import itertools
 import os
@@ -13,10 +13,10 @@ from freesam.jobs.cluster.session import session
 from freesam.jobs.cluster.worker import Attempts, Worker
 from freesam.jobs.work import Item, Outcome, RunOptions, Settings
 
-_QUEUED = 2  # chunks a worker, so that it never waits for the driver
+_QUEUED = 2  # chunks per worker, so that it never waits for the driver
 _CORES_A_WORKER = 8  # on CPUs, unless --workers says otherwise
 _MOST_A_GPU, _MOST_A_CORE = 8, 2  # workers
-_PATIENCE = 30  # seconds, before the user is told what the job is waiting for
+_PATIENCE = 30  # seconds before a warning says what the job is waiting for
 _LOOKAHEAD = 1024  # items
 
 Resources = dict[str, float]
@@ -50,11 +50,11 @@ def outcomes(
             cause = getattr(error, "cause", None)
             if isinstance(cause, FreesamError | OSError):
                 raise cause from None
-            # A worker's own error is the last line of Ray's account of it.
+            # A worker's own error is the last line of Ray's message.
             reason = first_line(cause) if cause else str(error).strip().rpartition("\n")[2]
             raise FreesamError(f"the job failed on Ray: {reason}") from error
         finally:
-            for worker in workers:  # or Ray retries their chunks as it shuts down, and says so
+            for worker in workers:  # otherwise Ray retries their chunks during shutdown, and logs it
                 ray.kill(worker)
 
 
@@ -65,7 +65,7 @@ def _nodes() -> list[Resources]:
 
 
 def _shares(nodes: list[Resources], options: RunOptions, items: int) -> list[Resources]:
-    """What to ask of Ray for each worker. Ray gives a worker as many threads as cores."""
+    """The resources to request for each worker. Ray gives a worker one thread per core."""
     cores = [int(node.get("CPU", 0)) for node in nodes]
     gpus = int(sum(node.get("GPU", 0) for node in nodes)) if options.device in (None, "cuda") else 0
     if options.device == "cuda" and not gpus:
@@ -83,7 +83,7 @@ def _shares(nodes: list[Resources], options: RunOptions, items: int) -> list[Res
     each, extra = divmod(workers, gpus)
     crowds = [each] * (each * (gpus - extra)) + [each + 1] * ((each + 1) * extra)  # on each worker's GPU
     a_gpu = min(node.get("CPU", 0) / node["GPU"] for node in nodes if node.get("GPU"))
-    # Ray counts in ten-thousandths, so a share is rounded down to one.
+    # Ray counts resources in ten-thousandths, so round the GPU fraction down.
     return [{"num_gpus": 10_000 // n / 10_000, "num_cpus": min(4, int(a_gpu / n))} for n in crowds]
 
 
@@ -95,7 +95,7 @@ def _chunk_size(settings: Settings, item: Item) -> int:
 
 
 def _chunks(items: Iterator[Item], places: int, size: int) -> Iterator[list[Item]]:
-    """They shrink towards the end, so that the workers finish together."""
+    """Chunks shrink towards the end, so that the workers finish together."""
     ahead: list[Item] = []
     while ahead := ahead + list(itertools.islice(items, places * size - len(ahead))):
         count = max(1, len(ahead) // places)
@@ -122,7 +122,7 @@ def _spread(chunks: Iterator[list[Item]], attempts: Any, workers: list[Any]) -> 
     import ray
     from ray.util import ActorPool
 
-    # A worker joins the pool once it runs, so that no chunk waits for one that Ray cannot place.
+    # A worker joins the pool only once it runs, so no chunk waits for one that Ray cannot schedule.
     pool, starting = ActorPool([]), {worker.ready.remote(): worker for worker in workers}
     warn, machines, since = _once(), len(_nodes()), time.monotonic()
     chunk = next(chunks, None)
@@ -138,9 +138,7 @@ def _spread(chunks: Iterator[list[Item]], attempts: Any, workers: list[Any]) -> 
         if time.monotonic() - since > _PATIENCE:
             since = time.monotonic()
             if starting:
-                warn(
-                    f"{len(starting)} of {len(workers)} workers are waiting for Ray to find them a free place"
-                )
+                warn(f"{len(starting)} of {len(workers)} workers are waiting for Ray to free a GPU or cores")
             if len(_nodes()) < machines:
                 warn("the cluster has lost a machine: if the job stalls, stop it and run it again to resume")
         if not pool.has_next():

@@ -1,4 +1,4 @@
-"""A script, FOLDER PID...: once its input closes, it ends those processes and deletes the folder.
+"""A script taking FOLDER PID...: when its stdin closes, it kills those processes and deletes the folder.
 
 After a driver is killed, Ray's agents spend a minute trying to report it, and its temporary files stay.
 """
@@ -14,7 +14,7 @@ def main(folder: str, *pids: str) -> None:
     processes = []
     for pid in pids:
         with contextlib.suppress(psutil.Error):
-            processes.append(psutil.Process(int(pid)))  # which will not mistake a later process with that id
+            processes.append(psutil.Process(int(pid)))  # psutil guards against pid reuse
     sys.stdin.read()
     for process in processes:
         with contextlib.suppress(psutil.Error):

@@ -27,7 +27,7 @@ _PRIVATE = {
     "RAY_AUTH_MODE": "token",  # loopback is open to the machine's other users
 }
 _STORE_BYTES = 1 << 30  # for results on their way to the driver; more spills to the temporary folder
-_LONGEST_TEMP = 20  # Ray's sockets lie below it, and a socket's path holds about 100 bytes
+_LONGEST_TEMP = 20  # Ray's sockets go below it, and a socket's path is limited to about 100 bytes
 _CONNECT_SECONDS = 5
 
 
@@ -75,7 +75,7 @@ def _private() -> Iterator[None]:
     others = psutil.Process().children(recursive=True)
     with temporary as folder, ExitStack() as later:
         try:
-            _start(os.path.join(folder, "r"))  # Ray opens its own folder to everyone
+            _start(os.path.join(folder, "r"))  # Ray makes its own folder world-writable
             pids = [str(one.pid) for one in psutil.Process().children(recursive=True) if one not in others]
             janitor = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), folder, *pids]
             later.enter_context(subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True))
@@ -107,7 +107,7 @@ def _start(folder: str) -> None:
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself tries a dead address for minutes."""
+    """Fail fast: Ray itself retries a dead address for minutes."""
     if address == "auto":
         return
     try:

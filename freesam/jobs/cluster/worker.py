@@ -1,7 +1,7 @@
 """The classes that run as Ray actors.
 
-Ray restarts a dead worker and sends it its chunks again, for ever. What ends that is a count, kept in another
-process, of the times that a step was begun and not finished.
+Ray restarts a dead worker and resends its chunks forever. To stop that, another process counts how often
+each step was started and not finished.
 """
 
 import os
@@ -15,7 +15,7 @@ from freesam.errors import FreesamError
 from freesam.jobs.engine import Engine
 from freesam.jobs.work import Item, Outcome, RunOptions, Settings
 
-_DEATHS = 2  # in one step, before the step is taken for their cause
+_DEATHS = 2  # worker deaths in one step before that step is blamed
 
 
 class Attempts:
@@ -23,7 +23,7 @@ class Attempts:
         self._unfinished: Counter[Hashable] = Counter()
 
     def begin(self, step: Hashable) -> int:
-        """How often it was begun before."""
+        """Count an attempt, and return the number of earlier unfinished ones."""
         self._unfinished[step] += 1
         return self._unfinished[step] - 1
 
@@ -33,7 +33,7 @@ class Attempts:
 
 class Worker:
     def __init__(self, number: int, settings: Settings, options: RunOptions, folder: str) -> None:
-        """`folder` is the driver's current one."""
+        """`folder` is the driver's working directory."""
         self._engine, self._is_loaded = Engine(settings, options), False
         self._number, self._folder = number, folder
         self._is_there = os.path.isdir(folder)
@@ -41,7 +41,7 @@ class Worker:
             os.chdir(folder)
 
     def ready(self) -> None:
-        """Answers once Ray has found this worker a place."""
+        """Returns once Ray has scheduled this worker."""
 
     def run(self, chunk: list[Item], attempts: Any) -> tuple[list[Outcome], list[tuple[str, type[Warning]]]]:
         """The chunk's outcomes, and the warnings raised meanwhile."""
@@ -59,16 +59,16 @@ class Worker:
             return
         with self._attempt("load", self._number) as deaths:
             if deaths >= _DEATHS:
-                raise FreesamError("a worker keeps dying as it loads the model: is there memory for so many?")
+                raise FreesamError("a worker keeps dying as it loads the model, perhaps for lack of memory")
             _ = self._engine.model
         self._is_loaded = True
 
     def _alone(self, item: Item) -> Outcome:
         import ray
 
-        # A fatal image's count is never cleared: another in its chunk may bring the worker here again.
+        # A fatal image's count is never cleared, because another image in its chunk may cause a retry.
         if ray.get(self._attempts.begin.remote(("image", item.name))) >= _DEATHS:
-            message = f"{item.path}: its worker died each time it tried it, perhaps for lack of memory"
+            message = f"{item.path}: its worker died on every attempt, perhaps for lack of memory"
             return Outcome(item, errors=(message,))
         [outcome] = self._engine.outcomes([item])
         ray.get(self._attempts.finish.remote(("image", item.name)))
@@ -76,7 +76,7 @@ class Worker:
 
     @contextmanager
     def _attempt(self, *step: Hashable) -> Iterator[int]:
-        """Gives the number of workers that have died in this step."""
+        """Yields the number of workers that have died in this step."""
         import ray
 
         deaths = ray.get(self._attempts.begin.remote(step))

@@ -16,7 +16,7 @@ from freesam.jobs.work import Inputs, Item, JobPrompts
 
 
 class Catalogue:
-    """Made at once, and kept on the disk. It may be iterated many times at once, from any thread."""
+    """Built up front and kept on disk. Several threads may iterate over it at once."""
 
     header: dict[str, Any]  # COCO's "categories", and the prompt file's "info" and "licenses"
 
@@ -48,7 +48,7 @@ class Catalogue:
         return (pickle.loads(item) for (item,) in self._index.stream("SELECT item FROM items ORDER BY id"))
 
     def problems(self) -> Iterator[str]:
-        """What the job leaves undone, a line each."""
+        """One line for each input that the job cannot use."""
         return self._notes(problem=True)
 
     def warnings(self) -> Iterator[str]:
@@ -65,7 +65,7 @@ class Catalogue:
         self.header = source.header if source else {"categories": Categories().settle()}
         for file, *texts in index.stream("SELECT id, path, inside, stem FROM files ORDER BY id"):
             path, inside, stem = map(decode, texts)
-            # Files that are left out claim their names too, so that a change of prompts renames nothing.
+            # Skipped files claim their names too, so that changing the prompts renames nothing.
             item = Item(Path(path), claim_name(index, stem, own=True), inside, 0, common)
             image_id = None
             if source is not None:
@@ -94,12 +94,10 @@ class Catalogue:
 
         try:
             pages = count_pages(item.path)
-        except FreesamError:  # reading it will say why
+        except FreesamError:  # reading the image will report the error
             pages = 1
         for number in range(pages):
-            name = (
-                item.name
-                if pages == 1
-                else claim_name(self._index, f"{item.name}-page{number + 1}", own=False)
-            )
+            name = item.name
+            if pages != 1:
+                name = claim_name(self._index, f"{item.name}-page{number + 1}", own=False)
             yield replace(item, name=name, page=number)

@@ -23,7 +23,7 @@ class Categories:
         self._seen[prompt.category_id, prompt.category] = None
 
     def settle(self) -> list[dict[str, Any]]:
-        """COCO's list. Made-up ids follow the sorted names, so the order of rows does not matter."""
+        """COCO's category list. Generated ids follow the sorted names, so row order does not matter."""
         for key, name in self._seen:
             if key is not None and name is not None:
                 self.declare({"id": key, "name": name})

@@ -1,4 +1,4 @@
-"""The temporary database in which a catalogue is made and kept, so that its size costs no memory."""
+"""The temporary database that holds a catalogue, so that a large one uses no memory."""
 
 import unicodedata
 
@@ -23,10 +23,10 @@ class Index(Scratch):
         super().__init__(_SCHEMA)
 
     def note(self, message: str, *, problem: bool = True, place: str = "") -> None:
-        """Notes are told in the order of `place`, and then as they came."""
+        """Notes are reported sorted by `place`, then in insertion order."""
         self.run("INSERT INTO notes VALUES (NULL, ?, ?, ?)", problem, encode(place), one_line(message))
 
 
 def folded(text: str) -> bytes:
-    """Equal for names that macOS or Windows takes for the same."""
+    """A key that is equal for names that macOS or Windows treats as the same."""
     return encode(unicodedata.normalize("NFC", text).casefold())

@@ -29,8 +29,8 @@ def list_files(index: Index, inputs: Inputs, output: Path) -> None:
 
 
 def claim_name(index: Index, stem: str, *, own: bool) -> str:
-    """`stem`, or else the first of `stem-2`, `stem-3`, ... that is free. `own` says that it is a listed
-    file's stem: those are reserved from the start, so that no made-up name takes one."""
+    """`stem`, or else the first free one of `stem-2`, `stem-3`, ... `own` means that it is an input file's
+    stem. Those are reserved from the start, so that no generated name takes one."""
     key = folded(stem)
     if own and index.run("UPDATE names SET next = 2 WHERE name = ? AND next IS NULL", key):
         return stem
@@ -76,9 +76,9 @@ def _place(inside: str) -> bytes:
 
 
 def _drop_results(index: Index, output: Path) -> None:
-    """A job that writes among its images must not take its own masks for images when it is resumed."""
+    """A job that writes into its input folder must not treat its own masks as inputs when it resumes."""
     for entry in (output / FOLDER).glob("done/*/*.json"):
-        with suppress(OSError, ValueError, LookupError, TypeError):  # a damaged entry is the ledger's to mend
+        with suppress(OSError, ValueError, LookupError, TypeError):  # the ledger repairs a damaged entry
             for name in json.loads(entry.read_bytes())["files"]:
                 index.run("DELETE FROM found WHERE place = ?", _place(name))
 

@@ -1,4 +1,4 @@
-"""Which of a job's files a prompt file means by a path, a name or a number."""
+"""Matching a prompt file's paths, names and numbers to a job's files."""
 
 import os
 import posixpath

@@ -35,7 +35,7 @@ class PromptIndex:
         )
         images: list[Image] = []
         for loose, image in claims:
-            # Rows may spell one image in two ways, but two COCO images or two folders' files are not one.
+            # Table rows may spell one image in two ways, but two COCO images or label files are distinct.
             if len(claims) > 1 and (loose or (images and (image.declared or image.mirrored))):
                 other = next(other for _, other in claims if other is not image)
                 self._complain(
@@ -67,9 +67,8 @@ class PromptIndex:
                         "INSERT OR IGNORE INTO images VALUES (NULL, ?, ?)", encode(key), pickle.dumps(entry)
                     )
                     if entry.declared and not new:
-                        self._complain(
-                            entry, f"{entry.reference} has the id of an earlier image, and is left out"
-                        )
+                        cause = "has the id of an earlier image, and is left out"
+                        self._complain(entry, f"{entry.reference} {cause}")
                 case Category(record):
                     self._categories.declare(record)
                 case Header(key, value):
@@ -81,7 +80,7 @@ class PromptIndex:
             self._see_uncategorised()
 
     def _see_uncategorised(self) -> None:
-        """Whether an object has a category in none of its rows."""
+        """Register the default category if some object has no category in any of its rows."""
         key, named = None, dict[Any, bool]()
         for row_key, row in self._index.stream("SELECT key, row FROM rows ORDER BY key"):
             if row_key != key:
@@ -144,9 +143,8 @@ class PromptIndex:
             if prompt.box is not None or any(label for _, _, label in prompt.points):
                 usable.append(prompt)
             else:
-                self._index.note(
-                    f"{prompt.origin}: background points need a box or an object's point with their id"
-                )
+                cause = "background points need a box or a foreground point with the same id"
+                self._index.note(f"{prompt.origin}: {cause}")
         return usable
 
     def _complain(self, image: Image, cause: str) -> None:

@@ -52,7 +52,9 @@ def read_item(item: Item, settings: Settings, max_pixels: int | None) -> Loaded 
             source = f" ({prompt.origin})" if prompt.origin else ""
             size = f"which is {width} pixels wide and {height} high"
             errors.append(f"{item.path}: {part}{source} is outside the image, {size}")
-            if not prompt.origin:  # the masks of the command line's prompts are known by their order
+            if (
+                not prompt.origin
+            ):  # command-line prompts are identified by their order, so none may be dropped
                 return Outcome(item, errors=(errors[-1],))
         else:
             prompts.append(prompt)

@@ -11,7 +11,7 @@ class Aten(Backend):
     prefers_sdpa = True
     int8_activations = torch.float16
 
-    # `quantize` rounds nothing, so these three pass an operand of their own among themselves.
+    # `quantize` does not round here, so these three exchange `Unrounded` in place of `Quantized`.
     quantize = staticmethod(linear.quantize)  # type: ignore[assignment]
     linear_quantize = staticmethod(linear.linear_quantize)  # type: ignore[assignment]
     layer_norm = staticmethod(linear.layer_norm)

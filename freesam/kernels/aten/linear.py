@@ -1,6 +1,6 @@
-"""Weight-only int8: a layer's matrix is widened for the length of one matmul, and activations stay fp16.
+"""Weight-only int8: a layer's matrix is dequantized for each matmul, and activations stay fp16.
 
-The smoothing and the rotation are folded into the widened matrix, which is smaller than the activations.
+The smoothing and the rotation are folded into the dequantized matrix, which is smaller than the activations.
 """
 
 from typing import NamedTuple

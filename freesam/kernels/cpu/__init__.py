@@ -1,4 +1,4 @@
-"""The CPU back end: our own library in `native`, and for the rest, or without it, oneDNN through torch."""
+"""The CPU backend: our C++ library in `native`, with oneDNN through torch for the rest and as a fallback."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ from freesam.kernels.reference import decoder
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Ours for the decoder, so that a job's files are the same on any number of threads."""
+    """The decoder uses our own matmul, so that a job's files do not depend on the number of threads."""
     built = library.current()
     return a @ b if built is None else native_floats.matmul(built, a, b)
 

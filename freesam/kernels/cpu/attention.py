@@ -12,7 +12,7 @@ from freesam.kernels.operands import Positions
 
 # 4 MiB of fp32 stays in the cache between the products, the bias and the softmax.
 _SCORES_AT_ONCE = 1 << 20
-# With this many keys, one head's products are large enough to repay separate calls to oneDNN.
+# With this many keys, one head's products are large enough to be worth separate calls to oneDNN.
 _MANY_KEYS = 1024
 
 Bias = tuple[Tensor, Tensor]
@@ -28,7 +28,7 @@ def _query_slices(queries: int, scores_each: int) -> list[slice]:
 def _attend_by_flash(
     q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Bias | None, causal: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """torch's flash kernel on fp32 [heads, tokens, D]; gives the output and the log-sum-exp."""
+    """torch's flash kernel on fp32 [heads, tokens, D]; returns the output and the log-sum-exp."""
     if scale <= 0:  # The kernel scales its causal mask of -inf too.
         q, scale = q * scale, 1.0
     q, k, v = (x.contiguous()[None] for x in (q, k, v))
@@ -71,7 +71,7 @@ def attention(
     causal: bool = False,
     rounded: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Softmax attention of q [B, heads, N, D] on k and v [B, heads, T, D]: see the twin."""
+    """Softmax attention of q [B, heads, N, D] on k and v [B, heads, T, D]: see the reference."""
     out = torch.zeros_like(q)
     lse = q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
     if not q.numel() or not k.numel():  # The flash kernel would divide by zero.
@@ -121,7 +121,7 @@ def _attend_in_window(qkv: Tensor, row_vectors: Tensor, column_vectors: Tensor, 
 def grid_attention(
     qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor, *, rounded: bool = False
 ) -> Tensor:
-    """SAM's attention on qkv [B, H, W, 3, heads, D], one window at a time; gives [B, H, W, C]."""
+    """SAM's attention on qkv [B, H, W, 3, heads, D], one window at a time; returns [B, H, W, C]."""
     if qkv.numel() and (built := library.current()):
         return flash.grid_attention(built, qkv, positions, scale, value_bias, rounded)
     batch, height, width, _, heads, depth = qkv.shape

@@ -1,4 +1,4 @@
-"""Floating-point products, by the fastest library that this CPU has."""
+"""Floating-point matmuls, on the fastest library for this CPU."""
 
 import functools
 import platform
@@ -29,7 +29,7 @@ def has_bf16() -> bool:
 
 
 def product_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
-    """The type to multiply in. fp16 is always widened: few CPUs multiply it, and torch crawls on the rest."""
+    """The dtype to multiply in. fp16 is always widened: few CPUs have it, and torch is slow without."""
     return torch.bfloat16 if x.dtype == weight.dtype == torch.bfloat16 and has_bf16() else torch.float32
 
 

@@ -1,4 +1,4 @@
-"""Exact int8 products: when the native library computes them, and otherwise three ways to do so by torch."""
+"""Exact int8 matmuls: in the native library if there is one, otherwise by one of three torch methods."""
 
 import functools
 import warnings
@@ -25,7 +25,7 @@ _PAIR_LIMIT = 128
 
 
 class DirectProduct:
-    """oneDNN's u8 * s8 product on a prepacked weight. Exact where the CPU sums in 32 bits."""
+    """oneDNN's u8 * s8 product on a prepacked weight. Exact where the CPU accumulates in 32 bits."""
 
     def __init__(self, values: Tensor, scales: Tensor) -> None:
         self.packed = torch.ops.onednn.qlinear_prepack(values.contiguous(), [ROWS_AT_ONCE, values.shape[1]])
@@ -40,9 +40,9 @@ class DirectProduct:
 
 
 class SplitProduct:
-    """The weight as the sum of a dense part that cannot saturate 16 bits and a sparse remainder.
+    """Splits the weight into a dense part that cannot saturate 16 bits and a sparse remainder.
 
-    Rotated weights are close to Gaussian, so about one value in a hundred has a remainder. The usual cure,
+    Rotated weights are close to Gaussian, so about one value in a hundred has a remainder. The usual fix,
     7-bit operands, would double one side's rounding error.
     """
 
@@ -91,12 +91,12 @@ def _is_exact(make: Callable[[Tensor, Tensor], Product]) -> bool:
 
 @functools.cache
 def method() -> Method:
-    """The fastest exact product. It is tried, not read from CPU flags, which oneDNN may be told to ignore."""
+    """The fastest exact matmul. Found by testing, not from CPU flags, which oneDNN can be set to ignore."""
     reason = floats.onednn_missing()
     if reason is None:
         try:
             if _is_exact(DirectProduct):
-                return Method(DirectProduct, "oneDNN int8: this CPU sums int8 products in 32 bits (VNNI)")
+                return Method(DirectProduct, "oneDNN int8: this CPU accumulates int8 in 32 bits (VNNI)")
             if _is_exact(SplitProduct):
                 return Method(SplitProduct, "oneDNN int8, kept exact by a sparse correction: no VNNI here")
             reason = "oneDNN's int8 product is not exact on this CPU"
@@ -111,7 +111,7 @@ def _warn_once(description: str) -> None:
 
 
 def product_of(weight: Weight) -> Product:
-    """The product by an int8 weight, packed at its first use."""
+    """The matmul for an int8 weight, which is packed at first use."""
     if "cpu" not in weight.packed:
         assert weight.scales is not None
         make, description = method()
@@ -122,7 +122,7 @@ def product_of(weight: Weight) -> Product:
 
 
 def native_for(a: Tensor, b: Tensor) -> library.Library | None:
-    """The library that is to multiply a [M, K] by b [N, K], or None to leave that to torch."""
+    """The native library to multiply a [M, K] by b [N, K] with, or None to use torch."""
     return library.current() if a.numel() and b.numel() else None
 
 

@@ -32,7 +32,7 @@ def _int8_affine(x: Quantized, weight: Weight, bias: Tensor | None) -> Callable[
         if len(scales) == 1:
             y = product(values)
             return y.mul_(scales[0]) if bias is None else torch.addcmul(bias, y, scales[0], out=y)
-        # Only another back end makes groups. Each takes a product of its own, with the others zeroed.
+        # Only other backends produce groups. Each group takes its own matmul, with the others zeroed.
         group = torch.arange(values.shape[1], device=values.device) // x.group
         y = torch.stack([product(values * (group == i)) * scale for i, scale in enumerate(scales)]).sum(0)
         return y if bias is None else y.add_(bias)
@@ -73,7 +73,7 @@ def linear(
 
 @torch.no_grad()
 def linear_quantize(x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing) -> Quantized:
-    """`quantize(gelu(x @ weight.T + bias))` with one scale a row. The fp32 result never exists whole."""
+    """`quantize(gelu(x @ weight.T + bias))` with one scale per row. The full fp32 result is never stored."""
     if built := _native_for(x, weight):
         return native.linear_quantize(built, x, weight, bias, smoothing)
     affine = _int8_affine(x, weight, bias)

@@ -1,7 +1,7 @@
 """From low-resolution logits to masks, their measures and their runs, computing only pixels near an outline.
 
-A cell is a few adjacent pixels that mix the same 3 x 3 logits. If those are all on one side of a threshold,
-so is the cell. NumPy never contracts a product and a sum, so a pixel has one value however it is reached.
+A block is a few adjacent pixels that interpolate the same 3 x 3 logits. If those are all on one side of a
+threshold, so is the block. NumPy never fuses a multiply and an add, so every path gives a pixel one value.
 """
 
 import functools
@@ -66,7 +66,7 @@ def _mix(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _classify(logits: np.ndarray, down: _Axis, across: _Axis, low: float, high: float) -> np.ndarray:
-    """For each cell: 1 if it is surely under `low`, 2 if surely over `high`, else 3."""
+    """For each cell: 1 if it is certainly under `low`, 2 if certainly over `high`, else 3."""
     under, over = sure_bounds(low, high)
     logits = logits[: down.first[-1] + 3, : across.first[-1] + 3]
     kinds = 3 - 2 * (logits < under).view(np.uint8) - ((logits > over) & (logits < 3e38)).view(np.uint8)

@@ -41,7 +41,7 @@ def quantize_slices(source: Callable[[slice], Tensor], rows: int, smoothing: Smo
 
 @torch.no_grad()
 def quantize(x: Tensor, smoothing: Smoothing, norm: Norm | None = None) -> Quantized:
-    """Quantize x [M, K], after `norm` if given, with one scale a row."""
+    """Quantize x [M, K], after `norm` if given, with one scale per row."""
     if x.numel() and (built := library.current()):
         return native.quantize(built, x, smoothing, norm)
 

@@ -52,7 +52,7 @@ def _step(
     HEAD: tl.constexpr,
     TAIL: tl.constexpr,
 ) -> tl.tuple:
-    """Take in the BN keys from `first` on."""
+    """Process BN keys, starting at `first`."""
     q, queries, query = asking
     k, v, k_pitch, v_pitch, T = source
     by_row, by_column, held, one_hot = bias
@@ -188,7 +188,7 @@ def _kind(dtype: torch.dtype, size: int, grid: tuple[int, int] | None) -> tuple[
 
 
 def _rows_in_reach(x: Tensor) -> Tensor:
-    """With unit stride along D, and a tile's rows within 32 bits of one another."""
+    """x with unit stride along D, and a tile's row offsets small enough for 32 bits."""
     return x if x.stride(3) == 1 and x.stride(2) < 1 << 23 else x.clone(memory_format=torch.contiguous_format)
 
 

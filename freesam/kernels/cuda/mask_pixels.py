@@ -13,7 +13,7 @@ from freesam.kernels.cuda.launch import launch
 from freesam.kernels.cuda.tiles import Tile
 from freesam.kernels.mask_frame import Frame, require_three_taps
 
-# The kernels' sizes, none of which may cause a compilation.
+# Size arguments. Triton must not specialize on them, or new sizes would recompile.
 SIZES = ["inner_h", "inner_w", "H", "W"]
 
 

@@ -21,7 +21,7 @@ def _affine(
     offset: tl.tensor,
     K: tl.constexpr,
 ) -> tl.tensor:
-    """The norm's and the smoothing's affine maps, merged before they meet the rows."""
+    """The norm's and the smoothing's affine maps, merged before they are applied to the rows."""
     inside = columns < K
     slope = tl.full(columns.shape, 1.0, tl.float32)
     shift = tl.zeros(columns.shape, tl.float32)
@@ -116,7 +116,7 @@ def norm_kernel(
         y = _affine(y, columns, norm_weight, norm_bias, gain, offset, K)
         if scales is None:
             tl.store(out + rows[:, None] * WIDTH + columns, y, (rows < M)[:, None] & (columns < WIDTH))
-        else:  # fp16 halves the registers that a row waits in, and is a sixteenth of a step off at worst
+        else:  # fp16 halves a row's registers, and errs by at most a sixteenth of a quantization step
             blocks = tl.reshape(narrowed(y), (ROWS * PIECE // 64, 64))
             rotated += (tl.dot(blocks, matrix).to(tl.float16),)
     if scales is not None:

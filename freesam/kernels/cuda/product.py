@@ -1,4 +1,4 @@
-"""The matrix product, in int8 or floating point, with everything that follows it as its epilogue."""
+"""The int8 and floating-point matmul, with everything that follows it fused as its epilogue."""
 
 import torch
 import triton
@@ -11,7 +11,7 @@ from freesam.kernels.operands import Quantized, Smoothing, Weight, padded_width
 from freesam.kernels.reference.quantize import hadamard
 
 GROUP = 128
-"""Channels of the MLP's hidden activations that share a scale: a tile knows the peak of its own only."""
+"""Channels of the MLP's hidden activations that share a scale: a tile only knows its own maximum."""
 
 WIDE = 3072
 """From this many outputs on, large tiles fill the GPU as evenly as small ones, and read less."""
@@ -91,7 +91,7 @@ def linear_kernel(
             left = tl.load(a, depth[None, :] < K - start, 0)
             right = tl.load(b, depth[:, None] < K - start, 0)
         if GROUP < K:
-            # Triton reads only a matmul's operands ahead.
+            # Triton prefetches only a matmul's operands, so prefetch the scales by hand.
             following = tl.load(a_scales + tl.minimum(start + BK, K - 1) // GROUP * M + rows, row_inside, 0.0)
             total += tl.dot(left, right, out_dtype=SUM).to(tl.float32) * scale[:, None]
             scale = following
@@ -144,7 +144,7 @@ def _run(
             kind += "_wide"
     tile, b = tile_for(kind, a.device), weight.values
     if b.dtype == torch.float32 and m >= 256:
-        b = b.T.contiguous().T  # multiply-adds want the outputs side by side, or shared memory's banks clash
+        b = b.T.contiguous().T  # contiguous outputs avoid shared-memory bank conflicts in the multiply-adds
     launch(
         linear_kernel,
         (triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n),),

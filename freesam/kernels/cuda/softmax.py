@@ -1,4 +1,4 @@
-"""The step that every flash attention here repeats: one tile of keys into the running softmax.
+"""The step that all these flash attention kernels repeat: add one tile of keys to the online softmax.
 
 A head is held as two powers of two, `head` and `tail`, since 80 is 64 + 16 and not 128. With TAIL = 0 the
 tail is never touched and the compiler drops it.
@@ -66,7 +66,7 @@ def start(BM: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def absorb(state: tl.tuple, tiles: tl.tuple, scale: float, TAIL: tl.constexpr) -> tl.tuple:
-    """Take in tiles of (scores, by_query, values), with one rescaling of the output for them all.
+    """Add tiles of (scores, by_query, values), with one rescaling of the output for them all.
 
     The logits are `scores * scale + by_query`, in natural units. The scale must be positive.
     """

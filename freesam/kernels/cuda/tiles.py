@@ -1,4 +1,4 @@
-"""The portable kernels' tiles. `kernels/tune.py` measures the table; nothing is tuned in use."""
+"""The portable kernels' tiles. `kernels/tune.py` measures the table; nothing is tuned at run time."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
-    registers: int | None = None  # a limit for each thread, so that one more block fits a processor
+    registers: int | None = None  # a per-thread limit, so that one more block fits on an SM
 
 
 @functools.cache

@@ -64,7 +64,7 @@ def grid_attention_kernel(
     first = tl.program_id(0) % TILES * BM
     top = window // ACROSS * SH
     left = window % ACROSS * SW
-    # Queries are numbered over the part of the window that lies on the grid: padding asks nothing.
+    # Queries are numbered over the part of the window that lies on the grid: padding has no queries.
     height = tl.minimum(SH, H - top)
     width = tl.minimum(SW, W - left)
     if first >= height * width:
@@ -77,7 +77,7 @@ def grid_attention_kernel(
     token = query // width * W + query % width
     q = load_heads(qkv + token * (3 * C), asks, D, HEAD, TAIL)
 
-    # A loop cannot index registers, so this program parks its (SH + SW) x BM terms in memory.
+    # A loop cannot index registers, so this program stores its (SH + SW) x BM terms in memory.
     program = (tl.program_id(2).to(tl.int64) * HEADS + head) * tl.num_programs(0) + tl.program_id(0)
     terms += program * ((SH + SW) * BM)
     # Each is laid out so that neighbouring stores share a sector.

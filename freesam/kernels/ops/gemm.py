@@ -1,4 +1,4 @@
-"""The operator for `a @ b` in fp32 or fp16, with fp32 sums."""
+"""The operator for `a @ b` in fp32 or fp16, with fp32 accumulation."""
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ def _gemm(a: Tensor, b: Tensor) -> Tensor:
         and not dispatch.backend(a.device).uses_triton
         and _torch_may_narrow(a.device)
     ):
-        # The setting is global and not ours to flip; fp64 escapes it.
+        # The setting is global, so we must not change it. It does not affect fp64.
         return (a.double() @ b.double()).float()
     return dispatch.backend(a.device).linear(a, Weight(b.T), None, dtype=a.dtype)
 

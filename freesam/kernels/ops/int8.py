@@ -97,7 +97,7 @@ def _check_extract_outliers(a: Tensor, idx: Tensor) -> None:
 
 def _extract_outliers(a: Tensor, idx: Tensor) -> Tensor:
     _check_extract_outliers(a, idx)
-    # On a GPU torch would assert in the kernel, which ends the process's use of CUDA. A capture cannot look.
+    # On a GPU, torch's device-side assert would kill the CUDA context. A graph capture cannot read idx.
     if len(idx) and not (a.is_cuda and torch.cuda.is_current_stream_capturing()):
         for column in torch.stack(idx.aminmax()).tolist():
             if not -a.shape[1] <= column < a.shape[1]:

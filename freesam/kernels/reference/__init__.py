@@ -1,4 +1,4 @@
-"""Plain torch twins of every kernel: the specification, the fallback and the tests' oracle."""
+"""The reference version of every kernel, in plain torch: the specification, fallback and test oracle."""
 
 from freesam.kernels.reference.attention import attention, grid_attention
 from freesam.kernels.reference.linear import int8_product, linear, linear_quantize

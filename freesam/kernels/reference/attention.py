@@ -22,7 +22,7 @@ def attention(
     """Softmax attention of q [B, heads, N, D] on k and v [B, heads, T, D], a slice of queries at a time.
 
     `bias` is ([B, heads, N, Sh], [B, heads, N, Sw]) for keys on a grid of Sh x Sw = T. With `causal`,
-    query i sees keys 0 to i. Gives the output, in q's dtype, and the fp32 log-sum-exp [B, heads, N].
+    query i sees keys 0 to i. Returns the output, in q's dtype, and the fp32 log-sum-exp [B, heads, N].
     `rounded` allows a back end to multiply fp32 operands in 16 bits, as an int8 model can afford.
     """
     out = torch.empty_like(q)
@@ -72,7 +72,7 @@ def position_terms(q: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:
 def grid_attention(
     qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor, *, rounded: bool = False
 ) -> Tensor:
-    """SAM's attention on qkv [B, H, W, 3, heads, D], in windows of the tables' size; gives [B, H, W, C].
+    """SAM's attention on qkv [B, H, W, 3, heads, D], in windows of the tables' size; returns [B, H, W, C].
 
     Windows that overhang the grid are filled with tokens whose k and v are zero, and these take part in
     the softmax. SAM's padding tokens hold the layer's bias instead, which comes to the same when k and v

@@ -1,7 +1,7 @@
 """The mask decoder's steps.
 
-A prompt has about 7 tokens and an image 4096 cells. So the projections that segment-anything applies to the
-cells are applied, transposed, to the tokens, which halves the work and leaves nothing to keep for an image.
+A prompt has about 7 tokens and an image has 4096. So the projections that segment-anything applies to the
+image tokens go, transposed, on the prompt tokens. That halves the work, and leaves nothing to cache.
 """
 
 import math
@@ -64,10 +64,10 @@ def _fold(x: Tensor, weight: Tensor, heads: int) -> Tensor:
 def attend_to_image(
     q: Tensor, image: Image, key: Affine, value: Affine, heads: int, matmul: Matmul = torch.matmul
 ) -> Tensor:
-    """What queries [B, T, I] read from keys `key(cells + positions)` and values `value(cells)`."""
+    """Attention of queries [B, T, I] over keys `key(tokens + positions)` and values `value(tokens)`."""
     # The keys' bias moves all of a query's scores alike.
     probes = _fold(q * (q.shape[2] // heads) ** -0.5, key.weight, heads)
-    mixed = matmul(matmul(probes, (image.cells + image.positions).mT).softmax(-1), image.cells)
+    mixed = matmul(matmul(probes, (image.tokens + image.positions).mT).softmax(-1), image.tokens)
     values = matmul(mixed.unflatten(1, (heads, -1)), value.weight.unflatten(0, (heads, -1)).mT)
     return values.transpose(1, 2).flatten(2) + value.bias
 
@@ -83,16 +83,16 @@ def attend_to_tokens(
     heads: int,
     matmul: Matmul = torch.matmul,
 ) -> Tensor:
-    """`norm(cells + out(attention))` [B, N, C], for queries `query(cells + positions)` and k, v [B, T, I]."""
+    """`norm(tokens + out(attention))` [B, N, C], for queries `query(tokens + positions)`, k, v [B, T, I]."""
     k = k * (k.shape[2] // heads) ** -0.5
-    scores = matmul(_fold(k, query.weight, heads), (image.cells + image.positions).mT)
+    scores = matmul(_fold(k, query.weight, heads), (image.tokens + image.positions).mT)
     scores += _fold(k, query.bias[:, None], heads) + prompts[..., 3].repeat(1, heads)[..., None]
-    # Spelled out: torch's softmax along an inner axis rounds differently where its threads' shares end.
+    # Written out: torch's softmax along an inner axis rounds differently depending on the thread split.
     by_head = scores.contiguous().unflatten(1, (heads, -1))
     powers = (by_head - by_head.amax(2, keepdim=True)).exp_()
     weights = powers.div_(sum(powers.split(1, 2))).flatten(1, 2)
-    # Each head's weights sum to 1, so each can carry a share of the bias.
-    cells = matmul(weights.mT, _fold(v, out.weight.T, heads) + out.bias / heads).add_(image.cells)
+    # Each head's weights sum to 1, so each can carry a fraction of the bias.
+    cells = matmul(weights.mT, _fold(v, out.weight.T, heads) + out.bias / heads).add_(image.tokens)
     return F.layer_norm(cells, cells.shape[2:], *norm)
 
 
@@ -111,7 +111,7 @@ def upscale(
     floor: float,
     matmul: Matmul = torch.matmul,
 ) -> Tensor:
-    """Logits [B, M, 4 h, 4 w] from cells [B, h w, C] and each mask's filter [B, M, C / 8].
+    """Logits [B, M, 4 h, 4 w] from image tokens [B, h w, C] and each mask's filter [B, M, C / 8].
 
     Those of a prompt whose scores [B, M] are all at most `floor` are left undefined.
     """

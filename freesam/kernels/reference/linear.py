@@ -1,4 +1,4 @@
-"""Matrix products and their epilogues."""
+"""Matmuls and their epilogues."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from freesam.kernels.operands import Quantized, Smoothing, Weight
 from freesam.kernels.reference.quantize import quantize
 
 EXACT_DEPTH = 512
-"""So many int8 products sum to at most 2**23, which fp32 holds exactly. TF32 and bf16 hold any int8."""
+"""This many int8 x int8 terms sum to at most 2**23, which fp32 holds exactly. TF32 and bf16 hold any int8."""
 
 
 def int8_product(a: Tensor, b: Tensor) -> Tensor:

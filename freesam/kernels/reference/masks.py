@@ -50,8 +50,8 @@ def edges(
 
     An edge is X * place.height + Y in the larger image. A run lies within one column and ends one past its
     last pixel, so a run that goes on in the next column leaves two equal edges.
-    capacity: N, so that a GPU need not be waited for. Edges past it are dropped, and slots past the last
-        edge hold anything. The counts are always whole: if their sum is more, call again.
+    capacity: N, so that the host need not wait for a GPU. Edges past it are dropped, and slots past the last
+        edge are undefined. The counts are always complete: if their sum is more, call again.
     """
     found, counts = [], []
     for piece in _pieces(logits, frame):

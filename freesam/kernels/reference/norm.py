@@ -15,12 +15,12 @@ def layer_norm(x: Tensor, norm: Norm) -> Tensor:
 def conv_norm(x: Tensor, weight: Tensor, norm: Norm, *, last: bool = False) -> Tensor:
     """A same-size convolution of x [B, H, W, C] by weight [O, k, k, C], then a LayerNorm over O.
 
-    Sums and statistics are fp32, because ViT-H's overflow fp16. The result is [B, H, W, O] in x's dtype,
+    Accumulators and statistics are fp32, because ViT-H overflows fp16. Returns [B, H, W, O] in x's dtype,
     or with `last` the encoder's output: fp32 [B, O, H, W].
     """
     size, (_, height, width, _) = weight.shape[1], x.shape
     padded = F.pad(x.float(), (0, 0) + (size // 2,) * 4)
-    # Products, not conv2d, which cuDNN computes in TF32 by default.
+    # Matmuls, not conv2d, which cuDNN computes in TF32 by default.
     taps = [padded[:, i : i + height, j : j + width] for i in range(size) for j in range(size)]
     y = layer_norm(F.linear(torch.cat(taps, -1), weight.float().flatten(1)), norm)
     return y.permute(0, 3, 1, 2).contiguous() if last else y.to(x.dtype)

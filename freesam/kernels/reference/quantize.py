@@ -23,7 +23,7 @@ def hadamard(device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor
 
 
 def rotate(x: Tensor) -> Tensor:
-    """Mix each run of 64 channels of fp32 x [M, K]; gives [M, padded K]."""
+    """Mix each run of 64 channels of fp32 x [M, K]; returns [M, padded K]."""
     width = padded_width(x.shape[1])
     if width != x.shape[1]:
         x = F.pad(x, (0, width - x.shape[1]))
@@ -43,6 +43,6 @@ def round_rows(x: Tensor, group: int | None = None) -> Quantized:
 def quantize(
     x: Tensor, smoothing: Smoothing, norm: Norm | None = None, group: int | None = None
 ) -> Quantized:
-    """Quantize x [M, K], after `norm` if given, with one scale a row (or a group, in this twin alone)."""
+    """Quantize x [M, K], after `norm` if given, with one scale per row (or per group: reference only)."""
     x = x.float() if norm is None else layer_norm(x.float(), norm)
     return round_rows(rotate(torch.addcmul(smoothing.offset, x, smoothing.gain)), group)

@@ -1,4 +1,4 @@
-"""A picture to the encoder's input, by way of Pillow."""
+"""From an image to the encoder's input, using Pillow."""
 
 import numpy as np
 import torch

@@ -14,7 +14,7 @@ _LAYER_NORMS = ("torch.LayerNorm", "timm.LayerNorm", "timm.LayerNormFp32")
 
 
 class Unsupported(Exception):
-    """A block must stay as it is. The message says why, to be read after "left because"."""
+    """A block cannot be converted. The message is the reason, worded to follow "because"."""
 
 
 def label(kind: type) -> str:
@@ -23,11 +23,11 @@ def label(kind: type) -> str:
 
 
 def first_of(module: nn.Module, *names: str) -> Any:
-    """The first of these attributes that the module has: libraries and their versions name things apart."""
+    """The first of these attributes that the module has: libraries and their versions use different names."""
     for name in names:
         if hasattr(module, name):
             return getattr(module, name)
-    raise Unsupported(f"its {type(module).__name__} is laid out in a way that freesam does not know")
+    raise Unsupported(f"its {type(module).__name__} has a layout that freesam does not know")
 
 
 def present(module: nn.Module, name: str) -> Any:

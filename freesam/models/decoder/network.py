@@ -1,6 +1,6 @@
 """segment-anything's prompt encoder and mask decoder, computed by our kernels.
 
-The parameters are read where they are, at every call, so a decoder that is being trained is never stale.
+The parameters are read in place at every call, so a decoder that is being trained is never stale.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class _Pass:
     def __init__(self, prompts: Tensor, tokens: Tensor, image: Image) -> None:
         self.kernels = dispatch.backend(prompts.device)
         self.prompts, self.image = prompts, image
-        self.tokens = self.first_tokens = tokens  # as they began, they are the tokens' positions
+        self.tokens = self.first_tokens = tokens  # the initial tokens also serve as the positional encoding
 
     def project(self, layers: Sequence[Any], inputs: Sequence[Tensor], **options: Any) -> Sequence[Tensor]:
         return self.kernels.project(inputs, [_affine(layer) for layer in layers], **options)
@@ -43,8 +43,8 @@ class _Pass:
         return self.project(layers, inputs, add=self.first_tokens, adding=placed, relu=relu)
 
     def update(self, layer: Any, x: Tensor, norm: Any, *, replace: bool = False) -> None:
-        (sums,) = self.project([layer], [x], residual=None if replace else self.tokens)
-        self.tokens = self.kernels.layer_norm(sums.flatten(0, 1), norm_of(norm)).view(sums.shape)
+        (y,) = self.project([layer], [x], residual=None if replace else self.tokens)
+        self.tokens = self.kernels.layer_norm(y.flatten(0, 1), norm_of(norm)).view(y.shape)
 
     def read_image(self, attention: Any, norm: Any) -> None:
         (q,) = self.project_tokens(attention.q_proj, placed=1)
@@ -63,7 +63,7 @@ class _Pass:
         k, v = self.project_tokens(back.k_proj, back.v_proj, placed=1)
         layers = _affine(back.q_proj), _affine(back.out_proj), norm_of(block.norm4)
         cells = self.kernels.attend_to_tokens(self.image, k, v, self.prompts, *layers, back.num_heads)
-        self.image = self.image._replace(cells=cells)
+        self.image = self.image._replace(tokens=cells)
 
     def heads(self, mlps: Sequence[Any], first_token: int) -> Sequence[Tensor]:
         """MLPs of one shape, each on a token of its own."""
@@ -84,8 +84,6 @@ def run(sam: Any, prompts: Tensor, image: Image, *, masks: slice, floor: float) 
     scores = state.heads([decoder.iou_prediction_head], 0)[0][:, masks]
     mlps = list(decoder.output_hypernetworks_mlps)[masks]
     filters = torch.stack(list(state.heads(mlps, 1 + (masks.start or 0))), 1)
-    layers, grid = (
-        Upscaling(_affine(first), norm_of(norm), _affine(second)),
-        sam.prompt_encoder.image_embedding_size,
-    )
-    return state.kernels.upscale(state.image.cells, grid, layers, filters, scores, floor), scores
+    layers = Upscaling(_affine(first), norm_of(norm), _affine(second))
+    grid = sam.prompt_encoder.image_embedding_size
+    return state.kernels.upscale(state.image.tokens, grid, layers, filters, scores, floor), scores

@@ -41,9 +41,8 @@ class Prompts(NamedTuple):
         points, labels, boxes, masks = self
         for name, part in zip(self._fields, self, strict=True):
             if not isinstance(part, Tensor | None) or (part is not None and part.ndim == 0):
-                raise FreesamError(
-                    f"the {name} must be a tensor with a batch axis, not {type(part).__name__}"
-                )
+                kind = type(part).__name__
+                raise FreesamError(f"the {name} must be a tensor with a batch axis, not {kind}")
         batch, shared = self.size(), batch_of(masks, 4) == 1 or self.size() == 1
         require_one_batch(
             point_coords=batch_of(points, 3),
@@ -68,9 +67,8 @@ class Prompts(NamedTuple):
             (1, *mask_size),
             *((n, 1, *mask_size) for n in (1, batch)),
         ):
-            raise FreesamError(
-                f"the masks must have shape {(batch, 1, *mask_size)}, not {tuple(masks.shape)}"
-            )
+            wanted = (batch, 1, *mask_size)
+            raise FreesamError(f"the masks must have shape {wanted}, not {tuple(masks.shape)}")
         return self
 
 
@@ -80,7 +78,7 @@ def batch_of(prompt: Tensor | np.ndarray | None, ndim: int) -> int | None:
 
 
 def require_one_batch(**sizes: int | None) -> None:
-    """Refuse arguments whose batch sizes differ. None stands for one that has no batch."""
+    """Reject arguments whose batch sizes differ. None stands for one that has no batch."""
     given = [(name, size) for name, size in sizes.items() if size is not None]
     for name, size in given[1:]:
         first, wanted = given[0]
@@ -115,7 +113,7 @@ def pack(prompts: Prompts, sam: Any, length: int) -> Tensor:
     result = blank.expand(batch, -1, -1).clone(memory_format=torch.contiguous_format)
 
     def view(part: Tensor) -> Any:
-        """A click waits for these few steps, and NumPy takes them five times as fast."""
+        """These steps add to every click's latency, and NumPy runs them five times as fast."""
         return part.detach().float().numpy(force=True) if device.type == "cpu" else moved(part, device)
 
     packed = view(result)
@@ -131,6 +129,6 @@ def pack(prompts: Prompts, sam: Any, length: int) -> Tensor:
 
 
 def cell_centres(grid: tuple[int, int]) -> Tensor:
-    """The image's cells as one prompt [1, h w, 4] of unlabelled points."""
+    """The image tokens' centres as one prompt [1, h w, 4] of unlabelled points."""
     y, x = torch.meshgrid(*((torch.arange(side) + 0.5) / side for side in grid), indexing="ij")
     return torch.stack([x, y, torch.full_like(x, UNLABELLED), torch.zeros_like(x)], -1).view(1, -1, 4).float()

@@ -1,4 +1,4 @@
-"""Running batches of prompts through the decoder: small ones as CUDA graphs, large ones in bounded parts."""
+"""Running batches of prompts through the decoder: small ones as CUDA graphs, large ones in chunks."""
 
 import contextlib
 import math
@@ -25,7 +25,7 @@ _PART_TOKENS = 1024  # 128 clicks, which need 1.3 GB
 
 T = TypeVar("T")
 Use = Callable[[Tensor, Tensor], T]
-"""Takes logits and scores that last only for the work that it queues on the current stream."""
+"""A callback for logits and scores that are only valid for work that it queues on the current stream."""
 
 
 def copies(logits: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,7 +38,7 @@ def _power_of_two(number: int) -> int:
 
 
 class Runner:
-    """What is kept for one model's decoder while its modules and their tensors stay where they are."""
+    """One decoder's cached state, valid until its modules or their tensors change."""
 
     def __init__(self, sam: Any) -> None:
         self.watch, self.unsupported_reason = suitability.Watch(sam), suitability.unsupported_reason(sam)
@@ -47,7 +47,7 @@ class Runner:
         self._compiled: set[int] = set()
 
     def positions(self, sam: Any) -> Tensor:
-        """The encoding [h w, C] of the cells' positions."""
+        """The positional encoding [h w, C] of the image tokens."""
         with CAPTURING if self._positions is None else contextlib.nullcontext():
             if self._positions is None:
                 with torch.inference_mode(False), torch.no_grad():
@@ -110,7 +110,7 @@ class Runner:
         if triton and (replayed := self.replay(sam, features, prompts, masks, copies, capture=True)):
             return replayed
         length = _padded_length(sam, prompts) if triton else length_of(sam, prompts)
-        # One prompt at a time stays in a CPU's cache, and its products' sums keep their order.
+        # One prompt at a time fits in a CPU's cache, and keeps its matmuls' accumulation order fixed.
         size = _PART_TOKENS // length if triton else 1 if device.type == "cpu" else 32
         own_masks, packed = _own_masks(prompts), pack(prompts, sam, length).to(device)
         shared = _cells(sam, features, prompts.masks) if own_masks is None else None
@@ -144,13 +144,13 @@ def _own_masks(prompts: Prompts) -> Tensor | None:
 
 
 def _cells(sam: Any, features: Tensor, masks: Tensor | None) -> Tensor:
-    """The embedding with the masks' own, or with "no mask": [B or 1, h w, C]."""
+    """The embedding plus the mask prompts' embedding, or the "no mask" one: [B or 1, h w, C]."""
     encoder = sam.prompt_encoder
     if masks is None:
         dense = encoder.no_mask_embed.weight[None]
     else:
         masks = masks.to(features.device, torch.float32).reshape(-1, 1, *masks.shape[-2:])
-        # One at a time, since the batch would choose the convolutions' algorithm.
+        # One at a time, because the batch size would change the convolutions' algorithm.
         dense = torch.cat([encoder.mask_downscaling(one) for one in masks.split(1)]).flatten(2).mT
     rows = features.flatten(2).mT
     return torch.add(rows, dense, out=dense.new_empty((len(dense), *rows.shape[1:])))

@@ -33,9 +33,9 @@ def _methods(kind: type) -> list[object]:
 
 
 class Watch:
-    """Tells whether `unsupported_reason` must be asked again, or a CUDA graph's addresses have changed.
+    """Detects changes that invalidate `unsupported_reason` or a CUDA graph's addresses.
 
-    That is asked at every click, so the modules' own dictionaries are looked over with no loop in Python.
+    This runs at every click, so it scans the modules' dictionaries without a Python loop.
     """
 
     def __init__(self, sam: Any) -> None:
@@ -43,7 +43,7 @@ class Watch:
         self._owns = [part.__dict__ for part in parts]
         self._classes = [vars(kind) for kind in dict.fromkeys(map(type, parts))]
         self._tensors, self._buffers = list(tensors_of(parts)), list(sam.prompt_encoder.buffers())
-        # These keep ids and addresses valid and taken, so that even a stale graph is safe to replay.
+        # These references keep ids and addresses from being reused, so a stale graph is safe to replay.
         self._alive = self._members(sam), [tensor.detach() for tensor in self._tensors]
         self._seen = self._look(sam)
 
@@ -85,7 +85,8 @@ def unsupported_reason(sam: Any) -> str | None:
             return f"a {kind.__name__} in it has a hook or a replaced method"
     if not all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors_of(parts)):
         return "its weights are not plain fp32"
-    return None if _is_as_released(sam.mask_decoder, sam.prompt_encoder) else "its layers are not as released"
+    released = _is_as_released(sam.mask_decoder, sam.prompt_encoder)
+    return None if released else "its layers differ from the released SAM's"
 
 
 def _is_as_released(decoder: Any, encoder: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A stock float Sam to ours, a block at a time."""
+"""Converting a stock float Sam to ours, one block at a time."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ from freesam.torch_state import torch_defaults
 
 
 def sam_picture(size: int) -> Tensor:
-    """The calibration image before normalising. Three quarters high, since most images come with padding."""
+    """The calibration image, not yet normalised. Three quarters high, because most images are padded."""
     return drawn_picture(size * 3 // 4, size)
 
 
@@ -34,7 +34,7 @@ def convert_encoder(
     compensate: bool = False,
     progress: Progress | None = None,
 ) -> FusedImageEncoder:
-    """Use up `stock` and give it back on `device`. Only int8 needs `images`, normalised [B, 3, S, S]."""
+    """Convert `stock` onto `device`, consuming it. Only int8 needs `images`, normalised [B, 3, S, S]."""
     encoder, count = FusedImageEncoder(stock, [], precision), len(stock.blocks)
     if precision == "int8":
         assert images is not None
@@ -49,7 +49,7 @@ def convert_encoder(
             tokens = quantize_block(block.to(device), tokens.to(device), compensate=compensate)
         else:
             cast_linears(block, precision)
-        # Weights allocated between the calibration's temporaries would pin their memory for good.
+        # Weights allocated between the calibration's temporaries would fragment memory permanently.
         encoder.blocks.append(block.cpu())
         if progress is not None:
             progress(done, count)
@@ -68,7 +68,7 @@ def convert_sam(
     images: Sequence[np.ndarray] | None = None,
     progress: Progress | None = None,
 ) -> Sam:
-    """Use up `model` and give it back on `device`, which never holds more than one block in fp32.
+    """Convert `model` onto `device`, consuming it. The device never holds more than one fp32 block.
 
     With `images`, each H x W x 3 uint8 RGB, int8 calibrates on them and compensates its rounding errors.
     """

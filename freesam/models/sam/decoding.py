@@ -1,4 +1,4 @@
-"""Decoding by our kernels, or with a warning by segment-anything's own code."""
+"""Decoding on our kernels, with segment-anything's own code as a fallback that warns."""
 
 import contextlib
 import math
@@ -57,7 +57,7 @@ def decode(
         scores = torch.empty((0, 1 if forks.is_hq(sam) else len(range(outputs)[masks])), device=device)
         return on_output(scores.new_empty((*scores.shape, *encoder.mask_input_size)), scores)
     with memory.PROMPTS:
-        # Launch first and check afterwards: looking the modules over then costs no GPU time.
+        # Launch first and check afterwards: scanning the modules then costs no GPU time.
         last = last_runner(sam)
         with _without_autocast(device):
             replayed = None if last is None else last.replay(sam, features, prompts, masks, on_graph_output)

@@ -36,13 +36,13 @@ class FusedPatchEmbed(Layer):
 
     def forward(self, images: Tensor, positions: Tensor | None = None) -> Tensor:
         if images.is_cpu and len(images) > 1:
-            # oneDNN orders its sums by the number of rows, and int8 rounding magnifies the difference.
+            # oneDNN's accumulation order depends on the row count, and int8 magnifies the difference.
             return torch.cat([self.embed(self.cut(image), positions) for image in images.split(1)])
         return self.embed(self.cut(images), positions)
 
 
 class FusedNeck(Layer, nn.Sequential):
-    """Convolution, norm, convolution, norm, with fp32 sums and statistics: ViT-H overflows fp16 here."""
+    """Convolution, norm, convolution, norm, with fp32 accumulation and statistics: ViT-H overflows fp16."""
 
     def __init__(self, *parts: nn.Module) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ class SamFamily(Family):
     blank = staticmethod(record.blank_sam)
 
     def recognizes(self, tensors: Tensors) -> bool:
-        return True  # it is asked last, and `read` says what else the checkpoint is, or what it lacks
+        return True  # tried last: `read` reports what else the checkpoint is, or what it lacks
 
     def owns(self, model: object) -> bool:
         # Not by class: forks such as SAM-HQ and MobileSAM have their own.

@@ -1,4 +1,4 @@
-"""Our encoder as the registry gives it under a fork, whose predictor expects the fork's tuple from it."""
+"""The encoder that the registry builds when a fork is installed, whose predictor expects a tuple."""
 
 import copy
 import warnings

@@ -25,7 +25,7 @@ class FusedImageEncoder(Layer, ImageEncoderViT):
     """Maps normalised images [B, 3, S, S] to fp32 embeddings [B, 256, S / 16, S / 16]."""
 
     def __init__(self, stock: ImageEncoderViT, blocks: Iterable[nn.Module], precision: str) -> None:
-        """Takes over all of `stock` but its blocks."""
+        """Takes over all of `stock` except its blocks."""
         super().__init__()
         self.img_size, self._built_for, self.precision = stock.img_size, stock.img_size, precision
         self.patch_embed = FusedPatchEmbed(stock.patch_embed.proj)
@@ -43,9 +43,8 @@ class FusedImageEncoder(Layer, ImageEncoderViT):
         shape = (weight.shape[1], self.img_size, self.img_size)
         if x.shape[1:] != shape or not x.is_floating_point():
             wanted = " x ".join(map(str, shape))
-            raise FreesamError(
-                f"the encoder takes floating-point B x {wanted}, not {x.dtype} {list(x.shape)}"
-            )
+            given = f"{x.dtype} {list(x.shape)}"
+            raise FreesamError(f"the encoder takes floating-point B x {wanted}, not {given}")
         if x.device != weight.device:
             raise FreesamError(f"the images are on {x.device} and the encoder is on {weight.device}")
         refuse_gradient("the image", x)
@@ -80,7 +79,7 @@ class FusedImageEncoder(Layer, ImageEncoderViT):
 
 
 class FusedSam(Layer, Sam):
-    """A Sam that `.half()` cannot damage: the decoder's masks suffer in anything under fp32."""
+    """A Sam that ignores `.half()`: the decoder's masks get worse in anything below fp32."""
 
     def __init__(self, stock: Sam, encoder: FusedImageEncoder) -> None:
         super().__init__()

@@ -22,9 +22,7 @@ def read_sam(tensors: Tensors) -> Sam:
     sam = build(architecture_in(tensors))
     _drop_pixel_statistics(tensors, sam)
     require_same_shapes(tensors, sam.state_dict())
-    refuse_any(
-        "non-float tensor", [name for name, tensor in tensors.items() if not tensor.is_floating_point()]
-    )
+    refuse_any("non-float tensor", [name for name, x in tensors.items() if not x.is_floating_point()])
     for name, tensor in tensors.items():
         mapped = name.startswith("image_encoder.") and name.endswith(_BLOCK_MATRICES)
         tensor = tensors[name] = tensor.detach().to(torch.float32, copy=not mapped)

@@ -35,7 +35,7 @@ def blank_sam(architecture: Record, precision: str) -> Sam:
 
 
 def architecture_of(model: Sam) -> Record:
-    """The record, provided that a reader would build the very same model from it."""
+    """The record. Raises unless loading it would rebuild exactly this model."""
     if type(model) not in (Sam, FusedSam):
         raise FreesamError(
             f"it is a {type(model).__module__}.{type(model).__name__}, and only segment-anything's Sam can "

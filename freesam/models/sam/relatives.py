@@ -1,4 +1,4 @@
-"""Relatives of SAM that a Sam cannot hold, recognised by their tensors' names."""
+"""Recognizing, by tensor names, the SAM variants that cannot be loaded as a Sam."""
 
 import re
 
@@ -7,7 +7,7 @@ from freesam.errors import FreesamError
 
 _OTHER_ENCODER = "whose image encoder is not SAM's ViT: freesam cannot load it"
 
-# The first that fits is told: SAM 3 holds parts of SAM 2, and the light SAM-HQ has MobileSAM's encoder.
+# The first match is reported: SAM 3 has parts of SAM 2, and the light SAM-HQ has MobileSAM's encoder.
 _RELATIVES = {
     r"(detector|detector_model)\.(backbone|vision_encoder)\.": f"SAM 3 checkpoint, {_OTHER_ENCODER}",
     r"image_encoder\.trunk\.|vision_encoder\.backbone\.|memory_attention\.|sam_mask_decoder\.": (
@@ -17,7 +17,7 @@ _RELATIVES = {
         f"MobileSAM (TinyViT) checkpoint, {_OTHER_ENCODER}"
     ),
     r"(hf_token|hq_token)\.weight": (
-        "SAM-HQ checkpoint, and a Sam has no room for its HQ decoder: "
+        "SAM-HQ checkpoint, whose HQ decoder freesam.load does not support: "
         "build the model with segment-anything-hq and pass it to freesam.optimize"
     ),
 }

@@ -42,7 +42,7 @@ def encoder_size(tensors: Tensors) -> tuple[int, int]:
 
 
 def fit_positions(tensors: Tensors) -> Tensors:
-    """Stretch global blocks' tables that were left at the size of another resolution, once and for all."""
+    """Interpolate global blocks' position tables that were saved for another resolution."""
     grid = _shape(tensors, "image_encoder.pos_embed", 4)[1]
     spans = {
         name: (len(table) + 1) // 2

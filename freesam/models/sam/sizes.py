@@ -16,7 +16,7 @@ def released(name: str) -> Architecture:
 
 
 def require_size(name: str, source: object, width: int, depth: int) -> None:
-    """Refuse an encoder that is not of the size `name`."""
+    """Reject an encoder that is not of the size `name`."""
     # Pruning narrows an encoder and keeps its blocks: SlimSAM is a vit_b.
     found = next((key for key, size in _SIZES.items() if width <= size[0] and depth == size[1]), None)
     if found is None:

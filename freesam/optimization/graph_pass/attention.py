@@ -1,4 +1,4 @@
-"""An attention found in a graph, and what the kernel demands of it."""
+"""An attention found in a graph, and the kernel's requirements for it."""
 
 from dataclasses import dataclass
 

@@ -17,7 +17,7 @@ _OPAQUE = {"multi_head_attention_forward", "_native_multi_head_attention", "_tra
 def fuse(module: GraphModule, gradient_obstacle: Callable[[Node], str | None]) -> AttentionReport:
     """Rewrites `module` and its subgraphs in place.
 
-    `gradient_obstacle` is given an attention's result, and gives a reason if its gradient is needed.
+    `gradient_reason` takes an attention's result, and returns a reason if its gradient is needed.
     """
     report = AttentionReport()
     for part in module.modules():

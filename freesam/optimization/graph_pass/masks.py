@@ -10,7 +10,7 @@ from freesam.optimization.graph_pass import nodes
 
 # Each gives the same tensor on every call. Random and uninitialized tensors are not among them.
 _FACTORIES = {"arange", "full", "ones", "scalar_tensor", "tensor", "zeros"}
-# Dynamo's calls have no tags that tell whether chance has a part in them. In these it has none.
+# Dynamo's calls have no tags that mark them as random. These are known to be deterministic.
 _PLAIN_CALLS = _FACTORIES | {"add", "expand", "ge", "getitem", "repeat", "to", "where"}
 
 
@@ -28,7 +28,7 @@ def hides_nothing(mask: Any) -> bool:
 
 
 def _recipe(node: Node) -> list[Node] | None:
-    """The steps that compute `node`, in order, or None if an input, a weight or chance has a part in it."""
+    """The steps that compute `node`, in order, or None if it depends on an input, a weight or randomness."""
     pending, seen = [node], {node}
     for step in pending:
         tags = getattr(step.target, "tags", None)

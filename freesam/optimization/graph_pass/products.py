@@ -1,4 +1,4 @@
-"""Names the axes of a matrix product, so that matmul, bmm and einsum all look like einsum."""
+"""Labels the axes of a matmul, so that matmul, bmm and einsum all look like einsum."""
 
 from dataclasses import dataclass
 

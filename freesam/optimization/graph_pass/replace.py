@@ -78,7 +78,7 @@ def _erase(node: Node, keep: set[Node]) -> None:
     source = nodes.source(node)
     inputs = [item for item in node.all_input_nodes if nodes.is_tensor(item)]
     if nodes.kind(node) in ("to", "type_as", "view_as", "reshape_as"):
-        inputs = [source]  # the other tensor only lends its dtype or shape
+        inputs = [source]  # the other tensor only supplies its dtype or shape
     _erase_with_users(node)
     keep.add(node)
     for item in inputs:

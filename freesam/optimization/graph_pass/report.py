@@ -1,4 +1,4 @@
-"""What the pass changed and what it left."""
+"""What the pass fused and what it left unchanged."""
 
 import logging
 from dataclasses import dataclass, field

@@ -61,7 +61,7 @@ class _Function(nn.Module):
 
 
 def _arguments(inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """(args, kwargs), with no tensor in them twice: the tracer would take two such arguments for one."""
+    """(args, kwargs), with no tensor in them twice: the tracer would merge two such arguments."""
     if isinstance(inputs, Tensor):
         inputs = (inputs,)
     if not isinstance(inputs, tuple | list | Mapping):
@@ -76,7 +76,7 @@ def _arguments(inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _gradient_obstacle(model: nn.Module, inputs: Any) -> str | None:
-    """Why gradients look wanted. Enabled gradients alone are no sign: that is torch's default."""
+    """Why gradients seem to be needed. Grad mode alone is no evidence, since it is torch's default."""
     if not torch.is_grad_enabled():
         return None
     if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves(inputs)):
@@ -87,7 +87,7 @@ def _gradient_obstacle(model: nn.Module, inputs: Any) -> str | None:
 
 
 def _freeze(module: nn.Module) -> None:
-    """Gives the module frozen parameters of its own over the same memory, so the model's stay trainable."""
+    """Returns the module frozen parameters of its own over the same memory, so the model's stay trainable."""
     copies = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in module.parameters()}
     for path, parameter in list(module.named_parameters(remove_duplicate=False)):
         owner, _, name = path.rpartition(".")

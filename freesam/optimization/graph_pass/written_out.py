@@ -40,7 +40,7 @@ def read_written_out(softmax: Node) -> Attention | None:
         raise Unfusable(MASKED)
     first, last = read_product(chain[0]), read_product(chain[-1])
     if first is None or last is None:
-        raise Unfusable("a product is no plain matrix product")
+        raise Unfusable("the scores or the output do not come from a plain matmul")
     require_known_shapes(first.left.node, first.right.node, last.left.node, last.right.node)
 
     # A bias comes first, since it is the better reason to give for the reshapes that surround it.
@@ -144,7 +144,7 @@ def _since_last_write(chain: list[Node]) -> set[Node]:
 
 
 def _unwrap(operand: Operand, undisturbed: set[Node]) -> tuple[Operand, float]:
-    """Looks through the transposes, scales and casts to fp32 on q or k, which the kernel does for nothing."""
+    """Looks through the transposes, scales and casts to fp32 on q or k, which the kernel does for free."""
     node, order, scale = operand.node, operand.order, 1.0
     while node in undisturbed:
         if axes := nodes.permutation(node):

@@ -1,7 +1,7 @@
 // Coordinates are pixels of the upright, full-size image, however large it is shown.
 
 const $ = (id) => document.getElementById(id);
-const DRAG = 5; // screen pixels, from which on a click is a box
+const DRAG = 5; // screen pixels: a longer drag is a box, not a click
 
 let picture = null; // {key, name, width, height}
 let steps = []; // {point: [x, y, label]} or {box: [x0, y0, x1, y1]}; the last box counts
@@ -34,7 +34,7 @@ function currentPrompt() {
 const ask = (what) => post(`pictures/${picture.key}/${what}`, JSON.stringify(currentPrompt()), "application/json");
 const milliseconds = (value) => `${value.toFixed(value < 100 ? 1 : 0)} ms`;
 
-// Without a file, the sample. The picture that is open stays if the new one is refused.
+// Without a file, opens the sample. The current image stays if the new one is rejected.
 async function openPicture(file) {
   const turn = ++pictureTurn;
   const name = file ? file.name : "coffee.jpg";
@@ -105,7 +105,7 @@ function drawMarks(box = currentPrompt().box) {
 
 function position(event) {
   const shown = $("stage").getBoundingClientRect();
-  const along = (share, size) => Math.min(Math.max(share, 0), 1) * size;
+  const along = (fraction, size) => Math.min(Math.max(fraction, 0), 1) * size;
   return [
     along((event.clientX - shown.left) / shown.width, picture.width),
     along((event.clientY - shown.top) / shown.height, picture.height),
@@ -173,7 +173,7 @@ document.ondrop = (event) => {
   event.preventDefault();
   document.body.classList.remove("dropping");
   if (event.dataTransfer.files.length) openPicture(event.dataTransfer.files[0]);
-  else say("that is not a file: save the picture first", true);
+  else say("that is not a file: save the image first", true);
 };
 
 openPicture();

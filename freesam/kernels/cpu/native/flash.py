@@ -1,4 +1,4 @@
-"""Flash attention by the native library. The contracts are those of the twins."""
+"""Flash attention in the native library, with the same contracts as the reference."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Quantization and int8 products by the native library. The contracts are those of the twins."""
+"""Quantization and int8 matmuls in the native library, with the same contracts as the reference."""
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ def _dequantization(x: Quantized, weight: Weight, bias: Tensor | None) -> list[T
 def linear(
     library: Library, x: Quantized, weight: Weight, bias: Tensor | None, gelu: bool, residual: Tensor | None
 ) -> Tensor:
-    """In fp32, for x with one scale a row."""
+    """In fp32, for x with one scale per row."""
     out = empty(len(x.values), len(weight.values))
     added = None if residual is None else plain(residual.expand_as(out))
     _multiply(library, "linear", x.values, weight.values, *_dequantization(x, weight, bias), gelu, added, out)

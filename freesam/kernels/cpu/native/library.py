@@ -24,16 +24,16 @@ SETTING = "FREESAM_CPU"
 
 
 class Library:
-    """One build. Its functions take pointers, int64_t and float, in any order, and give an int64_t."""
+    """One build. Its functions take pointers, int64_t and float, in any order, and return an int64_t."""
 
     def __init__(self, name: str, path: Path) -> None:
         # Torch has loaded its OpenMP by now, so the library gets that one: both use one pool of threads.
         self.name, self._library = name, ctypes.CDLL(str(path))
         if self.call("interface") != INTERFACE:
-            raise OSError("it was built from other sources")
+            raise OSError("it was built from another version of the sources")
 
     def call(self, function: str, *arguments: Tensor | int | float | None) -> int:
-        """Call `freesam_<function>`, without the GIL. The caller answers for dtypes and layouts."""
+        """Call `freesam_<function>`, without the GIL. The caller is responsible for dtypes and layouts."""
         target = getattr(self._library, f"freesam_{function}")
         target.restype = ctypes.c_int64
         return target(*map(_to_c, arguments))
@@ -66,7 +66,7 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def plain(x: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor | None:
-    """x as the contiguous array of `dtype` that a pointer stands for."""
+    """x as a contiguous array of `dtype`, ready to pass as a pointer."""
     return None if x is None else x.detach().to(dtype).contiguous()
 
 
@@ -95,14 +95,14 @@ class Choice(NamedTuple):
 def choose() -> Choice:
     names, wanted = runnable(), os.environ.get(SETTING)
     if wanted == "torch":
-        return Choice(None, f"{SETTING} asks for torch's")
+        return Choice(None, f"{SETTING} selects torch's kernels")
     if wanted and wanted not in names:
         raise FreesamError(f"{SETTING} is {wanted!r}, and this CPU can run {', '.join([*names, 'torch'])}")
     if sys.platform != "linux" or platform.machine() != "x86_64":
         return Choice(
             None, f"they are for Linux on x86-64, and this is {sys.platform} on {platform.machine()}"
         )
-    reason = f"{SETTING} asks for it" if wanted else "" if names else "this CPU has no AVX2"
+    reason = f"{SETTING} selects it" if wanted else "" if names else "this CPU has no AVX2"
     for name in [wanted] if wanted else names:
         try:
             if not path_of(name).exists():

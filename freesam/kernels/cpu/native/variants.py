@@ -1,4 +1,4 @@
-"""The builds of the native library, one for each instruction set. `setup.py` reads this file by itself."""
+"""The builds of the native library, one per instruction set. `setup.py` runs this file standalone."""
 
 from typing import NamedTuple
 

@@ -1,7 +1,7 @@
-"""Attention between a prompt's tokens and the image's cells, in both directions.
+"""Cross-attention between the prompt tokens and the image tokens, in both directions.
 
-With the cells' projections folded into the tokens, every pair of a head and a token is one "probe" of the
-image's full width. A program takes 64 probes at a time.
+With the image projections folded into the prompt tokens, each (head, prompt token) pair becomes one "probe",
+a vector as wide as an image token. A program takes 64 probes at a time.
 """
 
 import math
@@ -17,7 +17,7 @@ from freesam.kernels.cuda.tiles import Tile
 from freesam.kernels.decoder_operands import Affine, Image
 from freesam.kernels.operands import Norm
 
-_TO_IMAGE = Tile(128, 64, 32, 4, 1)  # cells, probes and channels at a time
+_TO_IMAGE = Tile(128, 64, 32, 4, 1)  # image tokens, probes and channels at a time
 _TO_TOKENS = Tile(64, 64, 32, 4, 2)
 
 
@@ -36,7 +36,7 @@ def to_image_kernel(
     PROBES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """The mean of a run of cells under each probe's weights, and the logarithm of those weights' sum."""
+    """Each probe's softmax-weighted mean over one run of image tokens, and the log of its weights' sum."""
     run, prompt = tl.program_id(0), tl.program_id(2).to(tl.int64)
     probe = tl.program_id(1) * PROBES + tl.arange(0, PROBES)
     cell = run * CELLS + tl.arange(0, CELLS)
@@ -87,7 +87,7 @@ def merge_runs_kernel(
 
 
 def _pitch(image: Image) -> int:
-    return 0 if len(image.cells) == 1 else image.cells.stride(0)
+    return 0 if len(image.tokens) == 1 else image.tokens.stride(0)
 
 
 def _scale(size: int) -> float:
@@ -154,7 +154,7 @@ def to_tokens_kernel(
     places = tl.minimum(cell, N - 1) * C + channels[None, :]
     cells += prompt * pitch
     out += prompt * N * C
-    # Whole rows of sums would not fit the registers. They wait for their norm in `out`, that is in L2.
+    # Whole rows of accumulators would not fit in registers, so they wait for the norm in `out` (in L2).
     addends = cells
     for first in range(0, J, PROBES):
         probe = first + tl.arange(0, PROBES)
@@ -191,12 +191,12 @@ def attend_to_tokens(
     (batch, count, inner), (n, width), tile = k.shape, image.positions.shape, _TO_TOKENS
     probes, shifts = fold(k, *query, heads, _scale(inner // heads))
     values, _ = fold(v, out.weight.T, out.bias, heads, 1.0)
-    cells = k.new_empty((batch, n, width))
+    updated = k.new_empty((batch, n, width))
     launch(
         to_tokens_kernel,
         (triton.cdiv(n, tile.m), batch),
         tile,
-        *(probes, shifts, values, prompts, *image, out.bias, *norm, cells, _pitch(image)),
+        *(probes, shifts, values, prompts, *image, out.bias, *norm, updated, _pitch(image)),
         N=n,
         C=width,
         T=count,
@@ -205,4 +205,4 @@ def attend_to_tokens(
         PROBES=tile.n,
         STEP=tile.k,
     )
-    return cells
+    return updated

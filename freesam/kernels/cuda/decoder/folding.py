@@ -1,4 +1,4 @@
-"""Moving a projection from the image's cells to a prompt's tokens."""
+"""Folding a projection of the image tokens into the prompt tokens."""
 
 import torch
 import triton

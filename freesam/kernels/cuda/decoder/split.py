@@ -1,4 +1,4 @@
-"""Products of fp32 matrices on the fp16 tensor cores.
+"""fp32 matmuls on the fp16 tensor cores.
 
 A value is split into its nearest fp16 and the fp16 nearest to the rest, which together keep 22 bits. TF32
 keeps 11, and that visibly moves the masks. Values must be within fp16's range, as normalised ones are.

@@ -1,4 +1,4 @@
-"""The tokens' side of the mask decoder: a few rows, so small tiles and many of them."""
+"""The prompt-token side of the mask decoder: few rows, so many small tiles."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""From the image's cells to a prompt's logits in one kernel: the upscaled embedding never exists."""
+"""From image tokens to a prompt's logits in one kernel. The upscaled embedding is never stored."""
 
 import torch.nn.functional as F
 import triton
@@ -37,7 +37,7 @@ def upscale_kernel(
     CELLS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """A program takes one quarter of each of its cells, which becomes 2 x 2 pixels."""
+    """A program takes one quarter of each of its image tokens, which becomes 2 x 2 pixels."""
     quarter, prompt = tl.program_id(0), tl.program_id(2).to(tl.int64)
     failed = 0
     for mask in range(M):

@@ -1,4 +1,4 @@
-"""What the Hopper kernels share: layouts, rings of buffers and dependent launches."""
+"""What the Hopper kernels share: layouts, ring buffers and programmatic dependent launch."""
 
 from typing import Any
 
@@ -30,14 +30,14 @@ reinterpret = (
 
 @gluon.constexpr_function
 def sums(columns: int, bits: int = 16, warps: int = 4) -> gl.NVMMADistributedLayout:
-    """A warp group's accumulator, for operands of `bits`. A thread has columns 8j + 2t and 8j + 2t + 1 of
-    rows g and g + 8 of its warp's 16, where g and t are its lane's quotient and remainder by 4."""
+    """The layout of a warp group's accumulator, for operands of `bits`. A thread has columns 8j + 2t and
+    8j + 2t + 1 of rows g and g + 8 of its warp's 16, where g, t = divmod(lane, 4)."""
     return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
 def left_operand(columns: int, warps: int = 4) -> gl.DotOperandLayout:
-    """The 16-bit left side, in registers, of a product that gives `columns` columns."""
+    """The register layout of the 16-bit left operand of a matmul with `columns` output columns."""
     return gl.DotOperandLayout(0, sums(columns, 16, warps), 2)
 
 
@@ -48,7 +48,7 @@ def swizzled(columns: int, bits: int = 16) -> gl.NVMMASharedLayout:
 
 @gluon.constexpr_function
 def by_rows(columns: int, warps: int = 4) -> gl.BlockedLayout:
-    """For moving 16-bit rows to and from memory, 16 bytes a thread."""
+    """For moving 16-bit rows to and from memory, 16 bytes per thread."""
     across = min(8, columns // 8)
     return gl.BlockedLayout([1, 8], [32 // across, across], [warps, 1], [1, 0])
 
@@ -74,7 +74,7 @@ def halves(x: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def finished(started: gl.tuple, PENDING: gl.constexpr = 0) -> gl.tuple:
-    """The sums of the products `started`, once all but the PENDING latest products are done."""
+    """The accumulators of the matmuls `started`, once all but the PENDING latest are done."""
     done = warpgroup_mma_wait(PENDING, started)
     if len(started) == 1:
         done = (done,)
@@ -97,7 +97,7 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 @gluon.jit
 def retire(groups: gl.tuple) -> None:
-    """End the barriers' lives. Otherwise Triton hands a dead barrier's memory to other buffers, and the GPU
+    """Invalidate the barriers. Otherwise Triton hands a dead barrier's memory to other buffers, and the GPU
     writes the barrier back over them when it switches to another process."""
     for group in gl.static_range(len(groups)):
         for i in gl.static_range(gl.constexpr(groups[group].shape[0])):
@@ -106,8 +106,8 @@ def retire(groups: gl.tuple) -> None:
 
 @gluon.jit
 def turns() -> gl.shared_memory_descriptor:
-    """For two warp groups to take turns on the tensor cores. Left alone they fall into step: both multiply
-    at half speed, and then both leave the tensor cores idle."""
+    """A barrier pair for two warp groups to alternate on the tensor cores (ping-pong). Otherwise they run in
+    lockstep: both multiply at half speed, and then both leave the tensor cores idle."""
     return barriers(2, 1)
 
 
@@ -147,7 +147,7 @@ def aligned(*matrices: Tensor) -> bool:
 
 
 def boxes(matrix: Tensor | None, rows: int, columns: int) -> TensorDescriptor | None:
-    """Describes a matrix to the copy engine, which moves `rows` x `columns` of it at a time."""
+    """A TMA descriptor that copies `rows` x `columns` of a matrix at a time."""
     if matrix is None or rows == 0 or columns == 0:
         return None
     return TensorDescriptor.from_tensor(matrix, [rows, columns], swizzled(columns, 8 * matrix.element_size()))

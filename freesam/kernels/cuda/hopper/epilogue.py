@@ -1,4 +1,4 @@
-"""What a warp group does with a finished tile of the product."""
+"""The matmul's epilogue: what a warp group does with a finished tile."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,8 +10,7 @@ from freesam.kernels.cuda.numerics import GELU_A, GELU_B, GELU_C
 
 @gluon.jit
 def fetch_vector(pointer: gl.tensor, first: gl.tensor, N: gl.constexpr, SIZE: gl.constexpr) -> gl.tensor:
-    """A tile's share of a vector over the columns, spread over the threads: it waits out the product in
-    two registers."""
+    """A tile's slice of a per-column vector, spread over the threads: two registers during the matmul."""
     index = first + gl.arange(0, SIZE, gl.BlockedLayout([8 // gl.num_warps()], [32], [gl.num_warps()], [0]))
     return gl.load(pointer + index, index < N, 0.0)
 
@@ -59,7 +58,7 @@ def requantize(
     rows: gl.tensor,
     N: gl.constexpr,
 ) -> None:
-    """GELU, smooth, rotate and round 256 columns of sums, and store the first `rows` rows as one group.
+    """GELU, smooth, rotate and round 256 accumulator columns, and store the first `rows` rows as one group.
 
     `vectors` is (bias / 6, scales / 6, 3 * gain, offset).
     """

@@ -1,4 +1,4 @@
-"""LayerNorm, smoothing, rotation and rounding of 16 tokens a warp group, all in registers."""
+"""LayerNorm, smoothing, rotation and rounding of 16 tokens per warp group, all in registers."""
 
 import torch
 import triton
@@ -30,7 +30,7 @@ from freesam.kernels.cuda.hopper.shapes import is_supported
 from freesam.kernels.operands import Norm, Quantized, Smoothing
 
 # A piece is 16 tokens x 256 channels, which the tensor cores see as 64 x 64. A warp has four whole tokens,
-# so no sum leaves it.
+# so no reduction crosses warps.
 _LOADED = gl.constexpr(
     gl.DistributedLinearLayout(
         reg_bases=[[0, 1], [0, 2], [0, 4], [0, 32], [2, 0]],
@@ -44,7 +44,7 @@ _LOADED = gl.constexpr(
 
 @gluon.jit
 def _merged_affine(norm: gl.tuple, smoothing: gl.tuple, PIECES: gl.constexpr) -> gl.tuple:
-    """The norm's and the smoothing's affine maps as one slope and shift a piece, spread over the threads."""
+    """The norm's and the smoothing's affine maps, merged into one slope and shift per piece."""
     merged = ()
     for piece in gl.static_range(PIECES):
         channel = piece * 256 + gl.arange(0, 256, gl.BlockedLayout([2], [32], [4], [0]))
@@ -97,7 +97,7 @@ def hopper_quantize_kernel(
     for piece in gl.static_range(PIECES):
         pieces += (gl.load(x + token * K + piece * 256 + columns_of(256, _LOADED)),)
     merged = _merged_affine((norm_weight, norm_bias), (gain, offset), PIECES)
-    # Every load is under way before the first store to shared memory waits for one.
+    # Issue every load before the first store to shared memory waits for one.
     shared = load_matrix(matrix)
     affine = ()
     for i in gl.static_range(2 * PIECES):

@@ -1,7 +1,7 @@
-"""The persistent matrix product: one warp feeds a ring of buffers, and eight warps drain it.
+"""The persistent matmul: one producer warp fills a ring buffer, and eight consumer warps drain it.
 
 A tile's columns are two powers of two side by side, `head` and `tail`. With 160 = 128 + 32 of them, 4096 x
-1280 outputs make 256 tiles, two nearly full waves of 132 processors, where 128 or 256 would waste a fifth.
+1280 outputs make 256 tiles, two nearly full waves of 132 SMs, where 128 or 256 would waste a fifth.
 """
 
 from triton.experimental import gluon
@@ -96,7 +96,7 @@ def _sum_all(ring: gl.tuple, first: gl.tensor, GROUP: gl.constexpr, plan: gl.tup
 def _sum_scaled_runs(
     ring: gl.tuple, first: gl.tensor, scales: gl.tensor, M: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple
 ) -> gl.tuple:
-    """Each run of steps has its own scales. While one warp group adds a run up, the other multiplies."""
+    """Each run of steps has its own scales. While one warp group accumulates a run, the other multiplies."""
     free = ring[3]
     totals = _zeros(gl.float32, plan)
     for count in range(0, plan.steps, plan.run):

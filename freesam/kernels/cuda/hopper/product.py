@@ -46,14 +46,14 @@ class Plan(NamedTuple):
 
 
 def _choose_tail(m: int, n: int, grouped: bool, processors: int) -> int:
-    """The tile whose waves load least: these products are bound by L2, not by the tensor cores."""
+    """The tile that loads the least data over all waves: these matmuls are bound by L2, not by compute."""
 
     def cost(tail: int) -> float:
         waves = triton.cdiv(triton.cdiv(m, _ROWS) * triton.cdiv(n, _HEAD + tail), processors)
         # The widest tile leaves room for three buffers only, too few to hide L2's latency.
         return waves * (_ROWS + _HEAD + tail) * (1.1 if tail == 128 else 1)
 
-    # Scales by group need a second set of sums, for which the widest tile has no registers.
+    # Per-group scales need a second set of accumulators, for which the widest tile has no registers.
     return min((0, 32, 64) if grouped else (0, 32, 64, 128), key=cost)
 
 
@@ -68,7 +68,7 @@ def _run(
     a, a_scales, group = x if isinstance(x, Quantized) else (x, None, x.shape[1])
     (m, k), n, gpu = a.shape, len(weight.values), device.gpu_of(a.device)
     if isinstance(out, Quantized):
-        # As two groups this epilogue would be there twice, and too long for the instruction cache.
+        # With two groups this epilogue would be duplicated, and overflow the instruction cache.
         groups, tail, plain = 1, GROUP - _HEAD, None
         requantized: tuple[Tensor, ...] = (out.values, out.scales, rotation.matrix(a.device, False))
     else:

@@ -58,8 +58,8 @@ def load_matrix(pointer: gl.tensor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def rotate(x: gl.tensor, shared: gl.shared_memory_descriptor) -> gl.tensor:
-    """The product of x [16 a warp, 64] and the matrix. It stays fp16, so that what follows takes two values
-    an instruction; that is a sixteenth of a step off at worst."""
+    """x [16 per warp, 64] times the matrix. It stays fp16, so that later instructions take two values each;
+    the error is at most a sixteenth of a quantization step."""
     x = gl.convert_layout(x, left_operand(64, gl.num_warps()), True)
     zeros = gl.zeros(x.shape, gl.float16, sums(64, 16, gl.num_warps()))
     return finished((warpgroup_mma(x, shared, zeros, use_acc=False, is_async=True),))[0]
@@ -87,7 +87,7 @@ def magnitudes(rotated: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def steps_per_unit(peak: gl.tensor) -> gl.tensor:
-    """What takes `peak` to 127, in fp16. The scale to store is its exact inverse."""
+    """The fp16 factor that scales `peak` to 127. The scale to store is its exact inverse."""
     return (127.0 / gl.maximum(peak, 0.002)).to(gl.float16)
 
 

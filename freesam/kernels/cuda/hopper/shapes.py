@@ -11,7 +11,7 @@ from freesam.kernels.cuda.hopper import heads, whole_grid, windows
 GROUP = 256
 """Channels of the MLP's hidden activations that share a scale: the columns of one tile."""
 
-_WIDEST = 1280  # row that `quantize` takes. More would not fit a thread's registers.
+_WIDEST = 1280  # the widest row that `quantize` takes: more would not fit in a thread's registers
 
 
 def unsupported_reason(kernel: str, shape: Shape) -> str | None:

@@ -1,7 +1,7 @@
 """Attention over a whole 64 x 64 grid: two warp groups, each with one row of queries, share a ring of keys.
 
 While one group is on the tensor cores the other is in its softmax. A step is two rows of keys, so the
-column terms are the same for every step, and the row terms are two numbers a query.
+column terms are the same for every step, and the row terms are two numbers per query.
 """
 
 import torch
@@ -90,7 +90,7 @@ def _position_terms(
     query = rows_of(64, sums(64))
     index = columns_of(64, sums(64))
     folded = gl.where(index >= 63 - query, near, far) * LOG2E
-    # Flat, so that Triton gathers through shared memory and not with 16 shuffles a value.
+    # Flat, so that Triton gathers through shared memory and not with 16 shuffles per value.
     wanted = gl.reshape(query * 64 + ((index + 63 - query) & 63), (4096,))
     by_column = gl.reshape(gl.gather(gl.reshape(folded, (4096,)), wanted, 0), (64, 64))
     flat = gl.allocate_shared_memory(
@@ -101,7 +101,7 @@ def _position_terms(
 
 @gluon.jit
 def _narrowed_now(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """A cast that LLVM must leave in place: it would put the softmax off until the turn has begun."""
+    """A cast that LLVM cannot move. Otherwise it delays the softmax until this group's tensor-core turn."""
     if dtype == gl.float16:
         y = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", [x], gl.float16, False, 2)
     else:
@@ -132,7 +132,7 @@ def _attend(
     scores = finished((heads.start_scores(q, _at(keys, 0)),))[0]
     mbarrier.arrive(free.index(0))
     peak = gl.full((64,), -1e30, gl.float32, rows)
-    # Each thread sums its own columns; the threads of a row meet once, at the end.
+    # Each thread sums its own columns. The threads of a row are reduced once, at the end.
     total = gl.zeros((64, 4), gl.float32, _ONE_EACH)
     mixed = heads.zeros(D)
     for step in range(1, _STEPS + 1):

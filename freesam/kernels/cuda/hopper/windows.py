@@ -1,7 +1,7 @@
 """Attention in 14 x 14 windows: a block of one warp group holds a window's keys for one head.
 
 The 196 keys are padded to 128 + 64 + 16, and all are scored at once, so the softmax needs no running sums.
-The bias joins the product: each query's 14 + 14 terms meet a key's row and column as one-hot vectors.
+The bias is part of the matmul: each query's 14 + 14 terms multiply a key's one-hot row and column.
 """
 
 import functools
@@ -88,7 +88,7 @@ def _copy_queries(
 
 @gluon.jit
 def _terms(by_distance: gl.tensor, at: gl.tensor, inverse_scale: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """From a query's products with the 27 distances to the 14 that begin at 13 - at, by the key's place."""
+    """Pick, from a query's terms for the 27 distances, the 14 that begin at 13 - at, in key order."""
     near, far = halves(by_distance)
     start = 13 - at
     index = columns_of(16, sums(16))

@@ -16,8 +16,8 @@ int64_t with_kind(int64_t kind, Run run) {
   return kind == 1 ? run(Int16{}) : run(Fp32{});
 }
 
-// Each thread makes its own worker(arena), and calls it with runs of the groups' tiles: (group, tile, is the
-// group new to this thread). So a head's keys are seldom packed twice.
+// Each thread makes its own worker(arena), and calls it for runs of tiles with (group, tile, whether the
+// group is new to this thread). So a head's keys are rarely packed twice.
 template <class Make>
 int64_t share_out(int64_t groups, int64_t tiles, int64_t threads, char* workspace, Make worker) {
   Arena measure{nullptr};
@@ -70,12 +70,12 @@ FREESAM_API freesam_attention(float* q, float* k, float* v, float* by_row, float
           for (int64_t i = 0; i < height + width; i++)
             head.terms[i * QUERIES + lane] =
                 i < height ? rows.at(b, h, token(lane))[i] : columns.at(b, h, token(lane))[i - height];
-        float sums[QUERIES];
-        head.attend(scale, causal ? first : -1, sums);
+        float tile_lse[QUERIES];
+        head.attend(scale, causal ? first : -1, tile_lse);
         for (int lane = 0; lane < QUERIES && first + lane < n; lane++) {
           float* to = results.at(b, h, first + lane);
           for (int64_t i = 0; i < size; i++) to[i] = head.sums[i * QUERIES + lane];
-          lse[group * n + first + lane] = sums[lane];
+          lse[group * n + first + lane] = tile_lse[lane];
         }
       };
     });

@@ -6,11 +6,11 @@
 namespace freesam {
 
 constexpr int KEYS = 128;  // in a block, whose scores stay in L1
-// With these limits no sum over a block can overflow 32 bits, and none of two operands 16.
+// With these limits, a block's accumulator cannot overflow 32 bits, nor a sum of two operands 16 bits.
 constexpr float WEIGHT_OF_PEAK = 8189.16f, VALUE_LIMIT = 2047;
 constexpr float LOWEST = -1e30f;  // in place of a maximum of -inf, which would make NaN of every score
 
-// Hands out parts of a thread's workspace. With a null base it only measures.
+// Allocates from a thread's workspace. With a null base it only measures the size.
 struct Arena {
   char* base;
   int64_t used = 0;
@@ -86,15 +86,15 @@ struct Head {
     pack_columns<Kind>(staged, depth, limit, queries);
   }
 
-  // to [rows][QUERIES] gets the queries' products with some packed vectors.
+  // Writes the queries' dot products with some packed vectors into `to` [rows][QUERIES].
   void score(Rows vectors, int64_t rows, float* to) const {
     multiply<Kind>(vectors, 0, round_up(rows, ROWS), words, queries, words, to);
     for (int64_t i = 0; i < 2 * rows; i++)
       store(to + i * LANES, product_at<Kind>(to + i * LANES, vectors.scales[i / 2]) * queries.scales[i % 2]);
   }
 
-  // Leaves the output in `sums` [depth][QUERIES] and the log-sum-exp in lse. `terms` is [height +
-  // width][QUERIES]. With `diagonal` >= 0, the query in lane i sees the keys up to diagonal + i.
+  // Leaves the output in `acc` [depth][QUERIES] and the log-sum-exp in lse. `terms` is [height + width]
+  // [QUERIES]. With `diagonal` >= 0, the query in lane i sees the keys up to diagonal + i.
   void attend(float scale, int64_t diagonal, float* lse) {
     // Whole blocks, since the excess of the values is that of a whole block.
     const int64_t seen = diagonal < 0 ? count : smaller(count, round_up(diagonal + QUERIES, KEYS));
@@ -105,8 +105,7 @@ struct Head {
       Floats fade[2];
       multiply<Kind>(keys, first, round_up(present, ROWS), words, queries, words, scores);
       for (int half = 0; half < 2; half++) {
-        // Weights are relative to the block's own largest, so that rounding loses no mass of a long, flat
-        // row.
+        // Weights are relative to the block's own maximum, so rounding loses no mass in a long, flat row.
         const Floats own = add_bias(first, present, half, scale, diagonal), highest = larger(peak[half], own);
         const Floats share = exp(own - highest) / (Kind::SCALED ? WEIGHT_OF_PEAK : 1.0f);
         fade[half] = exp(peak[half] - highest), peak[half] = highest, weights.scales[half] = share;
@@ -127,7 +126,7 @@ struct Head {
   }
 
  private:
-  // Stops at 2^-60, which is nothing beside 1 and keeps the products clear of slow subnormal numbers.
+  // Clamped at 2^-60, which is negligible next to 1 and keeps the matmuls clear of slow subnormals.
   static FREESAM_INLINE Floats exp(Floats x) { return exp2(larger(all<Floats>(-60.0f), x * float(M_LOG2E))); }
 
   FREESAM_INLINE void add_values(const float* scales, Floats fade, Floats other_fade) {
@@ -139,7 +138,7 @@ struct Head {
       }
   }
 
-  // Completes the scores, and gives each query's largest.
+  // Completes the scores, and returns each query's largest.
   FREESAM_INLINE Floats add_bias(int64_t first, int64_t present, int half, float scale, int64_t diagonal) {
     Floats peak = all<Floats>(LOWEST);
     const Floats factor = queries.scales[half] * scale;
@@ -177,7 +176,7 @@ struct Head {
     return peak;
   }
 
-  // Packs the exponentials of the scores as `weights`, and gives their sum.
+  // Packs the exponentials of the scores as `weights`, and returns their sum.
   FREESAM_INLINE Floats weigh(int64_t present, int64_t padded, int half, Floats peak) {
     float* const own = scores + half * LANES;
     int32_t* const to = weights.words + half * LANES;

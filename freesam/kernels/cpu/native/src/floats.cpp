@@ -1,4 +1,4 @@
-// An fp32 product whose sums have one order, whatever the number of threads. A BLAS's do not.
+// An fp32 matmul with a fixed accumulation order on any number of threads, which BLAS does not promise.
 #include "simd.h"
 
 using namespace freesam;

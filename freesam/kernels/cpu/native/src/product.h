@@ -1,7 +1,7 @@
-// Exact products of int8 matrices: a [M, K] times the transpose of b [N, K], in int32.
+// Exact int8 matmul: a [M, K] times the transpose of b [N, K], in int32.
 //
 // With VNNI a word holds four channels, and a's get 128 added to make them unsigned. Without it a word holds
-// two, widened to int16, because AVX2's own 8-bit product saturates. Either way a sum has an
+// two, widened to int16, because AVX2's own 8-bit multiply saturates. Either way an accumulator has an
 // excess (see `winograd_step`) that depends on its row or its column alone, and starts from minus that.
 //
 // b is packed once in each call and not kept. For an image that is under 1% of the time, and it halves a
@@ -14,7 +14,7 @@
 
 namespace freesam {
 
-// A tile of sums and its operands fill the registers: 16 of them, or 32 with AVX-512.
+// A tile of accumulators and its operands fill the registers: 16 of them, or 32 with AVX-512.
 #ifdef FREESAM_VNNI
 constexpr int CHANNELS = 4, TILE_ROWS = 6;  // CHANNELS in a word
 #else
@@ -67,7 +67,7 @@ FREESAM_INLINE Words widen(const int8_t* from, int64_t count) {
 #endif
 }
 
-// PANEL rows of b as [1 + words][PANEL]. The first words are where the sums start: they undo a's 128.
+// PANEL rows of b as [1 + words][PANEL]. The first words initialize the accumulators, to undo a's 128.
 inline void pack_panel(const Product& p, const int8_t* b, int64_t first, int32_t* panel) {
   const int64_t words = p.words(), rows = smaller<int64_t>(PANEL, p.n - first);
   if (rows < PANEL) std::memset(panel, 0, 4 * PANEL * (words + 1));
@@ -121,7 +121,7 @@ __attribute__((noinline)) inline void multiply_tile(const int32_t* a, const int3
       store(out + i * pitch + j * LANES, sums[i][j]);
 }
 
-// `rows` rows of a times all panels, into sums [block_rows][columns].
+// `rows` rows of a times all panels, into acc [block_rows][columns].
 inline void multiply_block(const Product& p, const int8_t* a, int64_t rows, const int32_t* panels,
                            int32_t* packed, int32_t* sums) {
   const int64_t pitch = p.columns(), whole = round_up(rows, TILE_ROWS);
@@ -140,8 +140,8 @@ inline void multiply_block(const Product& p, const int8_t* a, int64_t rows, cons
   }
 }
 
-// A row of a, already widened, times STREAMS rows of b as they lie in memory: `first`, and others far from
-// it. Memory is at its fastest for several long runs at once.
+// An already widened row of a, times STREAMS unpacked rows of b: `first`, and others far from it. Memory is
+// fastest with several long streams at once.
 inline void multiply_unpacked(const Product& p, const int32_t* a, const int8_t* b, int64_t first,
                               int32_t* out) {
   const int64_t apart = round_up(p.n, STREAMS) / STREAMS;
@@ -164,7 +164,7 @@ inline void multiply_unpacked(const Product& p, const int32_t* a, const int8_t* 
   }
 }
 
-// Calls finish(row, its sums) for each row, on some thread. It may overwrite `columns()` words there.
+// Calls finish(row, accumulators) for each row, on any thread. It may overwrite `columns()` of them.
 template <class Finish>
 void multiply(const Product& p, const int8_t* a, const int8_t* b, int32_t* workspace, Finish finish) {
 #pragma omp parallel num_threads(p.threads)

@@ -1,4 +1,4 @@
-// What happens to one row of activations between two products. A row stays in the cache throughout.
+// The operations on one row of activations between two matmuls. The row stays in the cache throughout.
 #pragma once
 
 #include <cmath>

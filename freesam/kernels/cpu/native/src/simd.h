@@ -89,7 +89,7 @@ FREESAM_INLINE auto sum(V values) {
   return total;
 }
 
-// sums + the dot product of each word's two int16.
+// acc + the dot product of each word's two int16.
 FREESAM_INLINE Words dot_int16(Words sums, Words a, Words b) {
 #if defined(__AVX512VNNI__)
   return Words(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
@@ -97,7 +97,7 @@ FREESAM_INLINE Words dot_int16(Words sums, Words a, Words b) {
   return Words(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
 #elif !defined(FREESAM_WIDE)
   sums = Words(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))));
-  asm("" : "+x"(sums));  // or the compiler puts off the additions, and runs out of registers
+  asm("" : "+x"(sums));  // otherwise the compiler delays the additions, and runs out of registers
   return sums;
 #else
   auto low = [](Words x) { return Words(Bits(x) << 16) >> 16; };
@@ -121,7 +121,7 @@ FREESAM_INLINE void winograd_step(const int32_t* a, const V (&b)[2][2], V* sums)
       : [b00] "x"(b[0][0]), [b01] "x"(b[0][1]), [b10] "x"(b[1][0]), [b11] "x"(b[1][1]));
 }
 
-// sums + the dot product of each word's four uint8 in a and four int8 in b. Only with FREESAM_VNNI.
+// acc + the dot product of each word's four uint8 in a and four int8 in b. Only with FREESAM_VNNI.
 FREESAM_INLINE Words dot_int8(Words sums, Words a, Words b) {
 #if defined(__AVX512VNNI__)
   return Words(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
@@ -134,7 +134,7 @@ FREESAM_INLINE Words dot_int8(Words sums, Words a, Words b) {
 #endif
 }
 
-// sums + the dot product of each word's two bf16. Only with FREESAM_BF16.
+// acc + the dot product of each word's two bf16. Only with FREESAM_BF16.
 FREESAM_INLINE Floats dot_bf16(Floats sums, Words a, Words b) {
 #if defined(__AVX512BF16__)
   return Floats(_mm512_dpbf16_ps(__m512(sums), __m512bh(a), __m512bh(b)));

@@ -1,4 +1,4 @@
-// The three kinds of arithmetic in attention, and the one tile of products that all its steps use.
+// The three kinds of arithmetic in attention, and the one matmul tile that all its steps use.
 //
 // Queries lie across the lanes, so a softmax needs no operation between lanes, and a position term is a plain
 // vector. The other side, rows of keys or channels of values, is broadcast a word at a time.
@@ -100,8 +100,8 @@ void pack_rows(const float* x, int64_t count, float limit, int32_t* work, Rows t
   }
 }
 
-// out [rows][QUERIES] gets the products of `rows` rows of a, from `first` on, with the queries. They are of
-// the kind's Sums, and still to be scaled. rows is a multiple of ROWS, and words of 2.
+// out [rows][QUERIES] gets the dot products of `rows` rows of a, from `first` on, with the queries. They have
+// the type Kind::Acc, and are not yet scaled. rows is a multiple of ROWS, and words of 2.
 template <class Kind>
 __attribute__((noinline)) void multiply(Rows a, int64_t first, int64_t rows, int64_t pitch, const Columns& b,
                                         int64_t words, float* out) {
