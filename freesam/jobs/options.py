@@ -169,7 +169,7 @@ def common_prompts(boxes: Any, points: Any) -> tuple[Prompt, ...]:
 def require_one_source(file: object, common: tuple[Prompt, ...], generator: Mapping[str, Any]) -> None:
     _refuse((common and file, "give either --prompts, or --point and --box"))
     for name in generator if common or file else ():
-        raise FreesamError(f"{_flag(name)} is for automatic masks, and cannot be used with a prompt")
+        raise FreesamError(f"{_flag(name)} is only for automatic masks, with no prompt")
 
 
 def require_consistent(job: Job) -> None:
