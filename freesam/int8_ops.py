@@ -69,12 +69,12 @@ def igemmlt(A: Tensor, B: Tensor, *, out: Tensor | None = None) -> tuple[Tensor,
     out: an int32 buffer, which is filled and returned.
     """
     checks.tensors(A=A, B=B)
-    product = ops.igemmlt(A, B)
+    result = ops.igemmlt(A, B)
     if out is not None:
-        _check_buffer("out", out, product.shape, A.device)
+        _check_buffer("out", out, result.shape, A.device)
         checks.dtype("out", out, (torch.int32,))
-        product = out.copy_(product)
-    return product, (product.shape, "row")
+        result = out.copy_(result)
+    return result, (result.shape, "row")
 
 
 def mm_dequant(

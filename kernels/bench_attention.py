@@ -1,4 +1,4 @@
-"""`flash_attn` against PyTorch's back ends, over the length and over the head size: fp16, 24 heads, BNHD.
+"""`flash_attn` against PyTorch's backends, over the length and over the head size: fp16, 24 heads, BNHD.
 
 python kernels/bench_attention.py [--skip cudnn] [--output FOLDER] [--no-plots]
 """

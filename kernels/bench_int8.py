@@ -1,4 +1,4 @@
-"""The int8 product against cuBLAS in fp16 and `torch._int_mm`, at the shapes of a ViT-H block.
+"""The int8 matmul against cuBLAS in fp16 and `torch._int_mm`, at the shapes of a ViT-H block.
 
 python kernels/bench_int8.py [--output FOLDER] [--no-plots]
 
@@ -34,15 +34,15 @@ def _calls(m: int, n: int, k: int, device: str) -> dict[str, tuple[Call, Tensor]
     """Each contender, and the result in fp64 that it is compared with."""
     x, w = round_rows(torch.randn(m, k, device=device)), round_rows(torch.randn(n, k, device=device) / k**0.5)
     bias = torch.randn(n, device=device)
-    sums = x.values.double() @ w.values.double().T
-    y = sums * x.scales.T * w.scales + bias
+    acc = x.values.double() @ w.values.double().T
+    y = acc * x.scales.T * w.scales + bias
     halves = (x.values * x.scales.T).half(), (w.values * w.scales.T).half(), bias.half()
     linear = dispatch.backend(bias.device).linear
     return {
         "freesam": (partial(linear, x, Weight(w.values, w.scales[0]), bias, dtype=torch.float16), y),
         "cublas_fp16": (partial(F.linear, *halves), y),
-        "int_mm": (partial(torch._int_mm, x.values, w.values.T), sums),
-        "igemmlt": (lambda: igemmlt(x.values, w.values)[0], sums),
+        "int_mm": (partial(torch._int_mm, x.values, w.values.T), acc),
+        "igemmlt": (lambda: igemmlt(x.values, w.values)[0], acc),
     }
 
 

@@ -23,7 +23,7 @@ BLOCKS = {"vit_b": 12, "vit_l": 24, "vit_h": 32}
 GLOBAL_BLOCKS = 4
 
 
-def fp8_product(n: int, k: int) -> Call:
+def fp8_matmul(n: int, k: int) -> Call:
     a, b = (torch.randn(rows, k, device="cuda").to(torch.float8_e4m3fn) for rows in (TOKENS, n))
     by_row, by_column = torch.rand(TOKENS, 1, device="cuda"), torch.rand(1, n, device="cuda")
     return partial(torch._scaled_mm, a, b.T, by_row, by_column, out_dtype=torch.bfloat16, use_fast_accum=True)
@@ -40,13 +40,13 @@ def rows_of_budget(model: str) -> dict[str, tuple[int, Call | None]]:
     cast = partial(torch.randn(TOKENS, c, device="cuda", dtype=torch.float16).to, torch.int8)
     return {
         "norm, quantize": (2 * blocks, cast),
-        "qkv": (blocks, fp8_product(3 * c, c)),
+        "qkv": (blocks, fp8_matmul(3 * c, c)),
         "window attention": (blocks - GLOBAL_BLOCKS, plain_attention(25, heads, 196, c // heads)),
         "global attention": (GLOBAL_BLOCKS, plain_attention(1, heads, TOKENS, c // heads)),
         "quantize": (blocks, cast),
-        "proj": (blocks, fp8_product(c, c)),
-        "lin1": (blocks, fp8_product(4 * c, c)),
-        "lin2": (blocks, fp8_product(c, 4 * c)),
+        "proj": (blocks, fp8_matmul(c, c)),
+        "lin1": (blocks, fp8_matmul(4 * c, c)),
+        "lin2": (blocks, fp8_matmul(c, 4 * c)),
         "patch embedding": (1, None),
         "neck 1x1": (1, None),
         "neck 3x3": (1, None),

@@ -60,7 +60,7 @@ def attempt(name: str, measure: Callable[[], Row]) -> Row:
     """One contender's row. If it cannot run the case, the row says why, and the others still run."""
     try:
         with torch.no_grad(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="torch")  # why each back end that is off was not used
+            warnings.filterwarnings("ignore", module="torch")  # why each backend that is off was not used
             return {"contender": name} | measure()
     except Exception as error:
         return {"contender": name, "failure": f"{type(error).__name__}: {first_line(error)[:160]}"}

@@ -4,7 +4,7 @@
     python kernels/imitate.py t4 -m pytest -m gpu tests/test_encoder.py
 
 ampere, ada: the portable kernels, with the tiles for 163 or 99 KiB of shared memory, on `mma.sync` alone.
-t4: torch's own kernels, and of its fused attention only the memory-efficient back end.
+t4: torch's own kernels, and of its fused attention only the memory-efficient backend.
 """
 
 import argparse

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from freesam.kernels.cuda import Portable
-from freesam.kernels.cuda.product import WIDE
+from freesam.kernels.cuda.matmul import WIDE
 from freesam.kernels.operands import Norm, Positions, Quantized, Smoothing, Weight
 
 WIDTHS = {"vit_b": (768, 12), "vit_l": (1024, 16), "vit_h": (1280, 16)}

@@ -52,11 +52,11 @@ def test_the_released_sizes_get_the_hopper_kernels_everywhere(hopper, name, prec
     ],
 )
 def test_each_layer_that_misses_the_hopper_kernels_is_listed_and_warns(hopper, monkeypatch, sizes):
-    """The Hopper back end runs here with its launches replaced, so that it makes its own choices."""
-    from freesam.kernels.cuda import norm, product, windows
+    """The Hopper backend runs here with its launches replaced, so that it makes its own choices."""
+    from freesam.kernels.cuda import matmul, norm, windows
     from freesam.kernels.cuda.hopper import grids
+    from freesam.kernels.cuda.hopper import matmul as hopper_matmul
     from freesam.kernels.cuda.hopper import norm as hopper_norm
-    from freesam.kernels.cuda.hopper import product as hopper_product
 
     sam, portable = convert_sam(tiny_sam(**sizes), precision="int8", device=CPU), []
 
@@ -68,11 +68,11 @@ def test_each_layer_that_misses_the_hopper_kernels_is_listed_and_warns(hopper, m
         monkeypatch.setattr(module, name, run)
 
     replace(norm, "quantize")
-    replace(product, "linear")
-    replace(product, "linear_quantize", group=product.GROUP)
+    replace(matmul, "linear")
+    replace(matmul, "linear_quantize", group=matmul.GROUP)
     replace(windows, "grid_attention")
     monkeypatch.setattr(hopper_norm, "launch", mock.Mock())
-    monkeypatch.setattr(hopper_product, "_run", mock.Mock())
+    monkeypatch.setattr(hopper_matmul, "_run", mock.Mock())
     monkeypatch.setattr(grids.windows, "window_attention", reference.grid_attention)
     block = sam.image_encoder.blocks[0]
     with dispatch.using(hopper), warnings.catch_warnings(record=True, action="always") as caught:

@@ -49,8 +49,8 @@ def close_up(
 def draw_close_ups(close_ups: Sequence[CloseUp], reference: str, model: str) -> Image.Image:
     """One row per object. `reference` and `model` are the precisions for the column titles."""
     height = _CAPTION + (sum(_CAPTION + len(item.image) for item in close_ups) or _CAPTION) + _GAP
-    picture = Image.new("RGB", (3 * (_PANEL + _GAP) + _GAP, height), "white")
-    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(16)
+    sheet = Image.new("RGB", (3 * (_PANEL + _GAP) + _GAP, height), "white")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(16)
     columns = [_GAP + index * (_PANEL + _GAP) for index in range(3)]
     titles = f"reference ({reference})", f"model ({model})", "difference: red is lost, cyan is gained"
     for x, title in zip(columns, titles, strict=True):
@@ -63,9 +63,9 @@ def draw_close_ups(close_ups: Sequence[CloseUp], reference: str, model: str) -> 
         draw.text((_GAP, y + _GAP), f"IoU {item.iou:.4f}   {name[-120:]}", "black", font)
         panels = [draw_overlay(item.image, [mask], boxes=[item.box]) for mask in (item.reference, item.model)]
         for x, panel in zip(columns, [*panels, _difference(item)], strict=True):
-            picture.paste(panel, (x, y + _CAPTION))
+            sheet.paste(panel, (x, y + _CAPTION))
         y += _CAPTION + len(item.image)
-    return picture
+    return sheet
 
 
 def _difference(item: CloseUp) -> Image.Image:

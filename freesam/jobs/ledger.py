@@ -192,9 +192,9 @@ class Ledger:
             with atomic_write(self.output / file_name, resumable=True) as file:
                 file.write_bytes(content)
         sizes = {file_name: len(content) for file_name, content in outcome.files.items()}
-        told = {key: getattr(outcome, key) for key in ("summary", "part", "errors", "warnings")}
+        reported = {key: getattr(outcome, key) for key in ("summary", "part", "errors", "warnings")}
         source = "" if image is None else os.path.abspath(image)
-        self._note(name, {"source": source, "stamp": stamp, "files": sizes, **told})
+        self._note(name, {"source": source, "stamp": stamp, "files": sizes, **reported})
 
     def _reserve(self, name: str, files: list[str], image: Path | None = None) -> None:
         """Record that this job is about to write `files`, and delete those that `name` had before."""

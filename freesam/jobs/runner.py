@@ -78,22 +78,24 @@ def run(job: Job, progress: Progress | None) -> JobReport:
         report = JobReport(total=len(catalogue))
         for problem in catalogue.problems():
             note_error(report, problem)
-        for remark in catalogue.warnings():
-            log.warning("%s", remark)
+        for warning in catalogue.warnings():
+            log.warning("%s", warning)
         ledger.require_free(
             name for name, _ in whole_job_files(job.settings, catalogue.header, lambda: iter(()))
         )
 
-        def tell(outcome: Outcome, earlier: bool) -> None:
+        def notify(outcome: Outcome, earlier: bool) -> None:
             parts.add(outcome)
             result = note_outcome(report, outcome, job.output, earlier=earlier)
             if progress is not None:
                 progress(result, report)
 
         # Close it first: its threads must stop writing before the ledger's lock is released.
-        with contextlib.closing(_outcomes(job, _remaining(job, catalogue, ledger, tell), ledger)) as outcomes:
+        with contextlib.closing(
+            _outcomes(job, _remaining(job, catalogue, ledger, notify), ledger)
+        ) as outcomes:
             for outcome in outcomes:
-                tell(outcome, False)
+                notify(outcome, False)
         others = sum(not parts.has(name) for name in ledger.earlier_names())
         if report.done or report.skipped:
             whole = whole_job_files(job.settings, catalogue.header, lambda: parts.of(catalogue))
@@ -105,15 +107,15 @@ def run(job: Job, progress: Progress | None) -> JobReport:
 
 
 def _remaining(
-    job: Job, items: Iterable[Item], ledger: Ledger, tell: Callable[[Outcome, bool], None]
+    job: Job, items: Iterable[Item], ledger: Ledger, notify: Callable[[Outcome, bool], None]
 ) -> Iterator[Item]:
     """The items that need the model. The others go to `notify`."""
     for item in items:
         found = with_pixels(item, job.inputs) if isinstance(job.inputs, Mapping) else item
         if isinstance(found, Outcome):
-            tell(found, False)
+            notify(found, False)
         elif (earlier := ledger.recall(found)) is not None:
-            tell(earlier, True)
+            notify(earlier, True)
         else:
             yield found
 

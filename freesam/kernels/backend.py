@@ -39,7 +39,7 @@ class Backend:
     linear = staticmethod(reference.linear)
     linear_quantize: Callable[[Quantized, Weight, Tensor, Smoothing], Quantized]
     linear_quantize = staticmethod(reference.linear_quantize)
-    int8_product = staticmethod(reference.int8_product)
+    int8_matmul = staticmethod(reference.int8_matmul)
     attention = staticmethod(reference.attention)
     grid_attention = staticmethod(reference.grid_attention)
     conv_norm = staticmethod(reference.conv_norm)

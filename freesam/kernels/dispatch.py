@@ -1,4 +1,4 @@
-"""Picks the back end for a device."""
+"""Picks the backend for a device."""
 
 import contextlib
 import functools
@@ -127,7 +127,7 @@ def prepare(device: torch.device) -> None:
 
 @contextlib.contextmanager
 def using(kernels: Backend) -> Iterator[None]:
-    """Run this thread's layers on the given back end, whatever their device."""
+    """Run this thread's layers on the given backend, whatever their device."""
     token = _forced.set(kernels)
     try:
         yield

@@ -45,7 +45,7 @@ class Quantized(NamedTuple):
 
 @dataclass(eq=False)
 class Weight:
-    """A linear layer's matrix. `packed` belongs to the back end, for its own layouts of it."""
+    """A linear layer's matrix. `packed` belongs to the backend, for its own layouts of it."""
 
     values: Tensor  # [N, K] floating point, or [N, padded K] int8
     scales: Tensor | None = None  # fp32 [N], for int8

@@ -43,9 +43,9 @@ class _Pool:
         self._held: defaultdict[int, int] = defaultdict(int)  # bytes, by the size of the block
         self._idle: defaultdict[int, list[_Block]] = defaultdict(list)
         self._lock = threading.Lock()
-        self.lent: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        self.in_use: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
-    def lend(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, _Block] | None:
+    def acquire(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, _Block] | None:
         """An array whose block returns to the pool when its last view is freed. None if the pool is full."""
         size = math.prod(shape) * dtype.itemsize
         with self._lock:
@@ -56,7 +56,7 @@ class _Pool:
         owner = block.memory.numpy()  # NumPy makes this the base of every view, and of their views
         give_back = weakref.finalize(owner, idle.append, block)  # no lock: the GC may run it while we hold it
         give_back.atexit = False  # the array is still alive then
-        self.lent[id(owner)] = owner
+        self.in_use[id(owner)] = owner
         return np.ndarray(shape, dtype, owner), block
 
     def _take(self, size: int) -> _Block | None:
@@ -85,7 +85,9 @@ class _Pool:
 
 _results = _Pool(256 * _MIB)  # held for as long as the caller likes
 _transit = _Pool(128 * _MIB)  # held during a copy
-keep_private_across_fork(lambda: [array for ref in _results.lent.valuerefs() if (array := ref()) is not None])
+keep_private_across_fork(
+    lambda: [array for ref in _results.in_use.valuerefs() if (array := ref()) is not None]
+)
 
 
 def _mark(device: torch.device, sleeps: bool = False) -> torch.cuda.Event:
@@ -117,8 +119,8 @@ def _upload(array: np.ndarray, out: Tensor) -> None:
         for first in range(0, len(array), rows or 1):
             piece = slice(first, first + rows) if rows else first
             _upload(array[piece], out[piece])
-    elif loan := _transit.lend(array.shape, array.dtype):
-        staged, block = loan
+    elif acquired := _transit.acquire(array.shape, array.dtype):
+        staged, block = acquired
         np.copyto(staged, array)
         out.copy_(torch.from_numpy(staged), non_blocking=True)
         block.copied = _mark(out.device)
@@ -143,16 +145,16 @@ class Download:
                 block.copied = self._events[device]
 
     def _start(self, tensor: Tensor) -> _Block | None:
-        loan = None
+        acquired = None
         if tensor.is_cuda and tensor.numel():
             layout = tuple(tensor.shape), _numpy_dtype(tensor.dtype)
-            loan = _results.lend(*layout)
-            if loan is None and (loan := _transit.lend(*layout)):
+            acquired = _results.acquire(*layout)
+            if acquired is None and (acquired := _transit.acquire(*layout)):
                 self._staged.append(len(self._arrays))
-        if loan is None:
+        if acquired is None:
             self._arrays.append(tensor.contiguous().cpu().numpy())
             return None
-        array, block = loan
+        array, block = acquired
         torch.from_numpy(array).copy_(tensor, non_blocking=True)
         self._arrays.append(array)
         return block

@@ -92,9 +92,9 @@ class FusedAttention(Layer):
 
     def _over_grid(self, x: Tensor, norm: Norm | None, *tables: Tensor) -> Tensor:
         # The kernel takes k and v minus the bias (a padding token's k and v): see `reference.grid_attention`.
-        whole, bias, width = self.qkv.product_bias(), self.qkv.bias, self.proj.in_features
+        whole, bias, width = self.qkv.matmul_bias(), self.qkv.bias, self.proj.in_features
         of_q = self.derived("bias", lambda: torch.cat([whole[:width], (whole - bias)[width:]]), whole, bias)
-        qkv = self.qkv(x, norm=norm, product_bias=of_q).unflatten(3, (3, self.num_heads, -1))
+        qkv = self.qkv(x, norm=norm, matmul_bias=of_q).unflatten(3, (3, self.num_heads, -1))
         if self.q_norm is not None:
             qkv[:, :, :, 0] = self.q_norm(qkv[:, :, :, 0])
         if self.k_norm is not None:

@@ -30,7 +30,7 @@ class Linear(Layer):
         """The matmul's left operand, made from rows [M, in_features]."""
         raise NotImplementedError
 
-    def product_bias(self) -> Tensor:
+    def matmul_bias(self) -> Tensor:
         """What is added to the matmul of `operand` and `matrix`."""
         return self.bias
 
@@ -41,14 +41,14 @@ class Linear(Layer):
         norm: Norm | None = None,
         gelu: bool = False,
         residual: Tensor | None = None,
-        product_bias: Tensor | None = None,
+        matmul_bias: Tensor | None = None,
     ) -> Tensor:
         """`gelu(linear(norm(x))) + residual` for x [..., in_features], in x's dtype."""
         refuse_gradient("the input", x)
         y = dispatch.backend(x.device).linear(
             self.operand(x.reshape(-1, self.in_features), norm),
             self.matrix(),
-            self.product_bias() if product_bias is None else product_bias,
+            self.matmul_bias() if matmul_bias is None else matmul_bias,
             dtype=x.dtype,
             gelu=gelu,
             residual=None if residual is None else residual.reshape(-1, self.out_features),
@@ -104,13 +104,13 @@ class Int8Linear(Linear):
         return Smoothing(self.gain, self.offset)
 
     def matrix(self) -> Weight:
-        sources = self.weight, self.scales, self.gain, self.offset  # a back end may pack the smoothing too
+        sources = self.weight, self.scales, self.gain, self.offset  # a backend may pack the smoothing too
         return self.derived("matrix", lambda: Weight(self.weight, self.scales), *sources)
 
     def operand(self, rows: Tensor, norm: Norm | None) -> Quantized:
         return dispatch.backend(rows.device).quantize(rows, self.smoothing, norm)
 
-    def product_bias(self) -> Tensor:
+    def matmul_bias(self) -> Tensor:
         return self.derived("bias", lambda: self.bias + self.shift, self.bias, self.shift)
 
 

@@ -51,8 +51,8 @@ class LLMInt8Linear(Layer):
 
     def _in_int8(self, rows: Tensor) -> Tensor:
         values, _, stats, _ = ops.double_quant(rows, 0.0)
-        product = ops.igemmlt(values, self.weight)
-        return ops.mm_dequant(product, stats, self.weight_stats, self.bias, torch.float32)
+        result = ops.igemmlt(values, self.weight)
+        return ops.mm_dequant(result, stats, self.weight_stats, self.bias, torch.float32)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, threshold={self.threshold}"

@@ -25,8 +25,8 @@ class FusedMlp(Layer):
         refuse_gradient("the input", x)
         kernels = dispatch.backend(x.device)
         rows = first.operand(x.reshape(-1, first.in_features), norm)
-        hidden = kernels.linear_quantize(rows, first.matrix(), first.product_bias(), second.smoothing)
+        hidden = kernels.linear_quantize(rows, first.matrix(), first.matmul_bias(), second.smoothing)
         if residual is not None:
             residual = residual.reshape(-1, second.out_features)
-        y = kernels.linear(hidden, second.matrix(), second.product_bias(), dtype=x.dtype, residual=residual)
+        y = kernels.linear(hidden, second.matrix(), second.matmul_bias(), dtype=x.dtype, residual=residual)
         return y.view(*x.shape[:-1], second.out_features)

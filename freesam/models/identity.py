@@ -20,8 +20,8 @@ from freesam.layers.linear import Int8Linear, Linear, precision_of
 from freesam.models.family import Model, segmenter_of
 
 # The largest distance between two sketches of one matrix, relative to the sketch's norm.
-_INT8_ROOM = 0.05
-_FLOAT_ROOM = 0.01
+_INT8_TOLERANCE = 0.05
+_FLOAT_TOLERANCE = 0.01
 
 _known: weakref.WeakKeyDictionary[nn.Module, tuple[object, str, np.ndarray]] = weakref.WeakKeyDictionary()
 
@@ -41,7 +41,7 @@ def identity_of(model: Model) -> ModelIdentity:
 def is_same_encoder(one: ModelIdentity, other: ModelIdentity) -> bool:
     if one.digest != other.digest or one.sketch.shape != other.sketch.shape:
         return False
-    room = _INT8_ROOM if "int8" in (one.precision, other.precision) else _FLOAT_ROOM
+    room = _INT8_TOLERANCE if "int8" in (one.precision, other.precision) else _FLOAT_TOLERANCE
     apart, length = (np.linalg.norm(x, axis=(1, 2)) for x in (one.sketch - other.sketch, one.sketch))
     return bool((apart <= room * length).all())
 

@@ -8,32 +8,32 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from freesam.errors import FreesamError, first_line
-from freesam.models.sam.convert import sam_picture
+from freesam.models.sam.convert import calibration_image
 from freesam.optimization.backbones import Backbone
-from freesam.quantize.picture import drawn_picture
+from freesam.quantize.synthetic import synthetic_image
 
 
 class _Reached(Exception):
     """Ends a forward pass at the first block."""
 
 
-def drawn_images(backbone: Backbone) -> Tensor:
+def calibration_batch(backbone: Backbone) -> Tensor:
     """The built-in calibration image, preprocessed for the backbone: fp32 [B, channels, H, W]."""
     channels, high, wide = backbone.image_shape()
     if backbone.is_sam and high == wide:
-        pictures = sam_picture(high)[None]
+        pixels = calibration_image(high)[None]
     elif high * wide > 384**2:
-        pictures = drawn_picture(high, wide)[None]
+        pixels = synthetic_image(high, wide)[None]
     else:
         # Its four quarters: one small image has too few tokens for steady statistics.
-        quarters = drawn_picture(2 * high, 2 * wide).unflatten(2, (2, wide)).unflatten(1, (2, high))
-        pictures = quarters.permute(1, 3, 0, 2, 4).flatten(0, 1)
+        quarters = synthetic_image(2 * high, 2 * wide).unflatten(2, (2, wide)).unflatten(1, (2, high))
+        pixels = quarters.permute(1, 3, 0, 2, 4).flatten(0, 1)
     mean, deviation = (
         torch.tensor(values, dtype=torch.float32, device="cpu")[:, None, None]
         for values in backbone.normalisation()
     )
     index = torch.arange(channels, device="cpu")
-    images = (pictures[:, index % 3] / 255 - mean[index % len(mean)]) / deviation[index % len(deviation)]
+    images = (pixels[:, index % 3] / 255 - mean[index % len(mean)]) / deviation[index % len(deviation)]
     return F.pad(images, (0, 0, 0, high - images.shape[2]))
 
 

@@ -13,7 +13,7 @@ from freesam.models.sam.convert import convert_encoder
 from freesam.torch_state import torch_defaults
 
 _SIDE = 8  # in tokens. The original needs gigabytes for a whole image's attention.
-_ROOM = 5e-3  # for TF32, which cuDNN uses for the original's convolutions
+_TOLERANCE = 5e-3  # for TF32, which cuDNN uses for the original's convolutions
 
 
 def _cropped(encoder: Any) -> Any:
@@ -44,6 +44,6 @@ def difference_from_ours(encoder: Any, images: Tensor) -> str | None:
         return f"it returns a {type(wanted).__name__}"
     with dispatch.using(REFERENCE):  # finishes sooner than the fast kernels would compile
         got = convert_encoder(small, None, precision="fp32", device=device)(corner)
-    if got.shape == wanted.shape and (got - wanted).norm() <= _ROOM * wanted.norm():
+    if got.shape == wanted.shape and (got - wanted).norm() <= _TOLERANCE * wanted.norm():
         return None
     return "its output differs from a standard SAM encoder's"

@@ -15,7 +15,7 @@ from freesam.optimization.blocks import OptimizedBlock, stand_in
 from freesam.optimization.known import require_known
 from freesam.quantize.calibrate import quantize_block, run_once
 
-_FP16_ROOM = torch.finfo(torch.float16).max / 2
+_FP16_LIMIT = torch.finfo(torch.float16).max / 2
 
 
 def _run_stock(block: nn.Module, tokens: Tensor) -> tuple[Tensor, bool]:
@@ -39,7 +39,7 @@ def _convert(stock: nn.Module, tokens: Tensor, precision: str) -> tuple[Optimize
     # Allow for TF32, if the user turned it on, and for a branch that layer scale has nearly zeroed.
     if not (y[:1] - wanted).norm() <= 5e-3 * (wanted - tokens[:1]).norm() + 1e-5 * wanted.norm():
         raise Unsupported("its output differs from that of a standard block with the same weights")
-    if precision in ("int8", "fp16") and max(tokens.abs().max(), y.abs().max()) > _FP16_ROOM:
+    if precision in ("int8", "fp16") and max(tokens.abs().max(), y.abs().max()) > _FP16_LIMIT:
         raise Unsupported("its activations are too close to the limit of fp16's range (use bf16)")
     if precision in ("fp16", "bf16"):
         cast_linears(fused, precision)

@@ -23,7 +23,7 @@ from freesam.models.sam.modules import FusedImageEncoder
 from freesam.optimization import whole_sam
 from freesam.optimization.backbones import Backbone, find_backbones
 from freesam.optimization.blocks import OptimizedBlock, refuse_attentions
-from freesam.optimization.calibration import drawn_images, first_tokens
+from freesam.optimization.calibration import calibration_batch, first_tokens
 from freesam.optimization.comparison import difference_from_ours
 from freesam.optimization.conversion import convert_blocks
 from freesam.optimization.known import is_customised
@@ -95,7 +95,7 @@ def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) 
     if any(parameter.is_meta for parameter in module.parameters()):
         raise FreesamError("the model has weights on the meta device: load them before freesam.optimize")
     if images is None:
-        images = drawn_images(backbone)
+        images = calibration_batch(backbone)
     if ours and images.shape[1:] != (shape := backbone.image_shape()):
         raise FreesamError(
             f"the encoder takes calibration images of {list(shape)}, not {list(images.shape[1:])}"

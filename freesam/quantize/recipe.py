@@ -9,8 +9,8 @@ from freesam.quantize.rounding import round_compensated
 from freesam.quantize.statistics import Statistics
 
 
-def _floored(sizes: Tensor, share: float) -> Tensor:
-    return sizes.hypot(share * sizes.median()).clamp_min(1e-6 * float(sizes.max()) + 1e-12)
+def _floored(sizes: Tensor, fraction: float) -> Tensor:
+    return sizes.hypot(fraction * sizes.median()).clamp_min(1e-6 * float(sizes.max()) + 1e-12)
 
 
 def to_int8(layer: FloatLinear, seen: Statistics) -> Int8Linear:

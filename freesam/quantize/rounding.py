@@ -23,9 +23,9 @@ def round_compensated(steps: Tensor, covariance: Tensor) -> Tensor:
         panel = slice(start, start + _PANEL)
         wanted = torch.addmm(exact[panel], carry[panel, :start], error[:start])
         own = error[panel].T  # still zero from the current column on
-        for aim, shares, column, result, left in zip(
+        for aim, factors, column, result, left in zip(
             wanted, carry[panel, panel], exact[panel], rounded[panel], error[panel], strict=True
         ):
-            torch.addmv(aim, own, shares, out=result).round_().clamp_(-127, 127)
+            torch.addmv(aim, own, factors, out=result).round_().clamp_(-127, 127)
             torch.sub(column, result, out=left)
     return rounded.T.to(torch.int8).contiguous()

@@ -18,11 +18,11 @@ class Statistics:
             self.mean, self._spread = mean, spread
         else:
             # Merging centred sums keeps a small deviation around a large mean, which raw squares would lose.
-            step, share = mean - self.mean, len(rows) / (self._count + len(rows))
-            self._spread += spread + self._count * share * (
+            step, fraction = mean - self.mean, len(rows) / (self._count + len(rows))
+            self._spread += spread + self._count * fraction * (
                 step.outer(step) if self._pairs else step.square()
             )
-            self.mean += share * step
+            self.mean += fraction * step
         self._count += len(rows)
 
     @property

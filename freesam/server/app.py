@@ -17,8 +17,8 @@ from freesam.errors import FreesamError
 from freesam.io.images import read_image
 from freesam.memory import is_out_of_memory
 from freesam.models.family import Model, segmenter_of
+from freesam.server.images import OpenImages, mask_png, stencil_png
 from freesam.server.network import MAX_UPLOAD, is_own_name
-from freesam.server.pictures import Pictures, mask_png, stencil_png
 
 _MAX_PIXELS = 250_000_000  # every click makes a mask of the full size
 _MAX_PROMPT = 1 << 16  # bytes
@@ -28,19 +28,19 @@ _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
 def create_app(model: Model, label: str, host: str) -> flask.Flask:
     """label: what the page calls the model. host: the address that the server listens on."""
     app, request = flask.Flask(__name__), flask.request
-    pictures = Pictures(segmenter_of(model))
+    images = OpenImages(segmenter_of(model))
     # One thread owns the model and the images: one image is in memory at a time, and timings do not overlap.
     worker = ThreadPoolExecutor(1, "freesam-demo")
 
     def describe(image: np.ndarray) -> dict[str, object]:
-        key = pictures.add(image)
+        key = images.add(image)
         height, width = image.shape[:2]
-        return {"key": key, "width": width, "height": height, "encoder_ms": pictures.get(key).encoder_ms}
+        return {"key": key, "width": width, "height": height, "encoder_ms": images.get(key).encoder_ms}
 
     def predict(key: str) -> tuple[np.ndarray, float, float]:
         request.max_content_length = _MAX_PROMPT
         prompt = request.get_json(silent=True)
-        return worker.submit(lambda: pictures.get(key).predict(prompt)).result()
+        return worker.submit(lambda: images.get(key).predict(prompt)).result()
 
     @app.before_request
     def refuse_other_sites() -> None:
@@ -90,7 +90,7 @@ def create_app(model: Model, label: str, host: str) -> flask.Flask:
 
     @app.get("/pictures/<key>/preview.jpg")
     def preview(key: str) -> ResponseReturnValue:
-        return flask.Response(worker.submit(pictures.get, key).result().preview, mimetype="image/jpeg")
+        return flask.Response(worker.submit(images.get, key).result().preview, mimetype="image/jpeg")
 
     @app.post("/pictures/<key>/mask")
     def mask(key: str) -> ResponseReturnValue:

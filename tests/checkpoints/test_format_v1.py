@@ -31,7 +31,7 @@ def outputs(sam, image):
 def test_a_version_1_file_gives_its_recorded_outputs(device):
     expected = load_file(EXPECTED)
     for name, got in outputs(freesam.load(MODEL, device=device), expected["image"]).items():
-        # Back ends round activations differently, so only one machine could match bit for bit.
+        # Backends round activations differently, so only one machine could match bit for bit.
         assert (got - expected[name]).norm() < 0.02 * expected[name].norm(), name
 
 

@@ -221,17 +221,17 @@ def test_chunks_hold_each_item_once_and_look_ahead_a_little(count, places, size)
 @given(st.integers(1, 8), st.integers(1, 8), st.integers(1, 64))
 def test_workers_use_every_gpu_and_no_more(gpus, cores, workers):
     nodes, workers = [{"CPU": cores, "GPU": gpus}], min(workers, 8 * gpus)
-    shares = driver._shares(nodes, RunOptions(workers=workers), 1000)
+    shares = driver._resources(nodes, RunOptions(workers=workers), 1000)
     assert len(shares) == workers and sum(share["num_cpus"] for share in shares) <= cores
     assert min(gpus, workers) - 0.01 < sum(share["num_gpus"] for share in shares) < min(gpus, workers) + 1e-9
 
 
 def test_shares_of_a_cluster():
     nodes = [{"CPU": 16, "GPU": 2}, {"CPU": 6}]
-    assert driver._shares(nodes, RunOptions(), 99) == [{"num_gpus": 1, "num_cpus": 4}] * 2
-    assert driver._shares(nodes, RunOptions("cpu"), 99) == [{"num_cpus": 6}] * 3
-    assert driver._shares(nodes, RunOptions("cpu"), 1) == [{"num_cpus": 16}]
+    assert driver._resources(nodes, RunOptions(), 99) == [{"num_gpus": 1, "num_cpus": 4}] * 2
+    assert driver._resources(nodes, RunOptions("cpu"), 99) == [{"num_cpus": 6}] * 3
+    assert driver._resources(nodes, RunOptions("cpu"), 1) == [{"num_cpus": 16}]
     with pytest.raises(SettingError, match="16 workers at most"):
-        driver._shares(nodes, RunOptions(workers=17), 99)
+        driver._resources(nodes, RunOptions(workers=17), 99)
     with pytest.raises(SettingError, match="no GPU"):
-        driver._shares(nodes[1:], RunOptions("cuda"), 99)
+        driver._resources(nodes[1:], RunOptions("cuda"), 99)

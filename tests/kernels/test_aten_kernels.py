@@ -1,4 +1,4 @@
-"""The back end for accelerators without our kernels, against the reference."""
+"""The backend for accelerators without our kernels, against the reference."""
 
 from unittest import mock
 

@@ -129,7 +129,7 @@ def test_empty_inputs(device):
 
 
 @pytest.mark.parametrize("kernels", ["reference", "cuda"])
-def test_the_other_back_ends_serve_too(kernels):
+def test_the_other_backends_serve_too(kernels):
     """Without a GPU, Triton's kernels run in its interpreter."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     q, k, v, *biases = rel_inputs(1, 2, (5, 23), 8, FP16, device)

@@ -1,4 +1,4 @@
-"""`gemm` against products in fp64."""
+"""`gemm` against matmuls in fp64."""
 
 import contextlib
 from functools import partial

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from contract_cases import exact_product, int8, on_each_device, seed, spread  # noqa: F401
+from contract_cases import exact_matmul, int8, on_each_device, seed, spread  # noqa: F401
 from kernel_cases import backend
 from torch import nn
 
@@ -81,7 +81,7 @@ def test_transform(device):
 )
 def test_igemmlt(rows, n, k, device):
     a, b = int8(*rows, k, device=device), int8(n, k, device=device)
-    want = exact_product(a, b)
+    want = exact_matmul(a, b)
     assert_same(igemmlt(a, b)[0], want)
     assert_same(igemmlt(a.mT.contiguous().mT, b.T.contiguous().T)[0], want)
     out = spread(torch.ones_like(want))
@@ -98,13 +98,13 @@ def test_igemmlt_is_exact_beyond_fp32(fallback, device):
         dispatch.using(backend("reference") if fallback else dispatch.backend(a.device)),
         torch.autocast(device),
     ):
-        assert_same(igemmlt(a, a)[0], exact_product(a, a))
+        assert_same(igemmlt(a, a)[0], exact_matmul(a, a))
 
 
 def test_the_triton_kernel_serves():
     a, b = (int8(rows, 45, device="cuda" if torch.cuda.is_available() else "cpu") for rows in (131, 67))
     with dispatch.using(backend("cuda")):
-        assert_same(igemmlt(a, b)[0], exact_product(a, b))
+        assert_same(igemmlt(a, b)[0], exact_matmul(a, b))
 
 
 @on_each_device

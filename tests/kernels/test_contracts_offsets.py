@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from contract_cases import assert_attention, exact_product, int8, math_attention, seed  # noqa: F401
+from contract_cases import assert_attention, exact_matmul, int8, math_attention, seed  # noqa: F401
 
 import freesam.freesam as freesam
 from freesam.int8_ops import igemmlt
@@ -54,4 +54,4 @@ def test_gemm(m, n, k):
 @pytest.mark.parametrize(("m", "n", "k"), [(LONG, 16, 1024), (LONG, 1024, 16), (16, LONG, 1024)])
 def test_igemmlt(m, n, k):
     a, b = int8(m, k, device="cuda"), int8(n, k, device="cuda")
-    assert torch.equal(ends(ends(igemmlt(a, b)[0]).T).T, exact_product(ends(a), ends(b)))
+    assert torch.equal(ends(ends(igemmlt(a, b)[0]).T).T, exact_matmul(ends(a), ends(b)))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from contract_cases import exact_product, int8, on_each_device, rel_inputs, seed, spread  # noqa: F401
+from contract_cases import exact_matmul, int8, on_each_device, rel_inputs, seed, spread  # noqa: F401
 from places import ROOT
 from torch import nn
 from torch.autograd import forward_ad
@@ -50,7 +50,7 @@ def test_opcheck(name, device):
     q, k, v, by_row, by_column, a, b, idx = arguments(device)
     by_token = q.transpose(1, 2).contiguous().transpose(1, 2)
     left, right = int8(131, 45, device=device), int8(67, 45, device=device)
-    sums = exact_product(left, right)
+    sums = exact_matmul(left, right)
     cases = {
         "flash_attn": [
             (q, k, v, 0.1, False),

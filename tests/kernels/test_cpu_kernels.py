@@ -1,4 +1,4 @@
-"""The CPU back end against the plain torch twins."""
+"""The CPU backend against the reference."""
 
 import inspect
 import os
@@ -54,7 +54,7 @@ on_torch = pytest.mark.parametrize("kernels", ["torch"], indirect=True)
 
 
 @pytest.mark.parametrize("name", reference.__all__)
-def test_signatures_are_the_twins(name):
+def test_signatures_match_the_reference(name):
     def parameters(module):
         found = inspect.signature(getattr(module, name)).parameters.values()
         return [parameter for parameter in found if parameter.name != "group"]
@@ -106,14 +106,14 @@ def test_int8_linear_quantize_on_any_shape(rows, channels, outputs):
 
 @pytest.mark.parametrize("rows", [1, 5, 512])
 @pytest.mark.parametrize(
-    "make", [None, pytest.param(int8.SplitProduct, marks=needs_onednn), int8.WidenedProduct]
+    "make", [None, pytest.param(int8.SplitMatmul, marks=needs_onednn), int8.WidenedMatmul]
 )
 def test_int8_products_are_exact_on_extreme_values(make, rows):
     extremes = torch.tensor([-128, -127, -65, -1, 0, 64, 127, 127], dtype=torch.int8)
     x, values = (extremes[torch.randint(8, (count, 768))] for count in (rows, 200))
     x[0], values[0], values[1], values[2] = 127, 127, -128, 0
-    product = (make or int8.method().make)(values, torch.ones(200))
-    assert torch.equal(product(x).double(), x.double() @ values.double().T)
+    matmul = (make or int8.method().make)(values, torch.ones(200))
+    assert torch.equal(matmul(x).double(), x.double() @ values.double().T)
 
 
 @needs_onednn
@@ -124,7 +124,7 @@ def test_int8_products_without_vnni():
     tests = f"['-qx', '-p', 'no:cacheprovider', '-k', 'int8 and not best and not without_vnni', {__file__!r}]"
     program = (
         "import pytest; from freesam.kernels.cpu import int8;"
-        "assert int8.method().make is int8.SplitProduct, int8.method();"
+        "assert int8.method().make is int8.SplitMatmul, int8.method();"
         f"raise SystemExit(pytest.main({tests}))"
     )
     limits = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}

@@ -62,7 +62,7 @@ def test_without_it_torch_runs_and_says_so_once(machine, owner, name, replacemen
     machine.setattr(owner, name, replacement)
     a = torch.tensor([[127, -128, 5, 1]], dtype=torch.int8)
     with pytest.warns(FallbackWarning) as caught:
-        assert cpu.int8_product(a, a).item() == cpu.int8_product(a, a).item() == 32539
+        assert cpu.int8_matmul(a, a).item() == cpu.int8_matmul(a, a).item() == 32539
     assert [reason in str(warning.message) for warning in caught] == [True]
     assert reason in dict(cpu.describe(torch.device("cpu")))["CPU kernels"]
 
@@ -94,7 +94,7 @@ for threads in (1, 3):
     torch.set_num_threads(threads)
     torch.ones(1 << 20).sin()
     before = set(os.listdir("/proc/self/task"))
-    cpu.int8_product(a, a)
+    cpu.int8_matmul(a, a)
     print(set(os.listdir("/proc/self/task")) - before)
 print(len({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}))
 """

@@ -23,7 +23,7 @@ PHOTOGRAPH = Frame(1024, (683, 1024), (1200, 1800))
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def back_end(request):
+def backend(request):
     """The kernels, and the device of their tensors."""
     if request.param == "cpu":
         return cpu, "cpu"
@@ -90,8 +90,8 @@ def test_the_reference_is_stock(place):
         on_gpu(256, Frame(1024, (768, 1024), (3000, 4000))),
     ],
 )
-def test_kernels_match_the_reference(back_end, low, frame):
-    kernels, device = back_end
+def test_kernels_match_the_reference(backend, low, frame):
+    kernels, device = backend
     logits = blobs(2 if DEVICE.type == "cpu" else 6, low)
     logits[0, : low * 3 // 4] = 9  # so that whole tiles are skipped, either way
     logits[1, low // 4 :] = -9
@@ -105,8 +105,8 @@ def test_cpu_kernels_at_any_size(low, factor, height, width, seed):
     check(cpu, blobs(2, low, seed), Frame(side, inner, (height, width)), seed % 3 - 1, seed % 5 - 1)
 
 
-def test_logits_on_the_threshold_and_not_finite(back_end):
-    kernels, device = back_end
+def test_logits_on_the_threshold_and_not_finite(backend):
+    kernels, device = backend
     logits = torch.tensor([0.3, 0.3000001, torch.nan, torch.inf], device=device)[:, None, None].expand(
         4, 8, 8
     )
@@ -116,8 +116,8 @@ def test_logits_on_the_threshold_and_not_finite(back_end):
         assert torch.equal(kernels.measure(logits, frame, 0.3, 0.0)[:, 1], areas)
 
 
-def test_no_masks(back_end):
-    kernels, device = back_end
+def test_no_masks(backend):
+    kernels, device = backend
     logits = torch.zeros(0, 256, 256, device=device)
     assert kernels.enlarge(logits, PHOTOGRAPH, 0.0).shape == (0, 1200, 1800)
     assert kernels.measure(logits, PHOTOGRAPH, 0.0, 1.0).shape == (0, 7)
@@ -125,8 +125,8 @@ def test_no_masks(back_end):
 
 
 @pytest.mark.parametrize("capacity", [5, 400])
-def test_edges_into_a_buffer_and_past_32_bits(back_end, capacity):
-    kernels, device = back_end
+def test_edges_into_a_buffer_and_past_32_bits(backend, capacity):
+    kernels, device = backend
     logits, frame, place = blobs(2, 8), Frame(32, (20, 32), (12, 20)), Place(7, 70_000, 70_000)
     wanted, wanted_counts = reference.edges(logits, frame, 0.0, place)
     found, counts = kernels.edges(logits.to(device), frame, 0.0, place, capacity)
@@ -135,9 +135,9 @@ def test_edges_into_a_buffer_and_past_32_bits(back_end, capacity):
     assert torch.equal(found.cpu()[: len(wanted)], wanted[:capacity])
 
 
-def test_logits_larger_than_the_frame_are_refused(back_end):
-    kernels, device = back_end
-    with pytest.raises(FreesamError, match="3 to 8 a side"):
+def test_logits_larger_than_the_frame_are_refused(backend):
+    kernels, device = backend
+    with pytest.raises(FreesamError, match="h and w from 3 to 8"):
         kernels.enlarge(torch.zeros(1, 16, 16, device=device), Frame(8, (8, 8), (4, 4)), 0.0)
 
 

@@ -1,4 +1,4 @@
-"""Each build's attention against the plain torch twins."""
+"""Each build's attention against the reference."""
 
 import math
 

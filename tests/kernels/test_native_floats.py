@@ -1,4 +1,4 @@
-"""Each build's fp32 product."""
+"""Each build's fp32 matmul."""
 
 import torch
 from hypothesis import given

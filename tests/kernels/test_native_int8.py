@@ -1,4 +1,4 @@
-"""Each build's quantization and int8 products against the plain torch twins."""
+"""Each build's quantization and int8 matmuls against the reference."""
 
 import math
 
@@ -37,7 +37,7 @@ def exact(a, b):
 def test_a_product_of_any_shape_is_exact(m, n, k):
     torch.manual_seed(k)
     a, b = (torch.randint(-128, 128, (k, rows), dtype=torch.int8).T for rows in (m, n))
-    assert torch.equal(cpu.int8_product(a, b), exact(a, b))
+    assert torch.equal(cpu.int8_matmul(a, b), exact(a, b))
 
 
 @pytest.mark.parametrize("rows", [8, 32])
@@ -46,7 +46,7 @@ def test_values_that_would_saturate_a_16_bit_sum(rows, depth):
     signs = torch.arange(32)[:, None] >> torch.arange(depth) % 4 & 1  # every pattern in a run of four
     values = (signs * 255 - 128).to(torch.int8)
     for a in values.split(rows):
-        assert torch.equal(cpu.int8_product(a, values), exact(a, values))
+        assert torch.equal(cpu.int8_matmul(a, values), exact(a, values))
 
 
 @given(ROWS, st.integers(2, 300), st.booleans())
@@ -101,7 +101,7 @@ def test_operands_of_the_wrong_size_never_reach_the_library():
     x, weight = int8_operands(3, 64, 8)
     for call in (
         lambda: cpu.linear(x, weight, torch.zeros(7), dtype=torch.float32),
-        lambda: cpu.int8_product(x.values, weight.values[:, :60]),
+        lambda: cpu.int8_matmul(x.values, weight.values[:, :60]),
         lambda: cpu.quantize(torch.ones(2, 64), Smoothing(torch.ones(60), torch.ones(60))),
     ):
         with pytest.raises(ValueError, match="do not match"):

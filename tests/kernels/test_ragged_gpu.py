@@ -7,7 +7,7 @@ Without torch's cache each tensor is an allocation of its own, so a step past it
 
 import pytest
 import torch
-from contract_cases import assert_attention, exact_product, int8, math_attention, rel_inputs, seed  # noqa: F401
+from contract_cases import assert_attention, exact_matmul, int8, math_attention, rel_inputs, seed  # noqa: F401
 from kernel_cases import (
     DEVICE,
     assert_near,
@@ -72,7 +72,7 @@ def test_gemm(kernels):
 
 def test_igemmlt(kernels):
     a, b = int8(131, 45, device=DEVICE), int8(67, 45, device=DEVICE)
-    assert torch.equal(igemmlt(a, b)[0], exact_product(a, b))
+    assert torch.equal(igemmlt(a, b)[0], exact_matmul(a, b))
 
 
 def test_layer_norm(kernels):

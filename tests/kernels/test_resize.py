@@ -1,4 +1,4 @@
-"""`prepare_image` gives stock's values bit for bit, on every back end."""
+"""`prepare_image` gives stock's values bit for bit, on every backend."""
 
 import importlib
 import math

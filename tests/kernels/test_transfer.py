@@ -43,23 +43,23 @@ def test_a_round_trip_is_a_writable_copy(shape, dtype):
 
 def test_a_block_returns_only_after_its_last_view_and_its_copy(pinned):
     pool = transfer._Pool(1 << 14)
-    array, block = pool.lend((5000,), BYTE)
+    array, block = pool.acquire((5000,), BYTE)
     view = torch.from_numpy(array.reshape(50, 100)[3:].T)
     del array
-    assert pool.lend((5000,), BYTE) is None
+    assert pool.acquire((5000,), BYTE) is None
     block.copied = SimpleNamespace(query=lambda: False)
     del view
-    assert pool.lend((5000,), BYTE) is None
+    assert pool.acquire((5000,), BYTE) is None
     block.copied = SimpleNamespace(query=lambda: True)
-    assert pool.lend((8192,), BYTE)[1] is block and pinned == [8192]
+    assert pool.acquire((8192,), BYTE)[1] is block and pinned == [8192]
 
 
 def test_kept_arrays_stay_intact_and_within_the_limit(pinned):
     pool, random, kept = transfer._Pool(1 << 20), np.random.default_rng(0), {}
     for index in range(600):
-        if loan := pool.lend((int(2 ** random.uniform(0, 18)),), BYTE):
-            loan[0][:] = index % 256
-            kept[random.integers(60)] = index % 256, loan[0]
+        if acquired := pool.acquire((int(2 ** random.uniform(0, 18)),), BYTE):
+            acquired[0][:] = index % 256
+            kept[random.integers(60)] = index % 256, acquired[0]
     assert all((array == value).all() for value, array in kept.values())
     assert 1 << 19 < sum(pinned) <= 1 << 20
 
@@ -111,7 +111,7 @@ def test_a_forked_child_has_its_own_copy_of_a_result(monkeypatch):
         (result,) = to_numpy(torch.full((5000,), 7, dtype=torch.uint8, device=DEVICE))
     else:  # shared, as the driver maps pinned memory
         monkeypatch.setattr(transfer, "_pin", lambda n: torch.frombuffer(mmap.mmap(-1, n), dtype=torch.uint8))
-        result, _ = transfer._results.lend((5000,), BYTE)
+        result, _ = transfer._results.acquire((5000,), BYTE)
         result[:] = 7
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:

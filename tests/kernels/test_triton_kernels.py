@@ -1,4 +1,4 @@
-"""Each Triton kernel against its plain torch twin."""
+"""Each Triton kernel against its reference."""
 
 import pytest
 import torch

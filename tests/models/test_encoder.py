@@ -43,7 +43,7 @@ def test_matches_stock(precision, overrides):
 
 @pytest.mark.parametrize("precision", ["int8", "fp16"])
 @pytest.mark.parametrize("name", ["cuda", "aten", "reference"])
-def test_matches_stock_on_other_back_ends(name, precision):
+def test_matches_stock_on_other_backends(name, precision):
     sam, x = converted(precision), images(1)
     with dispatch.using(backend(name)):
         assert_near(sam.image_encoder(x), stock_embedding(x), ERROR[precision])

@@ -15,7 +15,7 @@ from freesam.cli.main import app
 from freesam.data import SAMPLE_IMAGE
 from freesam.errors import FallbackWarning
 from freesam.models.family import segmenter_of
-from freesam.server.pictures import Pictures
+from freesam.server.images import OpenImages
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
@@ -55,7 +55,7 @@ def test_a_click_gives_stocks_best_mask_everywhere(tmp_path, monkeypatch, count)
     np.testing.assert_allclose(ours[1], scores, atol=1e-5)
     best = pytest.approx(scores.max(), abs=1e-5), pytest.approx(masks[scores.argmax()].sum(), abs=2)
 
-    pictures = Pictures(segmenter_of(sam))
+    pictures = OpenImages(segmenter_of(sam))
     mask, score, _ = pictures.get(pictures.add(image)).predict({"points": [[290, 145, 1]]})
     assert (score, mask.sum()) == best
 

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import freesam
 from freesam.cli.main import app as cli
 from freesam.data import SAMPLE_IMAGE
-from freesam.server import network, pictures
+from freesam.server import images, network
 
 pytest.importorskip("flask")
 waitress = pytest.importorskip("waitress")
@@ -71,7 +71,7 @@ def test_each_tab_has_its_own_picture(client, sam, tmp_path):
 
 
 def test_the_least_recently_used_picture_goes(monkeypatch, sam):
-    monkeypatch.setattr(pictures, "MAX_PICTURES", 2)
+    monkeypatch.setattr(images, "MAX_IMAGES", 2)
     client = create_app(sam, "tiny", "127.0.0.1").test_client()
     first, second = upload(client, noise(0)), upload(client, noise(1))
     client.post(f"{first}/mask", json=CLICK)

@@ -16,7 +16,7 @@ def int8(*shape, device):
     return torch.randint(-128, 128, shape, dtype=torch.int8, device=device)
 
 
-def exact_product(a, b):
+def exact_matmul(a, b):
     return (a.double() @ b.double().T).int()
 
 

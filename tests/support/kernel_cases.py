@@ -49,7 +49,7 @@ def assert_near(got, want, rms, largest=None):
 
 
 def backend(name):
-    """A new back end, whatever this machine would choose."""
+    """A new backend, whatever this machine would choose."""
     places = {"aten": "aten:Aten", "cuda": "cuda:Portable", "cuda.hopper": "cuda.hopper:Hopper"}
     if name == "reference":
         return REFERENCE

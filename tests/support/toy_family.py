@@ -17,7 +17,7 @@ from freesam.layers.linear import FloatLinear, cast_linears, swap_linears
 from freesam.models.family import Family, Row
 from freesam.models.segmenter import Decoded, Embedding, Segmenter
 from freesam.quantize.calibrate import quantize_block
-from freesam.quantize.picture import drawn_picture
+from freesam.quantize.synthetic import synthetic_image
 
 ROW = Row("toy_family:ToyFamily", {})
 SIDE = 96
@@ -84,7 +84,7 @@ class ToyFamily(Family):
 
     def convert(self, model, *, precision, device, images=None, progress=None):
         if precision == "int8":
-            quantize_block(model.toy_encoder.lift, drawn_picture(SIDE, SIDE).permute(1, 2, 0)[None] / 255)
+            quantize_block(model.toy_encoder.lift, synthetic_image(SIDE, SIDE).permute(1, 2, 0)[None] / 255)
         else:
             cast_linears(model, precision)
         return model.to(device)

@@ -25,20 +25,20 @@ def draw_overlay(
     image: H x W x 3 uint8 RGB. masks: records, or H x W bool.
     points: X, Y, label, and boxes: XYXY, in image pixels.
     """
-    picture = Image.fromarray(image)  # a copy, as Pillow keeps RGB in four bytes
-    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    scale = max(picture.size) / max(image.shape[:2])
-    line = max(1, round(max(picture.size) / 600))
+    overlay = Image.fromarray(image)  # a copy, as Pillow keeps RGB in four bytes
+    overlay.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    scale = max(overlay.size) / max(image.shape[:2])
+    line = max(1, round(max(overlay.size) / 600))
 
     # Large masks first, so that the small ones inside them stay visible.
     areas = [mask.area if isinstance(mask, Mask) else np.count_nonzero(mask) for mask in masks]
     for index in sorted(range(len(masks)), key=lambda i: -areas[i]):
         if areas[index]:
-            corner, shape = _scaled(masks[index], image.shape[:2], picture.size, line)
+            corner, shape = _scaled(masks[index], image.shape[:2], overlay.size, line)
             opacity = ImageChops.multiply(shape, shape.filter(ImageFilter.BoxBlur(line)).point(_OPACITY))
-            picture.paste(_COLOURS[index % len(_COLOURS)], corner, opacity)
+            overlay.paste(_COLOURS[index % len(_COLOURS)], corner, opacity)
 
-    draw = ImageDraw.Draw(picture)
+    draw = ImageDraw.Draw(overlay)
     for box in boxes:
         # Kept to just outside the image: Pillow draws in 32-bit integers.
         corners = [min(max(value * scale, -line), _LONGEST_SIDE + line) for value in box]
@@ -46,7 +46,7 @@ def draw_overlay(
     for x, y, label in points:
         fill = "#00b140" if label else "#e02020"
         draw.circle((x * scale, y * scale), 5 * line, fill=fill, outline="white", width=line)
-    return picture
+    return overlay
 
 
 def _scaled(

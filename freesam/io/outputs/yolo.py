@@ -20,8 +20,8 @@ def yolo_text(masks: Sequence[Mask], size: tuple[int, int]) -> bytes:
         category = (mask.prompt and mask.prompt.category_id) or 0
         if category < 0:
             raise FreesamError(f"category {category} cannot be a YOLO class, as it is negative")
-        shares = (join(to_polygons(mask.runs, size[0])) / size[::-1]).ravel().tolist()
-        lines.append(f"{category}{number * len(shares) % tuple(shares)}\n")
+        coords = (join(to_polygons(mask.runs, size[0])) / size[::-1]).ravel().tolist()
+        lines.append(f"{category}{number * len(coords) % tuple(coords)}\n")
     return "".join(lines).encode()
 
 

@@ -13,7 +13,7 @@ from freesam.io.walking import walk
 from freesam.masks.records import Prompt
 
 _NOT_LABELS = ("classes.txt", "labels.txt", "readme")
-_LARGEST_SHARE = 2  # normalized boxes may overhang the image, but a larger value must be in pixels
+_MAX_NORMALIZED = 2  # normalized boxes may overhang the image, but a larger value must be in pixels
 
 
 def read(folder: Path) -> Iterator[Entry]:
@@ -56,7 +56,7 @@ def _prompt(cells: list[str], origin: str) -> Prompt:
         raise FreesamError(f"the class is {category}, and must be 0 or more")
     values = [number(cell.replace(",", "."), "a value") for cell in cells[1:]]
     score = values.pop() if len(values) % 2 else None
-    if max(values) > _LARGEST_SHARE:
+    if max(values) > _MAX_NORMALIZED:
         advice = "divide pixels by the image's width or height"
         raise FreesamError(f"{max(values):g} is not a normalized coordinate (0 to 1): {advice}")
     if len(values) == 4:

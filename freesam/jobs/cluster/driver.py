@@ -14,8 +14,8 @@ from freesam.jobs.cluster.worker import Attempts, Worker
 from freesam.jobs.work import Item, Outcome, RunOptions, Settings
 
 _QUEUED = 2  # chunks per worker, so that it never waits for the driver
-_CORES_A_WORKER = 8  # on CPUs, unless --workers says otherwise
-_MOST_A_GPU, _MOST_A_CORE = 8, 2  # workers
+_CORES_PER_WORKER = 8  # on CPUs, unless --workers says otherwise
+_MAX_PER_GPU, _MAX_PER_CORE = 8, 2  # workers
 _PATIENCE = 30  # seconds before a warning says what the job is waiting for
 _LOOKAHEAD = 1024  # items
 
@@ -37,13 +37,13 @@ def outcomes(
     with session(options.ray):
         import ray
 
-        shares = _shares(_nodes(), options, len(first))
-        on_gpus = "num_gpus" in shares[0]
+        requests = _resources(_nodes(), options, len(first))
+        on_gpus = "num_gpus" in requests[0]
         if options.ray is not None and options.device is None and not on_gpus:
             options = replace(options, device="cpu")
         size = _chunk_size(settings, first[0]) if on_gpus else 2
-        chunks = _chunks(itertools.chain(first, items), len(shares) * _QUEUED, size)
-        attempts, workers = _actors(shares, settings, options)
+        chunks = _chunks(itertools.chain(first, items), len(requests) * _QUEUED, size)
+        attempts, workers = _actors(requests, settings, options)
         try:
             yield from _spread(chunks, attempts, workers)
         except ray.exceptions.RayError as error:
@@ -64,27 +64,27 @@ def _nodes() -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def _shares(nodes: list[Resources], options: RunOptions, items: int) -> list[Resources]:
+def _resources(nodes: list[Resources], options: RunOptions, items: int) -> list[Resources]:
     """The resources to request for each worker. Ray gives a worker one thread per core."""
     cores = [int(node.get("CPU", 0)) for node in nodes]
     gpus = int(sum(node.get("GPU", 0) for node in nodes)) if options.device in (None, "cuda") else 0
     if options.device == "cuda" and not gpus:
         raise SettingError("device cuda is not available: Ray finds no GPU")
     most, present = (
-        (gpus * _MOST_A_GPU, f"{gpus} GPUs") if gpus else (sum(cores) * _MOST_A_CORE, f"{sum(cores)} cores")
+        (gpus * _MAX_PER_GPU, f"{gpus} GPUs") if gpus else (sum(cores) * _MAX_PER_CORE, f"{sum(cores)} cores")
     )
-    wanted = options.workers or gpus or sum(-(-count // _CORES_A_WORKER) for count in cores) or 1
+    wanted = options.workers or gpus or sum(-(-count // _CORES_PER_WORKER) for count in cores) or 1
     if wanted > most:
         raise SettingError(f"Ray has {present}, enough for {most} workers at most, not {wanted}")
     workers = min(wanted, items)
     if not gpus:
         fitting = (n for n in range(max(cores), 0, -1) if sum(count // n for count in cores) >= workers)
-        return [{"num_cpus": next(fitting, 1 / _MOST_A_CORE)}] * workers
+        return [{"num_cpus": next(fitting, 1 / _MAX_PER_CORE)}] * workers
     each, extra = divmod(workers, gpus)
-    crowds = [each] * (each * (gpus - extra)) + [each + 1] * ((each + 1) * extra)  # on each worker's GPU
-    a_gpu = min(node.get("CPU", 0) / node["GPU"] for node in nodes if node.get("GPU"))
+    per_gpu = [each] * (each * (gpus - extra)) + [each + 1] * ((each + 1) * extra)  # on each worker's GPU
+    cores_per_gpu = min(node.get("CPU", 0) / node["GPU"] for node in nodes if node.get("GPU"))
     # Ray counts resources in ten-thousandths, so round the GPU fraction down.
-    return [{"num_gpus": 10_000 // n / 10_000, "num_cpus": min(4, int(a_gpu / n))} for n in crowds]
+    return [{"num_gpus": 10_000 // n / 10_000, "num_cpus": min(4, int(cores_per_gpu / n))} for n in per_gpu]
 
 
 def _chunk_size(settings: Settings, item: Item) -> int:
@@ -103,18 +103,18 @@ def _chunks(items: Iterator[Item], places: int, size: int) -> Iterator[list[Item
         del ahead[:count]
 
 
-def _actors(shares: list[Resources], settings: Settings, options: RunOptions) -> tuple[Any, list[Any]]:
+def _actors(requests: list[Resources], settings: Settings, options: RunOptions) -> tuple[Any, list[Any]]:
     """The handles of an Attempts and of the Workers."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    undying: dict[str, Any] = {"max_restarts": -1, "max_task_retries": -1}
+    restartable: dict[str, Any] = {"max_restarts": -1, "max_task_retries": -1}
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-    attempts = ray.remote(Attempts).options(num_cpus=0, scheduling_strategy=here, **undying).remote()
+    attempts = ray.remote(Attempts).options(num_cpus=0, scheduling_strategy=here, **restartable).remote()
     actor: Any = ray.remote(Worker)
     return attempts, [
-        actor.options(**share, **undying).remote(number, settings, options, os.getcwd())
-        for number, share in enumerate(shares)
+        actor.options(**request, **restartable).remote(number, settings, options, os.getcwd())
+        for number, request in enumerate(requests)
     ]
 
 

@@ -28,7 +28,7 @@ class Cpu(Backend):
     quantize = staticmethod(quantize.quantize)
     linear_quantize = staticmethod(linear.linear_quantize)
     linear = staticmethod(linear.linear)
-    int8_product = staticmethod(int8.int8_product)
+    int8_matmul = staticmethod(int8.int8_matmul)
     grid_attention = staticmethod(attention.grid_attention)
     attention = staticmethod(attention.attention)
     conv_norm = staticmethod(norm.conv_norm)

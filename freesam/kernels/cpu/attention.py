@@ -10,9 +10,9 @@ from freesam.kernels.cpu import floats
 from freesam.kernels.cpu.native import flash, library
 from freesam.kernels.operands import Positions
 
-# 4 MiB of fp32 stays in the cache between the products, the bias and the softmax.
+# 4 MiB of fp32 stays in the cache between the matmuls, the bias and the softmax.
 _SCORES_AT_ONCE = 1 << 20
-# With this many keys, one head's products are large enough to be worth separate calls to oneDNN.
+# With this many keys, one head's matmuls are large enough to be worth separate calls to oneDNN.
 _MANY_KEYS = 1024
 
 Bias = tuple[Tensor, Tensor]
@@ -46,17 +46,17 @@ def _attend_by_flash(
     return out[0], lse[0]
 
 
-def _attend_by_products(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Bias) -> Tensor:
-    """The same output from oneDNN's products, a head at a time."""
+def _attend_by_matmuls(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Bias) -> Tensor:
+    """The same output from oneDNN's matmuls, a head at a time."""
     out = q.new_empty(q.shape)
     for head in range(len(q)):
         queries, keys, values = q[head] * scale, k[head].contiguous(), v[head].T.contiguous()
         by_row, by_column = bias[0][head], bias[1][head]
         for part in _query_slices(len(queries), len(keys)):
-            scores = floats.product(queries[part], keys)
+            scores = floats.matmul(queries[part], keys)
             grid = scores.unflatten(1, (by_row.shape[1], -1))
             grid.add_(by_row[part, :, None]).add_(by_column[part, None, :])
-            out[head, part] = floats.product(torch.softmax(scores, 1, out=scores), values)
+            out[head, part] = floats.matmul(torch.softmax(scores, 1, out=scores), values)
     return out
 
 
@@ -111,7 +111,7 @@ def _attend_in_window(qkv: Tensor, row_vectors: Tensor, column_vectors: Tensor, 
         k, v = (F.pad(x, (0, 0, 0, 0, 0, window[1] - width, 0, window[0] - height)) for x in (k, v))
     q, k, v, bias = _by_head(q), _by_head(k), _by_head(v), (_by_head(by_row), _by_head(by_column))
     if k.shape[1] >= _MANY_KEYS and floats.onednn_missing() is None:
-        out = _attend_by_products(q, k, v, scale, bias)
+        out = _attend_by_matmuls(q, k, v, scale, bias)
     else:
         out, _ = _attend_by_flash(q, k, v, scale, bias)
     return out.unflatten(1, (height, width)).permute(1, 2, 0, 3)

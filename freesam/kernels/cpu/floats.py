@@ -20,7 +20,7 @@ def onednn_missing() -> str | None:
 
 @functools.cache
 def has_bf16() -> bool:
-    """Whether bf16 products run on bf16 instructions. Emulated, they are slower than fp32."""
+    """Whether bf16 matmuls run on bf16 instructions. Emulated, they are slower than fp32."""
     return (
         onednn_missing() is None
         and torch.cpu._is_avx512_bf16_supported()
@@ -28,12 +28,12 @@ def has_bf16() -> bool:
     )
 
 
-def product_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+def matmul_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
     """The dtype to multiply in. fp16 is always widened: few CPUs have it, and torch is slow without."""
     return torch.bfloat16 if x.dtype == weight.dtype == torch.bfloat16 and has_bf16() else torch.float32
 
 
-def product(x: Tensor, weight: Tensor) -> Tensor:
+def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`. torch would send fp32 to MKL, which runs at half of oneDNN's speed on AMD's AVX-512."""
     if onednn_missing() or not x.numel():
         return F.linear(x, weight)

@@ -17,15 +17,15 @@ from freesam.kernels.cpu.native import library
 from freesam.kernels.cpu.quantize import ROWS_AT_ONCE
 from freesam.kernels.operands import Weight
 
-Product = Callable[[Tensor], Tensor]
+Matmul = Callable[[Tensor], Tensor]
 """From int8 x [M, K] to a new fp32 `x @ values.T * scales` [M, N], for the weight that it was made from."""
 
 # Without VNNI, each two adjacent u8 * s8 terms are summed in 16 bits with saturation. 255 * 128 still fits.
 _PAIR_LIMIT = 128
 
 
-class DirectProduct:
-    """oneDNN's u8 * s8 product on a prepacked weight. Exact where the CPU accumulates in 32 bits."""
+class DirectMatmul:
+    """oneDNN's u8 * s8 matmul on a prepacked weight. Exact where the CPU accumulates in 32 bits."""
 
     def __init__(self, values: Tensor, scales: Tensor) -> None:
         self.packed = torch.ops.onednn.qlinear_prepack(values.contiguous(), [ROWS_AT_ONCE, values.shape[1]])
@@ -39,7 +39,7 @@ class DirectProduct:
         return torch.ops.onednn.qlinear_pointwise(*operands, None, 1.0, 0, torch.float32, "none", [], "")
 
 
-class SplitProduct:
+class SplitMatmul:
     """Splits the weight into a dense part that cannot saturate 16 bits and a sparse remainder.
 
     Rotated weights are close to Gaussian, so about one value in a hundred has a remainder. The usual fix,
@@ -51,14 +51,14 @@ class SplitProduct:
         excess = pairs - pairs.clamp(-_PAIR_LIMIT, _PAIR_LIMIT)
         safe = values.clone()
         safe[:, 0::2] -= excess.to(torch.int8)
-        self.dense = DirectProduct(safe, scales)
+        self.dense = DirectMatmul(safe, scales)
         rows, columns = excess.nonzero(as_tuple=True)
         self.columns = columns.int()
         self.starts = F.pad(excess.count_nonzero(1).cumsum(0)[:-1], (1, 0)).int()
         self.remainders = excess[rows, columns] * scales[rows]
 
     def __call__(self, x: Tensor) -> Tensor:
-        # A weighted embedding bag is torch's fastest sparse-by-dense product.
+        # A weighted embedding bag is torch's fastest sparse-by-dense matmul.
         channels = x[:, 0::2].float().T.contiguous()
         rest = F.embedding_bag(
             self.columns, channels, self.starts, mode="sum", per_sample_weights=self.remainders
@@ -66,7 +66,7 @@ class SplitProduct:
         return self.dense(x).add_(rest.T.contiguous())
 
 
-class WidenedProduct:
+class WidenedMatmul:
     """The integers multiplied in fp32, which any CPU can do."""
 
     def __init__(self, values: Tensor, scales: Tensor) -> None:
@@ -77,12 +77,12 @@ class WidenedProduct:
 
 
 class Method(NamedTuple):
-    make: Callable[[Tensor, Tensor], Product]
+    make: Callable[[Tensor, Tensor], Matmul]
     description: str
 
 
-def _is_exact(make: Callable[[Tensor, Tensor], Product]) -> bool:
-    """Try a product on rows of extreme values, with every pattern of signs in a run of four."""
+def _is_exact(make: Callable[[Tensor, Tensor], Matmul]) -> bool:
+    """Try a matmul on rows of extreme values, with every pattern of signs in a run of four."""
     bits = torch.arange(64, device="cpu")[:, None] >> torch.arange(128, device="cpu") % 4 & 1
     values = (bits * 254 - 127).to(torch.int8)
     ones = torch.ones(len(values), dtype=torch.float32, device="cpu")
@@ -95,27 +95,27 @@ def method() -> Method:
     reason = floats.onednn_missing()
     if reason is None:
         try:
-            if _is_exact(DirectProduct):
-                return Method(DirectProduct, "oneDNN int8: this CPU accumulates int8 in 32 bits (VNNI)")
-            if _is_exact(SplitProduct):
-                return Method(SplitProduct, "oneDNN int8, kept exact by a sparse correction: no VNNI here")
-            reason = "oneDNN's int8 product is not exact on this CPU"
+            if _is_exact(DirectMatmul):
+                return Method(DirectMatmul, "oneDNN int8: this CPU accumulates int8 in 32 bits (VNNI)")
+            if _is_exact(SplitMatmul):
+                return Method(SplitMatmul, "oneDNN int8, kept exact by a sparse correction: no VNNI here")
+            reason = "oneDNN's int8 matmul is not exact on this CPU"
         except (AttributeError, RuntimeError) as error:
-            reason = f"oneDNN's int8 product failed ({first_line(error)})"
-    return Method(WidenedProduct, f"fp32 in place of int8, which is slower: {reason}")
+            reason = f"oneDNN's int8 matmul failed ({first_line(error)})"
+    return Method(WidenedMatmul, f"fp32 in place of int8, which is slower: {reason}")
 
 
 @functools.cache
 def _warn_once(description: str) -> None:
-    warnings.warn(f"CPU products run in {description}", FallbackWarning, stacklevel=2)
+    warnings.warn(f"CPU matmuls run in {description}", FallbackWarning, stacklevel=2)
 
 
-def product_of(weight: Weight) -> Product:
+def matmul_of(weight: Weight) -> Matmul:
     """The matmul for an int8 weight, which is packed at first use."""
     if "cpu" not in weight.packed:
         assert weight.scales is not None
         make, description = method()
-        if make is WidenedProduct:
+        if make is WidenedMatmul:
             _warn_once(description)
         weight.packed["cpu"] = make(weight.values, weight.scales)
     return weight.packed["cpu"]
@@ -126,14 +126,14 @@ def native_for(a: Tensor, b: Tensor) -> library.Library | None:
     return library.current() if a.numel() and b.numel() else None
 
 
-def int8_product(a: Tensor, b: Tensor) -> Tensor:
+def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.T` in int32 for int8 a [M, K] and b [N, K]. Packing b for a single use would not pay."""
     if built := native_for(a, b):
-        return native.int8_product(built, a, b)
-    # torch's integer product is oneDNN's with AVX-512 VNNI, and a scalar loop without.
-    fast = torch.backends.mkldnn.enabled and torch.cpu._is_vnni_supported() and method().make is DirectProduct
+        return native.int8_matmul(built, a, b)
+    # torch's integer matmul is oneDNN's with AVX-512 VNNI, and a scalar loop without.
+    fast = torch.backends.mkldnn.enabled and torch.cpu._is_vnni_supported() and method().make is DirectMatmul
     if not fast or not a.numel() or not b.numel():
-        return reference.int8_product(a, b)
+        return reference.int8_matmul(a, b)
     # It reads the leading dimension from the strides, even those of an axis of size 1.
     a, b = (x.contiguous().view(-1).view(x.shape) for x in (a, b))
     return torch._int_mm(a, b.T) if a.shape[1] > 1 else a.int() * b.T

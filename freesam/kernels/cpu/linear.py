@@ -1,4 +1,4 @@
-"""Matrix products, with the epilogue applied to each slice of rows while it is in the cache."""
+"""Matmuls, with the epilogue applied to each slice of rows while it is in the cache."""
 
 from collections.abc import Callable
 
@@ -14,27 +14,27 @@ from freesam.kernels.operands import Quantized, Smoothing, Weight
 
 
 def _float_affine(x: Tensor, weight: Weight, bias: Tensor | None) -> Callable[[slice], Tensor]:
-    dtype = floats.product_dtype(x, weight.values)
+    dtype = floats.matmul_dtype(x, weight.values)
     matrix = weight.values.to(dtype)
 
     def affine(part: slice) -> Tensor:
-        y = floats.product(x[part].to(dtype), matrix).float()
+        y = floats.matmul(x[part].to(dtype), matrix).float()
         return y if bias is None else y.add_(bias)
 
     return affine
 
 
 def _int8_affine(x: Quantized, weight: Weight, bias: Tensor | None) -> Callable[[slice], Tensor]:
-    product = int8.product_of(weight)
+    matmul = int8.matmul_of(weight)
 
     def affine(part: slice) -> Tensor:
         values, scales = x.values[part], x.scales[:, part, None]
         if len(scales) == 1:
-            y = product(values)
+            y = matmul(values)
             return y.mul_(scales[0]) if bias is None else torch.addcmul(bias, y, scales[0], out=y)
         # Only other backends produce groups. Each group takes its own matmul, with the others zeroed.
         group = torch.arange(values.shape[1], device=values.device) // x.group
-        y = torch.stack([product(values * (group == i)) * scale for i, scale in enumerate(scales)]).sum(0)
+        y = torch.stack([matmul(values * (group == i)) * scale for i, scale in enumerate(scales)]).sum(0)
         return y if bias is None else y.add_(bias)
 
     return affine

@@ -18,11 +18,11 @@ _PIXELS = 1 << 16  # computed at a time, so that they stay in the cache
 
 
 class _Axis(NamedTuple):
-    first: np.ndarray  # [cells]: the first of a cell's three logits
-    start: np.ndarray  # [cells]: its first pixel
-    length: np.ndarray  # [cells]
-    pixel: np.ndarray  # [P, cells]: its pixels, with the last repeated in a short cell
-    real: np.ndarray  # [P, cells]: false for the repeats
+    first: np.ndarray  # [blocks]: the first of a block's three logits
+    start: np.ndarray  # [blocks]: its first pixel
+    length: np.ndarray  # [blocks]
+    pixel: np.ndarray  # [P, blocks]: its pixels, with the last repeated in a short block
+    real: np.ndarray  # [P, blocks]: false for the repeats
     weights: np.ndarray  # [3, pixels]
 
 
@@ -36,11 +36,11 @@ def _axis(low: int, side: int, inner: int, outer: int) -> _Axis:
     inner = min(inner, side)
     middle = _source(np.arange(outer), inner, outer)
     before = np.minimum(np.floor(middle), inner - 1)
-    share = middle - before
+    frac = middle - before
     a, b = (np.minimum(_source(i, low, side), low - 1) for i in (before, np.minimum(before + 1, inner - 1)))
     first = np.minimum(a.astype(np.int64), low - 3)
     taps = first + np.arange(3)[:, None]
-    weights = (1 - share) * np.maximum(1 - abs(a - taps), 0) + share * np.maximum(1 - abs(b - taps), 0)
+    weights = (1 - frac) * np.maximum(1 - abs(a - taps), 0) + frac * np.maximum(1 - abs(b - taps), 0)
     most = -(-outer * side // (inner * low))
     start = np.flatnonzero((np.arange(outer) - np.searchsorted(first, first)) % most == 0)
     length = np.diff(start, append=outer)
@@ -66,7 +66,7 @@ def _mix(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _classify(logits: np.ndarray, down: _Axis, across: _Axis, low: float, high: float) -> np.ndarray:
-    """For each cell: 1 if it is certainly under `low`, 2 if certainly over `high`, else 3."""
+    """For each block: 1 if it is certainly under `low`, 2 if certainly over `high`, else 3."""
     under, over = sure_bounds(low, high)
     logits = logits[: down.first[-1] + 3, : across.first[-1] + 3]
     kinds = 3 - 2 * (logits < under).view(np.uint8) - ((logits > over) & (logits < 3e38)).view(np.uint8)
@@ -77,12 +77,12 @@ def _classify(logits: np.ndarray, down: _Axis, across: _Axis, low: float, high: 
 def _unsure(
     logits: np.ndarray, down: _Axis, across: _Axis, kinds: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """The cells of kind 3, some at a time: their rows [K], columns [K] and values [P, Q, K]."""
-    cells = np.flatnonzero(kinds == 3)
+    """The blocks of kind 3, some at a time: their rows [K], columns [K] and values [P, Q, K]."""
+    blocks = np.flatnonzero(kinds == 3)
     count = max(1, _PIXELS // (len(down.pixel) * len(across.pixel)))
     patch = np.arange(3)[:, None, None] + logits.shape[1] * np.arange(3)[:, None]
-    for begin in range(0, len(cells), count):
-        i, j = np.divmod(cells[begin : begin + count], kinds.shape[1])
+    for begin in range(0, len(blocks), count):
+        i, j = np.divmod(blocks[begin : begin + count], kinds.shape[1])
         taps = logits.take(patch + (down.first[i] * logits.shape[1] + across.first[j]))
         lines = _mix(across.weights.take(across.pixel.take(j, 1), 1), taps[:, :, None])
         yield i, j, _mix(down.weights.take(down.pixel.take(i, 1), 1)[:, :, None], lines)

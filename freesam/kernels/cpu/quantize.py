@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freesam.kernels.cpu.floats import product
+from freesam.kernels.cpu.floats import matmul
 from freesam.kernels.cpu.native import int8 as native
 from freesam.kernels.cpu.native import library
 from freesam.kernels.operands import ROTATION, Norm, Quantized, Smoothing, padded_width
@@ -32,7 +32,7 @@ def quantize_slices(source: Callable[[slice], Tensor], rows: int, smoothing: Smo
         x = torch.addcmul(smoothing.offset, source(part), smoothing.gain)
         if width != channels:
             x = F.pad(x, (0, width - channels))
-        x = product(x.reshape(-1, ROTATION), hadamard(x.device)).view(-1, width)
+        x = matmul(x.reshape(-1, ROTATION), hadamard(x.device)).view(-1, width)
         peaks = torch.maximum(x.amax(1), -x.amin(1))
         values[part] = x.mul_(127 / peaks.clamp_min(1e-30)[:, None]).round_()
         scales[0, part] = peaks / 127

@@ -3,7 +3,7 @@
 import torch
 
 from freesam.kernels.backend import Backend, Shape
-from freesam.kernels.cuda import flash, launch, masks, neck, norm, product, resize, windows
+from freesam.kernels.cuda import flash, launch, masks, matmul, neck, norm, resize, windows
 from freesam.kernels.cuda.decoder import cross, tokens, upscaling
 
 
@@ -11,13 +11,13 @@ class Portable(Backend):
     name = "Triton"
     uses_triton = True
     int8_activations = torch.float16
-    GROUP = product.GROUP
+    GROUP = matmul.GROUP
 
     quantize = staticmethod(norm.quantize)
     layer_norm = staticmethod(norm.layer_norm)
-    linear = staticmethod(product.linear)
-    linear_quantize = staticmethod(product.linear_quantize)
-    int8_product = staticmethod(product.int8_product)
+    linear = staticmethod(matmul.linear)
+    linear_quantize = staticmethod(matmul.linear_quantize)
+    int8_matmul = staticmethod(matmul.int8_matmul)
     attention = staticmethod(flash.attention)
     grid_attention = staticmethod(windows.grid_attention)
     conv_norm = staticmethod(neck.conv_norm)

@@ -8,18 +8,18 @@ import triton.language as tl
 from torch import Tensor
 
 from freesam.kernels.cuda.launch import launch, tile_for
-from freesam.kernels.cuda.softmax import absorb, finish, load_heads, products, split_head, start
+from freesam.kernels.cuda.softmax import absorb, dot_scores, finish, load_heads, split_head, start
 from freesam.kernels.cuda.transpose import transposed
 
 # How the bias reaches the scores.
 NONE = tl.constexpr(0)
 GATHER = tl.constexpr(1)  # read for every score: any grid
-ONE_HOT = tl.constexpr(2)  # a product with the keys' one-hot rows and columns: grids up to 16 x 16
+ONE_HOT = tl.constexpr(2)  # a matmul with the keys' one-hot rows and columns: grids up to 16 x 16
 ROWS = tl.constexpr(3)  # a tile is one row of the grid, so its column terms never change
 
 
 @triton.jit
-def _chained_products(
+def _chained_scores(
     queries: tl.tensor, keys: tl.tensor, pitch: tl.tensor, inside: tl.tensor, scale: float, D: tl.constexpr
 ) -> tl.tensor:
     """(q * scale) @ k.T as one chain of fp32 multiply-adds along D, for k stored transposed.
@@ -38,7 +38,7 @@ def _chained_products(
 @triton.jit
 def _step(
     state: tl.tuple,
-    asking: tl.tuple,
+    query_side: tl.tuple,
     source: tl.tuple,
     bias: tl.tuple,
     first: tl.tensor,
@@ -53,7 +53,7 @@ def _step(
     TAIL: tl.constexpr,
 ) -> tl.tuple:
     """Process BN keys, starting at `first`."""
-    q, queries, query = asking
+    q, queries, query = query_side
     k, v, k_pitch, v_pitch, T = source
     by_row, by_column, held, one_hot = bias
     key = first + tl.arange(0, BN)
@@ -61,13 +61,11 @@ def _step(
     if MASKED:
         inside = key < T
     if k.dtype.element_ty == tl.float32:
-        scores = _chained_products(
-            queries, k + key, k_pitch.to(tl.int64), key < tl.cdiv(T, 16) * 16, scale, D
-        )
+        scores = _chained_scores(queries, k + key, k_pitch.to(tl.int64), key < tl.cdiv(T, 16) * 16, scale, D)
         scale = 1.0
     else:
         keys = k + first.to(tl.int64) * k_pitch + tl.arange(0, BN) * k_pitch
-        scores = products(q, load_heads(keys, inside, D, HEAD, TAIL), TAIL)
+        scores = dot_scores(q, load_heads(keys, inside, D, HEAD, TAIL), TAIL)
     by_query = tl.zeros(query.shape, tl.float32)
     if BIAS == GATHER:
         at = tl.minimum(key, T - 1)[None, :]
@@ -144,21 +142,25 @@ def flash_attention_kernel(
     elif BIAS == ROWS:
         held = tl.load(by_column[:, None] + tl.arange(0, BN)[None, :]).to(tl.float32)
 
-    asking = (load_heads(queries, None, D, HEAD, TAIL), queries, query)
+    query_side = (load_heads(queries, None, D, HEAD, TAIL), queries, query)
     source = (k, v, k_strides[2], v_strides[2], T)
     bias = (by_row, by_column, held, one_hot)
     state = start(BM, HEAD, TAIL)
     unmasked = (tl.minimum(T, tile * BM) if CAUSAL else T) // BN * BN
     for first in range(0, unmasked, BN):
         first = tl.multiple_of(tl.cast(first, tl.int32), BN)
-        state = _step(state, asking, source, bias, first, scale, BN, False, False, BIAS, SW, D, HEAD, TAIL)
+        state = _step(
+            state, query_side, source, bias, first, scale, BN, False, False, BIAS, SW, D, HEAD, TAIL
+        )
     if CAUSAL:
         for first in range(unmasked, tl.minimum(T, (tile + 1) * BM), BN):
             first = tl.multiple_of(tl.cast(first, tl.int32), BN)
-            state = _step(state, asking, source, bias, first, scale, BN, True, True, BIAS, SW, D, HEAD, TAIL)
+            state = _step(
+                state, query_side, source, bias, first, scale, BN, True, True, BIAS, SW, D, HEAD, TAIL
+            )
     elif LAST > 0:
         state = _step(
-            state, asking, source, bias, unmasked, scale, LAST, True, False, BIAS, SW, D, HEAD, TAIL
+            state, query_side, source, bias, unmasked, scale, LAST, True, False, BIAS, SW, D, HEAD, TAIL
         )
     results = out + batch * out_strides[0] + head * out_strides[1] + row * out_strides[2]
     finish(state, results, query < N, None, D, TAIL)

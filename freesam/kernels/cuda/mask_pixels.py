@@ -43,14 +43,14 @@ def taps(pixel: tl.tensor, axis: tl.tuple, LOW: tl.constexpr, SIDE: tl.constexpr
     middle = tl.maximum(tl.fma(tl.minimum(pixel, last).to(tl.float32) + 0.5, step, -0.5), 0.0)
     before = tl.minimum(middle.to(tl.int32), last_inner)
     after = tl.minimum(before + 1, last_inner)
-    share = middle - before.to(tl.float32)
+    frac = middle - before.to(tl.float32)
     a = tl.minimum(tl.maximum(tl.fma(before.to(tl.float32) + 0.5, LOW / SIDE, -0.5), 0.0), LOW - 1.0)
     b = tl.minimum(tl.maximum(tl.fma(after.to(tl.float32) + 0.5, LOW / SIDE, -0.5), 0.0), LOW - 1.0)
     first = tl.minimum(a.to(tl.int32), LOW - 3)
     a, b = a - first.to(tl.float32), b - first.to(tl.float32)  # both from 0 to 2
-    near = tl.fma(share, tl.maximum(1 - b, 0.0), (1 - share) * tl.maximum(1 - a, 0.0))
-    centre = tl.fma(share, 1 - tl.abs(b - 1), (1 - share) * (1 - tl.abs(a - 1)))
-    far = tl.fma(share, tl.maximum(b - 1, 0.0), (1 - share) * tl.maximum(a - 1, 0.0))
+    near = tl.fma(frac, tl.maximum(1 - b, 0.0), (1 - frac) * tl.maximum(1 - a, 0.0))
+    centre = tl.fma(frac, 1 - tl.abs(b - 1), (1 - frac) * (1 - tl.abs(a - 1)))
+    far = tl.fma(frac, tl.maximum(b - 1, 0.0), (1 - frac) * tl.maximum(a - 1, 0.0))
     return first, near, centre, far
 
 

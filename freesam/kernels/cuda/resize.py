@@ -103,9 +103,9 @@ def resize_kernel(
         rows = x + row.to(tl.int64) * row_step
         red, green, blue = _filter(rows, column, inside, column_step, channel_step, width, new_width, taps)
 
-    sums = red, green, blue
+    acc = red, green, blue
     for channel in tl.static_range(3):
-        value = tl.minimum(sums[channel] >> 22, 255)
+        value = tl.minimum(acc[channel] >> 22, 255)
         if NORMALISE:
             centred = value.to(tl.float32) - tl.load(mean + channel)
             value = tl.where(inside, tl.div_rn(centred, tl.load(std + channel)), 0.0)

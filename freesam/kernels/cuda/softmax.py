@@ -44,8 +44,8 @@ def load_heads(
 
 
 @triton.jit
-def products(q: tl.tuple, k: tl.tuple, TAIL: tl.constexpr, added: tl.tensor = None) -> tl.tensor:
-    """q @ k.T + added. For fp32, three TF32 products on the tensor cores keep about 21 bits."""
+def dot_scores(q: tl.tuple, k: tl.tuple, TAIL: tl.constexpr, added: tl.tensor = None) -> tl.tensor:
+    """q @ k.T + added. For fp32, three TF32 matmuls on the tensor cores keep about 21 bits."""
     total = tl.dot(q[0], tl.trans(k[0]), added, input_precision="tf32x3")
     if TAIL > 0:
         total = tl.dot(q[1], tl.trans(k[1]), total, input_precision="tf32x3")

@@ -6,14 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from freesam.kernels.cuda.launch import launch, tile_for
-from freesam.kernels.cuda.softmax import absorb, finish, load_heads, products, split_head, start
+from freesam.kernels.cuda.softmax import absorb, dot_scores, finish, load_heads, split_head, start
 from freesam.kernels.operands import Positions
 
 _HIDDEN = tl.constexpr(float("-inf"))  # the term of a key that lies past the window
 
 
 @triton.jit
-def _park_terms(
+def _store_terms(
     q: tl.tuple,
     table: tl.tensor,
     query_at: tl.tensor,
@@ -31,7 +31,7 @@ def _park_terms(
         lines = load_heads(table + (SIZE - 1 - ahead) * D, ahead < SIZE, D, HEAD, TAIL)
         key_at = query_at[:, None] + ahead[None, :]
         inside = (key_at >= 0) & (key_at < SIZE)
-        tl.store(terms[:, None] + key_at * STRIDE, products(q, lines, TAIL) * factor, inside)
+        tl.store(terms[:, None] + key_at * STRIDE, dot_scores(q, lines, TAIL) * factor, inside)
 
 
 @triton.jit
@@ -73,9 +73,9 @@ def grid_attention_kernel(
     corner = tl.program_id(2).to(tl.int64) * (H * W) + top * W + left
     qkv += corner * (3 * C) + head * D
     query = first + tl.arange(0, BM)
-    asks = query < height * width
+    is_query = query < height * width
     token = query // width * W + query % width
-    q = load_heads(qkv + token * (3 * C), asks, D, HEAD, TAIL)
+    q = load_heads(qkv + token * (3 * C), is_query, D, HEAD, TAIL)
 
     # A loop cannot index registers, so this program stores its (SH + SW) x BM terms in memory.
     program = (tl.program_id(2).to(tl.int64) * HEADS + head) * tl.num_programs(0) + tl.program_id(0)
@@ -83,8 +83,8 @@ def grid_attention_kernel(
     # Each is laid out so that neighbouring stores share a sector.
     row_terms = terms + tl.arange(0, BM)
     column_terms = terms + SH * BM + tl.arange(0, BM) * SW
-    _park_terms(q, height_table, tl.minimum(query // width, SH - 1), row_terms, 1.0, BM, SH, D, HEAD, TAIL)
-    _park_terms(q, width_table, query % width, column_terms, 1 / scale, 1, SW, D, HEAD, TAIL)
+    _store_terms(q, height_table, tl.minimum(query // width, SH - 1), row_terms, 1.0, BM, SH, D, HEAD, TAIL)
+    _store_terms(q, width_table, query % width, column_terms, 1 / scale, 1, SW, D, HEAD, TAIL)
     tl.debug_barrier()
 
     state = start(BM, HEAD, TAIL)
@@ -99,14 +99,14 @@ def grid_attention_kernel(
                 if SW % KEY_COLUMNS != 0 or SH % KEY_ROWS != 0 or H % SH != 0 or W % SW != 0:
                     on_grid = key_column < tl.where(row < height, width, 0)
                 keys = qkv + row * (W * 3 * C) + C + key_column * (3 * C)
-                scores = products(q, load_heads(keys, on_grid, D, HEAD, TAIL), TAIL, by_column)
+                scores = dot_scores(q, load_heads(keys, on_grid, D, HEAD, TAIL), TAIL, by_column)
                 if SH % KEY_ROWS == 0:
                     by_row = tl.load(row_terms + row * BM)
                 else:
                     by_row = tl.where(row < SH, tl.load(row_terms + tl.minimum(row, SH - 1) * BM), _HIDDEN)
                 tiles += ((scores, by_row, load_heads(keys + C, on_grid, D, HEAD, TAIL)),)
             state = absorb(state, tiles, scale, TAIL)
-    finish(state, out + (corner + token) * C + head * D, asks, value_bias + head * D, D, TAIL)
+    finish(state, out + (corner + token) * C + head * D, is_query, value_bias + head * D, D, TAIL)
 
 
 def grid_attention(

@@ -1,4 +1,4 @@
-"""The LLM.int8 operators. All but the product are bound by memory, and are plain torch on every device."""
+"""The LLM.int8 operators. All but the matmul are bound by memory, and are plain torch on every device."""
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ def _igemmlt(a: Tensor, b: Tensor) -> Tensor:
     shape = *a.shape[:-1], len(b)
     if not a.numel() or not b.numel():
         return a.new_zeros(shape, dtype=torch.int32)
-    return dispatch.backend(a.device).int8_product(a.flatten(0, -2), b).view(shape)
+    return dispatch.backend(a.device).int8_matmul(a.flatten(0, -2), b).view(shape)
 
 
 def _fake_igemmlt(a: Tensor, b: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The reference version of every kernel, in plain torch: the specification, fallback and test oracle."""
 
 from freesam.kernels.reference.attention import attention, grid_attention
-from freesam.kernels.reference.linear import int8_product, linear, linear_quantize
+from freesam.kernels.reference.linear import int8_matmul, linear, linear_quantize
 from freesam.kernels.reference.norm import conv_norm, layer_norm
 from freesam.kernels.reference.quantize import quantize
 
@@ -9,7 +9,7 @@ __all__ = [
     "attention",
     "conv_norm",
     "grid_attention",
-    "int8_product",
+    "int8_matmul",
     "layer_norm",
     "linear",
     "linear_quantize",

@@ -23,7 +23,7 @@ def attention(
 
     `bias` is ([B, heads, N, Sh], [B, heads, N, Sw]) for keys on a grid of Sh x Sw = T. With `causal`,
     query i sees keys 0 to i. Returns the output, in q's dtype, and the fp32 log-sum-exp [B, heads, N].
-    `rounded` allows a back end to multiply fp32 operands in 16 bits, as an int8 model can afford.
+    `rounded` allows a backend to multiply fp32 operands in 16 bits, as an int8 model can afford.
     """
     out = torch.empty_like(q)
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)

@@ -92,8 +92,8 @@ def attend_to_tokens(
     powers = (by_head - by_head.amax(2, keepdim=True)).exp_()
     weights = powers.div_(sum(powers.split(1, 2))).flatten(1, 2)
     # Each head's weights sum to 1, so each can carry a fraction of the bias.
-    cells = matmul(weights.mT, _fold(v, out.weight.T, heads) + out.bias / heads).add_(image.tokens)
-    return F.layer_norm(cells, cells.shape[2:], *norm)
+    image_tokens = matmul(weights.mT, _fold(v, out.weight.T, heads) + out.bias / heads).add_(image.tokens)
+    return F.layer_norm(image_tokens, image_tokens.shape[2:], *norm)
 
 
 def _spread(x: Tensor, layer: Affine, matmul: Matmul) -> Tensor:
@@ -103,7 +103,7 @@ def _spread(x: Tensor, layer: Affine, matmul: Matmul) -> Tensor:
 
 
 def upscale(
-    cells: Tensor,
+    image_tokens: Tensor,
     grid: tuple[int, int],
     layers: Upscaling,
     filters: Tensor,
@@ -116,12 +116,16 @@ def upscale(
     Those of a prompt whose scores [B, M] are all at most `floor` are left undefined.
     """
     (height, width), count = grid, filters.shape[1]
-    logits = cells.new_empty((len(cells), count, height, 2, 2, width, 2, 2))
-    wanted = range(len(cells)) if floor == -math.inf else (~(scores <= floor).all(1)).nonzero()[:, 0].tolist()
+    logits = image_tokens.new_empty((len(image_tokens), count, height, 2, 2, width, 2, 2))
+    wanted = (
+        range(len(image_tokens))
+        if floor == -math.inf
+        else (~(scores <= floor).all(1)).nonzero()[:, 0].tolist()
+    )
     if wanted:
-        some = slice(None) if len(wanted) == len(cells) else wanted
-        x = _spread(cells[some], layers.first, matmul)
+        some = slice(None) if len(wanted) == len(image_tokens) else wanted
+        x = _spread(image_tokens[some], layers.first, matmul)
         x = F.gelu(_spread(F.gelu(F.layer_norm(x, x.shape[3:], *layers.norm)), layers.second, matmul))
         pixels = matmul(filters[some], x.flatten(1, 3).mT).reshape(-1, count, height, width, 2, 2, 2, 2)
         logits[some] = pixels.permute(0, 1, 2, 4, 6, 3, 5, 7)
-    return logits.view(len(cells), count, 4 * height, 4 * width)
+    return logits.view(len(image_tokens), count, 4 * height, 4 * width)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 def resize(pixels: np.ndarray, size: tuple[int, int], device: torch.device) -> Tensor:
     """H x W x 3 uint8 of any strides to uint8 [1, 3, *size], by Pillow's antialiased bilinear filter."""
-    picture = Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR)
-    return torch.from_numpy(np.array(picture)).to(device).permute(2, 0, 1)[None]
+    image = Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.array(image)).to(device).permute(2, 0, 1)[None]
 
 
 def encoder_input(pixels: np.ndarray, size: tuple[int, int], mean: Tensor, std: Tensor, side: int) -> Tensor:

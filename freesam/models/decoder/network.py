@@ -62,8 +62,8 @@ class _Pass:
         self.update(block.mlp.lin2, hidden, block.norm3)
         k, v = self.project_tokens(back.k_proj, back.v_proj, placed=1)
         layers = _affine(back.q_proj), _affine(back.out_proj), norm_of(block.norm4)
-        cells = self.kernels.attend_to_tokens(self.image, k, v, self.prompts, *layers, back.num_heads)
-        self.image = self.image._replace(tokens=cells)
+        image_tokens = self.kernels.attend_to_tokens(self.image, k, v, self.prompts, *layers, back.num_heads)
+        self.image = self.image._replace(tokens=image_tokens)
 
     def heads(self, mlps: Sequence[Any], first_token: int) -> Sequence[Tensor]:
         """MLPs of one shape, each on a token of its own."""

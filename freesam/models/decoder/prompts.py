@@ -128,7 +128,7 @@ def pack(prompts: Prompts, sam: Any, length: int) -> Tensor:
     return result
 
 
-def cell_centres(grid: tuple[int, int]) -> Tensor:
+def token_centres(grid: tuple[int, int]) -> Tensor:
     """The image tokens' centres as one prompt [1, h w, 4] of unlabelled points."""
     y, x = torch.meshgrid(*((torch.arange(side) + 0.5) / side for side in grid), indexing="ij")
     return torch.stack([x, y, torch.full_like(x, UNLABELLED), torch.zeros_like(x)], -1).view(1, -1, 4).float()

@@ -16,7 +16,7 @@ from freesam.kernels.precompile import compile_kernels
 from freesam.layers.base import Layer
 from freesam.layers.graph import CAPTURING, GraphCache, can_replay, may_capture
 from freesam.models.decoder import network, suitability
-from freesam.models.decoder.prompts import Prompts, cell_centres, pack
+from freesam.models.decoder.prompts import Prompts, pack, token_centres
 
 MOST_TOKENS = 64  # in a prompt on a GPU, the decoder's own five included
 _GRAPH_TOKENS = 128  # in a batch. Past that, the kernels take longer than their launches.
@@ -51,7 +51,7 @@ class Runner:
         with CAPTURING if self._positions is None else contextlib.nullcontext():
             if self._positions is None:
                 with torch.inference_mode(False), torch.no_grad():
-                    centres = cell_centres(sam.prompt_encoder.image_embedding_size)
+                    centres = token_centres(sam.prompt_encoder.image_embedding_size)
                     encoded = network.embed(sam, centres.to(sam.device))[0]
                 if encoded.is_cuda:
                     torch.cuda.current_stream(encoded.device).synchronize()  # other streams will read it
@@ -78,7 +78,7 @@ class Runner:
         if rounded * length > _GRAPH_TOKENS or not can_replay(features.device):
             return None
         packed = pack(prompts, sam, length)
-        image = _cells(sam, features, prompts.masks) if masked else features
+        image = _image_tokens(sam, features, prompts.masks) if masked else features
         if graph is None:
             examples = (
                 x[:1].to(image.device, torch.float32).expand(_power_of_two(len(x)), *x.shape[1:])
@@ -96,9 +96,9 @@ class Runner:
 
     def _run_all(self, sam: Any, prompts: Tensor, image: Tensor) -> tuple[Tensor, ...]:
         """image: its tokens, or an embedding that has no mask prompt."""
-        cells = image if image.ndim == 3 else _cells(sam, image, None)
+        image_tokens = image if image.ndim == 3 else _image_tokens(sam, image, None)
         return network.run(
-            sam, prompts, Image(cells, self.positions(sam)), masks=slice(None), floor=-math.inf
+            sam, prompts, Image(image_tokens, self.positions(sam)), masks=slice(None), floor=-math.inf
         )
 
     def decode(
@@ -113,13 +113,13 @@ class Runner:
         # One prompt at a time fits in a CPU's cache, and keeps its matmuls' accumulation order fixed.
         size = _PART_TOKENS // length if triton else 1 if device.type == "cpu" else 32
         own_masks, packed = _own_masks(prompts), pack(prompts, sam, length).to(device)
-        shared = _cells(sam, features, prompts.masks) if own_masks is None else None
+        shared = _image_tokens(sam, features, prompts.masks) if own_masks is None else None
 
         def run(start: int) -> tuple[Tensor, Tensor]:
             part = slice(start, start + size)
-            cells = shared if own_masks is None else _cells(sam, features, own_masks[part])
-            assert cells is not None
-            return network.run(sam, packed[part], Image(cells, positions), masks=masks, floor=floor)
+            image_tokens = shared if own_masks is None else _image_tokens(sam, features, own_masks[part])
+            assert image_tokens is not None
+            return network.run(sam, packed[part], Image(image_tokens, positions), masks=masks, floor=floor)
 
         if triton and device.type == "cuda" and length not in self._compiled:
             compile_kernels(lambda: run(0), device)
@@ -143,7 +143,7 @@ def _own_masks(prompts: Prompts) -> Tensor | None:
     return prompts.masks if prompts.masks is not None and prompts.masks.shape[:-3].numel() > 1 else None
 
 
-def _cells(sam: Any, features: Tensor, masks: Tensor | None) -> Tensor:
+def _image_tokens(sam: Any, features: Tensor, masks: Tensor | None) -> Tensor:
     """The embedding plus the mask prompts' embedding, or the "no mask" one: [B or 1, h w, C]."""
     encoder = sam.prompt_encoder
     if masks is None:

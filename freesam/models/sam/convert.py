@@ -15,13 +15,13 @@ from freesam.models.blocks.read import read_block
 from freesam.models.family import Progress
 from freesam.models.sam.modules import FusedImageEncoder, FusedSam
 from freesam.quantize.calibrate import quantize_block
-from freesam.quantize.picture import drawn_picture
+from freesam.quantize.synthetic import synthetic_image
 from freesam.torch_state import torch_defaults
 
 
-def sam_picture(size: int) -> Tensor:
+def calibration_image(size: int) -> Tensor:
     """The calibration image, not yet normalised. Three quarters high, because most images are padded."""
-    return drawn_picture(size * 3 // 4, size)
+    return synthetic_image(size * 3 // 4, size)
 
 
 @torch_defaults()
@@ -75,9 +75,9 @@ def convert_sam(
     size, batch = model.image_encoder.img_size, None
     if precision == "int8":
         resize = ResizeLongestSide(size).apply_image
-        pictures = [torch.from_numpy(resize(image)).permute(2, 0, 1) for image in images or ()]
+        resized = [torch.from_numpy(resize(image)).permute(2, 0, 1) for image in images or ()]
         batch = torch.stack(
-            [model.preprocess(one.to(model.device)) for one in pictures or [sam_picture(size)]]
+            [model.preprocess(one.to(model.device)) for one in resized or [calibration_image(size)]]
         )
     encoder = convert_encoder(
         model.image_encoder,

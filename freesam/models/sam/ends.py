@@ -11,7 +11,7 @@ from freesam.layers.base import Layer, freeze, norm_of
 
 
 class FusedPatchEmbed(Layer):
-    """The strided convolution as a product, with the position embedding as its residual."""
+    """The strided convolution as a matmul, with the position embedding as its residual."""
 
     def __init__(self, proj: nn.Conv2d) -> None:
         super().__init__()

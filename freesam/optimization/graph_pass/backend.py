@@ -20,14 +20,14 @@ def compile_graph(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `mode` and `options` are those of `torch.compile`."""
-    report = fuse(module, _gradient_obstacle)
+    report = fuse(module, _gradient_reason)
     if report.fused or report.left:  # between graph breaks, many graphs have no attention
         report.log()
     settings = {**torch._inductor.list_mode_options(mode or "default"), **(options or {})}
     return torch._inductor.compile(module, example_inputs, settings)
 
 
-def _gradient_obstacle(result: Node) -> str | None:
+def _gradient_reason(result: Node) -> str | None:
     # A compiled model must train as the original does. Dynamo compiles again when the gradient mode changes.
     if value(result).requires_grad:
         return "its gradient may be needed, and the kernel has no backward pass; use torch.no_grad()"

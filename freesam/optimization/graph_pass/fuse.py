@@ -14,7 +14,7 @@ from freesam.optimization.graph_pass.written_out import read_written_out
 _OPAQUE = {"multi_head_attention_forward", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 
 
-def fuse(module: GraphModule, gradient_obstacle: Callable[[Node], str | None]) -> AttentionReport:
+def fuse(module: GraphModule, gradient_reason: Callable[[Node], str | None]) -> AttentionReport:
     """Rewrites `module` and its subgraphs in place.
 
     `gradient_reason` takes an attention's result, and returns a reason if its gradient is needed.
@@ -29,7 +29,7 @@ def fuse(module: GraphModule, gradient_obstacle: Callable[[Node], str | None]) -
                 if (attention := _read(node)) is None:
                     continue
                 require_kernel(attention)
-                if reason := gradient_obstacle(attention.result.node):
+                if reason := gradient_reason(attention.result.node):
                     raise Unfusable(reason)
             except Unfusable as refusal:
                 report.left.append((_name(node), str(refusal)))

@@ -91,14 +91,14 @@ def _is_subgraph(node: Node) -> bool:
     return node.op == "get_attr" and not is_tensor(node)
 
 
-def is_inert(node: Node) -> bool:
+def is_unused_query(node: Node) -> bool:
     """Whether the node only looks at a tensor's shape or dtype, and nothing uses the answer."""
     asks = kind(node) in ("_assert_tensor_metadata", "size", "sym_size", "shape", "getitem")
-    return asks and not is_tensor(node) and all(is_inert(user) for user in node.users)
+    return asks and not is_tensor(node) and all(is_unused_query(user) for user in node.users)
 
 
 def readers(node: Node) -> list[Node]:
-    return [user for user in node.users if not is_inert(user)]
+    return [user for user in node.users if not is_unused_query(user)]
 
 
 def is_cast(node: Node) -> bool:

@@ -28,15 +28,15 @@ def fuse_attention(
         raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
     args, kwargs = _arguments(example_inputs)
     root = model if isinstance(model, nn.Module) else _Function(model)
-    obstacle = _gradient_obstacle(root, (args, kwargs))
+    reason = _gradient_reason(root, (args, kwargs))
 
     module = torch.export.export(root, args, kwargs, strict=False).module()
     assert isinstance(module, GraphModule)
     for part in module.modules():
         if isinstance(part, GraphModule):
             part.graph.eliminate_dead_code()  # weights that a layer returns and its caller drops
-    report = fuse(module, lambda _: obstacle)
-    if obstacle is None:
+    report = fuse(module, lambda _: reason)
+    if reason is None:
         _freeze(module)
     if not any(part.training for part in root.modules()):
         # torch.export makes both methods raise, which would break `eval()` on any module that holds this one.
@@ -75,7 +75,7 @@ def _arguments(inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tree_map_only(Tensor, distinct, tuple(inputs)), {}
 
 
-def _gradient_obstacle(model: nn.Module, inputs: Any) -> str | None:
+def _gradient_reason(model: nn.Module, inputs: Any) -> str | None:
     """Why gradients seem to be needed. Grad mode alone is no evidence, since it is torch's default."""
     if not torch.is_grad_enabled():
         return None

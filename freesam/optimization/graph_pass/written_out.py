@@ -18,27 +18,27 @@ from freesam.optimization.graph_pass.attention import (
     require_known_shapes,
 )
 from freesam.optimization.graph_pass.masks import hides_nothing
+from freesam.optimization.graph_pass.matmuls import MATMULS, Labelled, Matmul, read_matmul
 from freesam.optimization.graph_pass.nodes import argument, is_tensor, kind, value
-from freesam.optimization.graph_pass.products import PRODUCTS, Labelled, Product, read_product
 
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"}
 _MASKS = {"add", "sub", "masked_fill", "where", "baddbmm"}
 _SCALINGS = {"mul", "multiply", "div", "truediv", "divide", "true_divide"}
-# A softmax that is further from a product than this, or has a layer in between, belongs to something else.
+# A softmax that is further from a matmul than this, or has a layer in between, belongs to something else.
 _FURTHEST = 10
 _LAYERS = {"linear", "conv1d", "conv2d", "conv3d", "layer_norm", "softmax", "scaled_dot_product_attention"}
 
 
 def read_written_out(softmax: Node) -> Attention | None:
-    """The attention around this softmax, or None if it is not between two products."""
-    before = _path_to_product(softmax, lambda node: node.all_input_nodes)
-    after = _path_to_product(softmax, lambda node: node.users)
+    """The attention around this softmax, or None if it is not between two matmuls."""
+    before = _path_to_matmul(softmax, lambda node: node.all_input_nodes)
+    after = _path_to_matmul(softmax, lambda node: node.users)
     if not before or not after:
         return None
     chain = before[::-1] + after[1:]
     if kind(chain[0]) == "baddbmm":
         raise Unfusable(MASKED)
-    first, last = read_product(chain[0]), read_product(chain[-1])
+    first, last = read_matmul(chain[0]), read_matmul(chain[-1])
     if first is None or last is None:
         raise Unfusable("the scores or the output do not come from a plain matmul")
     require_known_shapes(first.left.node, first.right.node, last.left.node, last.right.node)
@@ -50,10 +50,10 @@ def read_written_out(softmax: Node) -> Attention | None:
         raise Unfusable("the attention weights or the scores are used again")
     q, k, v, result = _operands(chain, softmax, first, last)
 
-    # The kernel runs where the last product stood, so it reads q and k later than the model did.
+    # The kernel runs where the last matmul stood, so it reads q and k later than the model did.
     undisturbed = _since_last_write(chain)
     if chain[0] not in undisturbed:
-        raise Unfusable("a tensor may be modified in place between the two products")
+        raise Unfusable("a tensor may be modified in place between the two matmuls")
     (q, on_q), (k, on_k) = _unwrap(q, undisturbed), _unwrap(k, undisturbed)
     dtype = value(result.node).dtype
     if any(value(operand.node).dtype != dtype for operand in (q, k)):
@@ -61,8 +61,8 @@ def read_written_out(softmax: Node) -> Attention | None:
     return Attention(q, k, v, result, dtype, scale * on_q * on_k, causal=False)
 
 
-def _path_to_product(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> list[Node] | None:
-    """The shortest path from `start` to a product, among tensors that are as large as the scores."""
+def _path_to_matmul(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> list[Node] | None:
+    """The shortest path from `start` to a matmul, among tensors that are as large as the scores."""
     size = str(value(start).numel())  # compared as text, which puts no guard on a symbolic size
     paths, seen = [[start]], {start}
     for path in paths:
@@ -71,7 +71,7 @@ def _path_to_product(start: Node, neighbours: Callable[[Node], Iterable[Node]]) 
                 continue
             seen.add(node)
             fits = str(value(node).numel()) == size
-            if kind(node) in PRODUCTS | {"baddbmm"} and (fits or node in path[-1].users):
+            if kind(node) in MATMULS | {"baddbmm"} and (fits or node in path[-1].users):
                 return [*path, node]
             if fits and len(path) < _FURTHEST:
                 paths.append([*path, node])
@@ -79,7 +79,7 @@ def _path_to_product(start: Node, neighbours: Callable[[Node], Iterable[Node]]) 
 
 
 def _factor(previous: Node, node: Node, *, on_scores: bool) -> float:
-    """What one step between the products multiplies by. Any other effect rules the kernel out."""
+    """What one step between the matmuls multiplies by. Any other effect rules the kernel out."""
     name = kind(node)
     if on_scores and (scaled := nodes.scaling(node)):
         return scaled[1]
@@ -103,11 +103,11 @@ def _factor(previous: Node, node: Node, *, on_scores: bool) -> float:
     raise Unfusable(f"the {'scores' if on_scores else 'attention weights'} pass through `{name}`")
 
 
-def _operands(chain: list[Node], softmax: Node, first: Product, last: Product) -> list[Operand]:
-    """q, k, v and the result, from the parts that the axes of the scores play in each product."""
+def _operands(chain: list[Node], softmax: Node, first: Matmul, last: Matmul) -> list[Operand]:
+    """q, k, v and the result, from the parts that the axes of the scores play in each matmul."""
     weights, v = (last.left, last.right) if last.left.node is chain[-2] else (last.right, last.left)
     if value(chain[0]).shape != value(weights.node).shape:
-        raise Unfusable("the scores change their shape between the two products")
+        raise Unfusable("the scores change their shape between the two matmuls")
     axis, rank = argument(softmax, 1, "dim"), value(softmax).ndim
     keys = weights.axes.index(last.summed) - len(weights.axes)  # from the right, as reshapes keep those
     reshaped = any(kind(node) in _RESHAPES for node in chain)

@@ -1,4 +1,4 @@
-"""An fp32 product whose result does not depend on the number of threads."""
+"""An fp32 matmul whose result does not depend on the number of threads."""
 
 import numpy as np
 import torch

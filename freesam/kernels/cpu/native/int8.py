@@ -35,7 +35,7 @@ def _multiply(library: Library, function: str, a: Tensor, b: Tensor, *rest: Tens
     library.call(function, a.contiguous(), b.contiguous(), *sizes, workspace, *rest)
 
 
-def int8_product(library: Library, a: Tensor, b: Tensor) -> Tensor:
+def int8_matmul(library: Library, a: Tensor, b: Tensor) -> Tensor:
     out = empty(len(a), len(b), dtype=torch.int32)
     _multiply(library, "int8_product", a, b, out)
     return out

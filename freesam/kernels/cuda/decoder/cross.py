@@ -24,7 +24,7 @@ _TO_TOKENS = Tile(64, 64, 32, 4, 2)
 @triton.jit
 def to_image_kernel(
     probes: tl.tensor,
-    cells: tl.tensor,
+    image_tokens: tl.tensor,
     positions: tl.tensor,
     mixed: tl.tensor,
     totals: tl.tensor,
@@ -32,23 +32,23 @@ def to_image_kernel(
     N: tl.constexpr,
     C: tl.constexpr,
     J: tl.constexpr,
-    CELLS: tl.constexpr,
+    BLOCK: tl.constexpr,
     PROBES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """Each probe's softmax-weighted mean over one run of image tokens, and the log of its weights' sum."""
     run, prompt = tl.program_id(0), tl.program_id(2).to(tl.int64)
     probe = tl.program_id(1) * PROBES + tl.arange(0, PROBES)
-    cell = run * CELLS + tl.arange(0, CELLS)
+    token = run * BLOCK + tl.arange(0, BLOCK)
     channels = tl.arange(0, STEP)[None, :]
-    places = tl.minimum(cell, N - 1)[:, None] * C + channels
-    cells += prompt * pitch
+    places = tl.minimum(token, N - 1)[:, None] * C + channels
+    image_tokens += prompt * pitch
     probes += (prompt * 2 * J + probe[:, None]) * C + channels
-    scores = tl.zeros((PROBES, CELLS), tl.float32)
+    scores = tl.zeros((PROBES, BLOCK), tl.float32)
     for start in range(0, C, STEP):
-        keys = split(tl.trans(tl.load(cells + places + start) + tl.load(positions + places + start)))
+        keys = split(tl.trans(tl.load(image_tokens + places + start) + tl.load(positions + places + start)))
         scores = split_dot(load_split(probes + start, J * C), keys, scores)
-    scores = tl.where(cell[None, :] < N, scores, float("-inf"))
+    scores = tl.where(token[None, :] < N, scores, float("-inf"))
     peak = tl.max(scores, 1)
     weights = tl.exp2(scores - peak[:, None])
     total = tl.sum(weights, 1)
@@ -56,8 +56,10 @@ def to_image_kernel(
     tl.store(totals + row, peak + tl.log2(total))
     parts = split(weights)
     for start in range(0, C, STEP):
-        sums = split_dot(parts, split(tl.load(cells + places + start)), tl.zeros((PROBES, STEP), tl.float32))
-        tl.store(mixed + row[:, None] * C + channels + start, sums * (1 / total)[:, None])
+        acc = split_dot(
+            parts, split(tl.load(image_tokens + places + start)), tl.zeros((PROBES, STEP), tl.float32)
+        )
+        tl.store(mixed + row[:, None] * C + channels + start, acc * (1 / total)[:, None])
 
 
 @triton.jit
@@ -77,10 +79,10 @@ def merge_runs_kernel(
     """One probe's mean over all runs, through its head's rows of the value projection."""
     probe = tl.program_id(0).to(tl.int64)
     run, channels = tl.arange(0, SPAN), tl.arange(0, C)[None, :]
-    shares = tl.load(totals + probe * RUNS + run, run < RUNS, float("-inf"))
-    shares = tl.exp2(shares - tl.max(shares, 0))
+    run_weights = tl.load(totals + probe * RUNS + run, run < RUNS, float("-inf"))
+    run_weights = tl.exp2(run_weights - tl.max(run_weights, 0))
     means = tl.load(mixed + (probe * RUNS + run[:, None]) * C + channels, run[:, None] < RUNS, 0.0)
-    mean = tl.sum(means * shares[:, None], 0) / tl.sum(shares, 0)
+    mean = tl.sum(means * run_weights[:, None], 0) / tl.sum(run_weights, 0)
     rows = probe // T % HEADS * D + tl.arange(0, D)
     values = tl.sum(tl.load(weight + rows[:, None] * C + channels) * mean[None, :], 1) + tl.load(bias + rows)
     tl.store(out + (probe // (HEADS * T) * T + probe % T) * HEADS * D + rows, values)
@@ -107,7 +109,7 @@ def attend_to_image(q: Tensor, image: Image, key: Affine, value: Affine, heads: 
         N=n,
         C=width,
         J=rows,
-        CELLS=tile.m,
+        BLOCK=tile.m,
         PROBES=tile.n,
         STEP=tile.k,
     )
@@ -133,7 +135,7 @@ def to_tokens_kernel(
     shifts: tl.tensor,
     values: tl.tensor,
     prompts: tl.tensor,
-    cells: tl.tensor,
+    image_tokens: tl.tensor,
     positions: tl.tensor,
     bias: tl.tensor,
     norm_weight: tl.tensor,
@@ -145,37 +147,37 @@ def to_tokens_kernel(
     C: tl.constexpr,
     T: tl.constexpr,
     J: tl.constexpr,
-    CELLS: tl.constexpr,
+    BLOCK: tl.constexpr,
     PROBES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    prompt, top = tl.program_id(1).to(tl.int64), tl.program_id(0) * CELLS
-    cell, channels = (top + tl.arange(0, CELLS))[:, None], tl.arange(0, STEP)
-    places = tl.minimum(cell, N - 1) * C + channels[None, :]
-    cells += prompt * pitch
+    prompt, top = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK
+    token, channels = (top + tl.arange(0, BLOCK))[:, None], tl.arange(0, STEP)
+    places = tl.minimum(token, N - 1) * C + channels[None, :]
+    image_tokens += prompt * pitch
     out += prompt * N * C
     # Whole rows of accumulators would not fit in registers, so they wait for the norm in `out` (in L2).
-    addends = cells
+    addends = image_tokens
     for first in range(0, J, PROBES):
         probe = first + tl.arange(0, PROBES)
         rows = (prompt * 2 * J + probe) * C
-        scores = tl.zeros((CELLS, PROBES), tl.float32)
+        scores = tl.zeros((BLOCK, PROBES), tl.float32)
         for start in range(0, C, STEP):
-            queries = split(tl.load(cells + places + start) + tl.load(positions + places + start))
+            queries = split(tl.load(image_tokens + places + start) + tl.load(positions + places + start))
             keys = load_split(probes + rows[None, :] + channels[:, None] + start, J * C)
             scores = split_dot(queries, keys, scores)
         shift = tl.load(shifts + prompt * J + probe) + tl.load(prompts + 4 * (prompt * T + probe % T) + 3)
-        by_head = tl.reshape(scores + shift[None, :], (CELLS, PROBES // T, T))
+        by_head = tl.reshape(scores + shift[None, :], (BLOCK, PROBES // T, T))
         weights = tl.exp2(by_head - tl.max(by_head, 2, keep_dims=True))
-        parts = split(tl.reshape(weights * (1 / tl.sum(weights, 2, keep_dims=True)), (CELLS, PROBES)))
+        parts = split(tl.reshape(weights * (1 / tl.sum(weights, 2, keep_dims=True)), (BLOCK, PROBES)))
         for start in range(0, C, STEP):
             right = load_split(values + rows[:, None] + channels[None, :] + start, J * C)
-            sums = split_dot(parts, right, tl.zeros((CELLS, STEP), tl.float32))
-            tl.store(out + places + start, sums + tl.load(addends + places + start), cell < N)
+            acc = split_dot(parts, right, tl.zeros((BLOCK, STEP), tl.float32))
+            tl.store(out + places + start, acc + tl.load(addends + places + start), token < N)
         addends = out
         tl.debug_barrier()
     whole = tl.arange(0, C)[None, :]
-    for start in range(0, CELLS, 16):
+    for start in range(0, BLOCK, 16):
         some = (top + start + tl.arange(0, 16))[:, None]
         x = tl.load(out + some * C + whole, some < N, 0.0) + tl.load(bias + whole)
         x -= tl.sum(x, 1, keep_dims=True) / C
@@ -201,7 +203,7 @@ def attend_to_tokens(
         C=width,
         T=count,
         J=heads * count,
-        CELLS=tile.m,
+        BLOCK=tile.m,
         PROBES=tile.n,
         STEP=tile.k,
     )

@@ -30,14 +30,14 @@ def fold_kernel(
 ) -> None:
     tokens, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     columns = tl.arange(0, C)[None, :]
-    sums, shift = tl.zeros((ROWS, C), tl.float32), tl.zeros((ROWS,), tl.float32)
+    acc, shift = tl.zeros((ROWS, C), tl.float32), tl.zeros((ROWS,), tl.float32)
     for i in tl.static_range(D):
         channel = head * D + i
         factors = tl.load(x + tokens * HEADS * D + channel) * scale
-        sums += factors[:, None] * tl.load(weight + channel * DOWN + columns * ACROSS)
+        acc += factors[:, None] * tl.load(weight + channel * DOWN + columns * ACROSS)
         shift += factors * tl.load(bias + channel)
     prompt, row = tokens // T, head * T + tokens % T
-    high, low = split(sums)
+    high, low = split(acc)
     pointers = out + (2 * prompt * HEADS * T + row)[:, None] * C + columns
     tl.store(pointers, high)
     tl.store(pointers + HEADS * T * C, low)

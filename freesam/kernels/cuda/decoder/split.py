@@ -22,8 +22,8 @@ def load_split(pointers: tl.tensor, distance: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def split_dot(a: tl.tuple, b: tl.tuple, sums: tl.tensor) -> tl.tensor:
-    return tl.dot(a[0], b[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0], sums)))
+def split_dot(a: tl.tuple, b: tl.tuple, acc: tl.tensor) -> tl.tensor:
+    return tl.dot(a[0], b[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0], acc)))
 
 
 def split_tensor(x: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ def project_kernel(
             x, weight, bias = inputs[i], weights[i], biases[i]
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    acc = tl.zeros((ROWS, COLUMNS), tl.float32)
     # Row limits in place of scalar masks, which Triton 3.9's interpreter refuses.
     added_rows, residual_rows = tl.where(layer < adding, M, 0), tl.where(has_residual != 0, M, 0)
     for start in range(0, K, STEP):
@@ -74,11 +74,11 @@ def project_kernel(
         left = tl.load(x + rows * pitch + depth[None, :], (rows < M) & (depth[None, :] < K), 0.0)
         left += tl.load(add + rows * K + depth[None, :], (rows < added_rows) & (depth[None, :] < K), 0.0)
         right = tl.load(weight + columns * K + depth[:, None], (columns < N) & (depth[:, None] < K), 0.0)
-        sums += tl.dot(left, right, input_precision="tf32x3")  # these rows need fp32's range
-    sums += tl.load(bias + columns, columns < N, 0.0)
-    sums = tl.where((rectifies != 0) & (sums < 0), 0.0, sums)
-    sums += tl.load(residual + rows * N + columns, (rows < residual_rows) & (columns < N), 0.0)
-    tl.store(out + (layer * M + rows) * N + columns, sums, (rows < M) & (columns < N))
+        acc += tl.dot(left, right, input_precision="tf32x3")  # these rows need fp32's range
+    acc += tl.load(bias + columns, columns < N, 0.0)
+    acc = tl.where((rectifies != 0) & (acc < 0), 0.0, acc)
+    acc += tl.load(residual + rows * N + columns, (rows < residual_rows) & (columns < N), 0.0)
+    tl.store(out + (layer * M + rows) * N + columns, acc, (rows < M) & (columns < N))
 
 
 def project(

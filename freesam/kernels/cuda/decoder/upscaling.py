@@ -17,7 +17,7 @@ _NARROWEST = 16  # for the tensor cores
 
 @triton.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["scores"])
 def upscale_kernel(
-    cells: tl.tensor,
+    image_tokens: tl.tensor,
     first: tl.tensor,
     first_bias: tl.tensor,
     norm_weight: tl.tensor,
@@ -34,7 +34,7 @@ def upscale_kernel(
     W: tl.constexpr,
     C: tl.constexpr,
     MIDDLE: tl.constexpr,
-    CELLS: tl.constexpr,
+    BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """A program takes one quarter of each of its image tokens, which becomes 2 x 2 pixels."""
@@ -44,13 +44,13 @@ def upscale_kernel(
         failed += (tl.load(scores + prompt * M + mask) <= floor).to(tl.int32)
     if failed == M:
         return
-    cell = (tl.program_id(1) * CELLS + tl.arange(0, CELLS))[:, None]
+    token = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     channels, middle = tl.arange(0, STEP), tl.arange(0, MIDDLE)
-    cells += (prompt * H * W + tl.minimum(cell, H * W - 1)) * C + channels[None, :]
+    image_tokens += (prompt * H * W + tl.minimum(token, H * W - 1)) * C + channels[None, :]
     first += (quarter * MIDDLE + middle[None, :]) * C + channels[:, None]
-    x = tl.zeros((CELLS, MIDDLE), tl.float32)
+    x = tl.zeros((BLOCK, MIDDLE), tl.float32)
     for start in range(0, C, STEP):
-        x = split_dot(split(tl.load(cells + start)), load_split(first + start, 4 * MIDDLE * C), x)
+        x = split_dot(split(tl.load(image_tokens + start)), load_split(first + start, 4 * MIDDLE * C), x)
     columns, real = middle[None, :], middle[None, :] < C // 4
     x += tl.load(first_bias + columns, real, 0.0)
     x = tl.where(real, x - tl.sum(x, 1, keep_dims=True) / (C // 4), 0.0)
@@ -58,36 +58,41 @@ def upscale_kernel(
     x = gelu(x * tl.load(norm_weight + columns, real, 0.0) + tl.load(norm_bias + columns, real, 0.0), True)
     last = tl.arange(0, C // 2)[None, :]  # four pixels of C / 8 channels
     right = load_split(second + last * MIDDLE + middle[:, None], C // 2 * MIDDLE)
-    y = split_dot(split(x), right, tl.zeros((CELLS, C // 2), tl.float32))
+    y = split_dot(split(x), right, tl.zeros((BLOCK, C // 2), tl.float32))
     y = gelu(y + tl.load(second_bias + last % (C // 8)), True)
     pixel = tl.arange(0, 4)[None, :]
-    row, column = cell // W * 4 + quarter // 2 * 2 + pixel // 2, cell % W * 4 + quarter % 2 * 2 + pixel % 2
+    row, column = token // W * 4 + quarter // 2 * 2 + pixel // 2, token % W * 4 + quarter % 2 * 2 + pixel % 2
     for mask in range(M):
         index = prompt * M + mask
-        products = y * tl.load(filters + index * (C // 8) + last % (C // 8))
-        logits = tl.sum(tl.reshape(products, (CELLS, 4, C // 8)), 2)
-        tl.store(out + (index * 4 * H + row) * 4 * W + column, logits, cell < H * W)
+        terms = y * tl.load(filters + index * (C // 8) + last % (C // 8))
+        logits = tl.sum(tl.reshape(terms, (BLOCK, 4, C // 8)), 2)
+        tl.store(out + (index * 4 * H + row) * 4 * W + column, logits, token < H * W)
 
 
 def upscale(
-    cells: Tensor, grid: tuple[int, int], layers: Upscaling, filters: Tensor, scores: Tensor, floor: float
+    image_tokens: Tensor,
+    grid: tuple[int, int],
+    layers: Upscaling,
+    filters: Tensor,
+    scores: Tensor,
+    floor: float,
 ) -> Tensor:
-    (batch, n, width), count = cells.shape, filters.shape[1]
+    (batch, n, width), count = image_tokens.shape, filters.shape[1]
     first, second = (layer.weight.permute(2, 3, 1, 0) for layer in (layers.first, layers.second))
     if (missing := _NARROWEST - width // 4) > 0:
         first, second = F.pad(first, (0, 0, 0, missing)), F.pad(second, (0, missing))
-    out = cells.new_empty((batch, count, 4 * grid[0], 4 * grid[1]))
+    out = image_tokens.new_empty((batch, count, 4 * grid[0], 4 * grid[1]))
     launch(
         upscale_kernel,
         (4, triton.cdiv(n, _TILE.m), batch),
         _TILE,
-        *(cells, split_tensor(first), layers.first.bias, *layers.norm),
+        *(image_tokens, split_tensor(first), layers.first.bias, *layers.norm),
         *(split_tensor(second), layers.second.bias, filters, scores.contiguous(), floor, out, count),
         H=grid[0],
         W=grid[1],
         C=width,
         MIDDLE=first.shape[2],
-        CELLS=_TILE.m,
+        BLOCK=_TILE.m,
         STEP=_TILE.k,
     )
     return out

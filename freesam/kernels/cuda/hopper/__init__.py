@@ -4,7 +4,7 @@ import torch
 
 from freesam.kernels.backend import Shape
 from freesam.kernels.cuda import Portable
-from freesam.kernels.cuda.hopper import grids, norm, product, shapes
+from freesam.kernels.cuda.hopper import grids, matmul, norm, shapes
 
 
 class Hopper(Portable):
@@ -12,8 +12,8 @@ class Hopper(Portable):
     GROUP = shapes.GROUP
 
     quantize = staticmethod(norm.quantize)
-    linear = staticmethod(product.linear)
-    linear_quantize = staticmethod(product.linear_quantize)
+    linear = staticmethod(matmul.linear)
+    linear_quantize = staticmethod(matmul.linear_quantize)
     grid_attention = staticmethod(grids.grid_attention)
 
     def explain(self, kernel: str, shape: Shape | None = None) -> str:

@@ -29,7 +29,7 @@ reinterpret = (
 
 
 @gluon.constexpr_function
-def sums(columns: int, bits: int = 16, warps: int = 4) -> gl.NVMMADistributedLayout:
+def acc_layout(columns: int, bits: int = 16, warps: int = 4) -> gl.NVMMADistributedLayout:
     """The layout of a warp group's accumulator, for operands of `bits`. A thread has columns 8j + 2t and
     8j + 2t + 1 of rows g and g + 8 of its warp's 16, where g, t = divmod(lane, 4)."""
     return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
@@ -38,7 +38,7 @@ def sums(columns: int, bits: int = 16, warps: int = 4) -> gl.NVMMADistributedLay
 @gluon.constexpr_function
 def left_operand(columns: int, warps: int = 4) -> gl.DotOperandLayout:
     """The register layout of the 16-bit left operand of a matmul with `columns` output columns."""
-    return gl.DotOperandLayout(0, sums(columns, 16, warps), 2)
+    return gl.DotOperandLayout(0, acc_layout(columns, 16, warps), 2)
 
 
 @gluon.constexpr_function
@@ -68,7 +68,7 @@ def halves(x: gl.tensor) -> gl.tuple:
     """The left and right half of an accumulator. No value changes its register."""
     HALF: gl.constexpr = x.shape[1] // 2
     left, right = gl.split(gl.permute(gl.reshape(x, (x.shape[0], 2, HALF)), (0, 2, 1)))
-    layout: gl.constexpr = sums(HALF, 16, gl.num_warps())
+    layout: gl.constexpr = acc_layout(HALF, 16, gl.num_warps())
     return gl.convert_layout(left, layout, True), gl.convert_layout(right, layout, True)
 
 

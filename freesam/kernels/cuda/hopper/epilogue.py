@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from freesam.kernels.cuda.hopper.common import columns_of, halves, rows_of, sums
+from freesam.kernels.cuda.hopper.common import acc_layout, columns_of, halves, rows_of
 from freesam.kernels.cuda.hopper.rotation import magnitudes, rotate, steps_per_unit, stored, to_stored
 from freesam.kernels.cuda.numerics import GELU_A, GELU_B, GELU_C
 
@@ -39,7 +39,7 @@ _NARROW_AND_SMOOTH = gl.constexpr("{ .reg .b32 x; cvt.rn.f16x2.f32 x, $2, $1; fm
 @gluon.jit
 def dequantized(total: gl.tensor, row_scale: gl.tensor, vectors: gl.tuple, START: gl.constexpr) -> gl.tensor:
     """Columns from START of the tile, scaled and with their bias. `vectors` begins (bias, scales)."""
-    y = gl.convert_layout(total.to(gl.float32), sums(total.shape[1], 16, gl.num_warps()), True)
+    y = gl.convert_layout(total.to(gl.float32), acc_layout(total.shape[1], 16, gl.num_warps()), True)
     if row_scale is not None:
         y *= gl.convert_layout(row_scale, gl.SliceLayout(1, y.type.layout), True)[:, None]
     if len(vectors) > 1:

@@ -5,12 +5,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from freesam.kernels.cuda.hopper.common import (
+    acc_layout,
     async_load,
     by_rows,
     columns_of,
     left_operand,
     rows_of,
-    sums,
     swizzled,
 )
 
@@ -56,7 +56,7 @@ def to_registers(q: gl.tuple) -> gl.tuple:
 def start_scores(q: gl.tuple, k: gl.tuple) -> gl.tensor:
     """Begin q @ k.T, for q in registers and k in shared memory."""
     KEYS: gl.constexpr = k[0].shape[0]
-    total = gl.zeros((64, KEYS), gl.float32, sums(KEYS))
+    total = gl.zeros((64, KEYS), gl.float32, acc_layout(KEYS))
     for part in gl.static_range(len(q)):
         left = gl.convert_layout(q[part], left_operand(KEYS), True)
         total = warpgroup_mma(left, k[part].permute((1, 0)), total, use_acc=part > 0, is_async=True)
@@ -67,7 +67,7 @@ def start_scores(q: gl.tuple, k: gl.tuple) -> gl.tensor:
 def zeros(D: gl.constexpr) -> gl.tuple:
     parts = ()
     for part in gl.static_range(parts_of(D)):
-        parts += (gl.zeros((64, width_of(part)), gl.float32, sums(width_of(part))),)
+        parts += (gl.zeros((64, width_of(part)), gl.float32, acc_layout(width_of(part))),)
     return parts
 
 

@@ -11,12 +11,12 @@ from freesam.kernels.cuda import norm as portable
 from freesam.kernels.cuda.hopper import rotation
 from freesam.kernels.cuda.hopper.common import (
     PLAIN,
+    acc_layout,
     aligned,
     columns_of,
     follow_previous_kernel,
     launch,
     rows_of,
-    sums,
 )
 from freesam.kernels.cuda.hopper.rotation import (
     load_matrix,
@@ -114,8 +114,12 @@ def hopper_quantize_kernel(
     factor = steps_per_unit(gl.max(gl.reshape(magnitudes(rotated), (16, 32)), 1))
     index = first + gl.arange(0, 16, factor.type.layout)
     gl.store(scales + index, 1 / factor.to(gl.float32), index < M)
-    factor = gl.broadcast(factor[:, None], gl.reshape(gl.zeros((64, 8), gl.float16, sums(8)), (16, 32)))[0]
-    factor = gl.convert_layout(gl.max(gl.reshape(factor, (64, 8)), 1), gl.SliceLayout(1, sums(64)), True)
+    factor = gl.broadcast(
+        factor[:, None], gl.reshape(gl.zeros((64, 8), gl.float16, acc_layout(8)), (16, 32))
+    )[0]
+    factor = gl.convert_layout(
+        gl.max(gl.reshape(factor, (64, 8)), 1), gl.SliceLayout(1, acc_layout(64)), True
+    )
     row = rows_of(64, stored(4))
     out += row // 4 * K + row % 4 * 64 + columns_of(64, stored(4))
     for piece in gl.static_range(PIECES):

@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from freesam.kernels.cuda.hopper.common import (
     PLAIN,
+    acc_layout,
     await_turn,
     barriers,
     buffers,
@@ -22,7 +23,6 @@ from freesam.kernels.cuda.hopper.common import (
     finished,
     follow_previous_kernel,
     retire,
-    sums,
     synchronize,
     tma_load,
     tma_store,
@@ -58,7 +58,7 @@ def _feed(a: gl.tensor, b: gl.tuple, ring: gl.tuple, M: gl.tensor, plan: gl.tupl
 def _multiply(
     totals: gl.tuple, ring: gl.tuple, step: gl.tensor, adding: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple
 ) -> gl.tuple:
-    """Wait for a step's operands and start their product."""
+    """Wait for a step's operands and start their matmul."""
     a_ring, b_ring, ready, _, _ = ring
     stage = step % plan.stages
     mbarrier.wait(ready.index(stage), step // plan.stages & 1)
@@ -72,9 +72,11 @@ def _multiply(
 
 @gluon.jit
 def _zeros(dtype: gl.constexpr, plan: gl.tuple) -> gl.tuple:
-    zeros = (gl.zeros((plan.height, plan.head), dtype, sums(plan.head, plan.bits, gl.num_warps())),)
+    zeros = (gl.zeros((plan.height, plan.head), dtype, acc_layout(plan.head, plan.bits, gl.num_warps())),)
     if plan.parts == 2:
-        zeros += (gl.zeros((plan.height, plan.tail), dtype, sums(plan.tail, plan.bits, gl.num_warps())),)
+        zeros += (
+            gl.zeros((plan.height, plan.tail), dtype, acc_layout(plan.tail, plan.bits, gl.num_warps())),
+        )
     return zeros
 
 
@@ -160,7 +162,7 @@ def _drain(
             held += (fetch_vector(vectors[i], column, plan.N, plan.span),)
         row_scales = None
         if a_scales is not None:
-            index = gl.arange(0, plan.height, gl.SliceLayout(1, sums(plan.head, 8, gl.num_warps())))
+            index = gl.arange(0, plan.height, gl.SliceLayout(1, acc_layout(plan.head, 8, gl.num_warps())))
             row_scales = a_scales + gl.minimum(row + index, M - 1)
         row_scale = None
         if plan.run < plan.steps:

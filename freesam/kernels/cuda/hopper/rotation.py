@@ -9,13 +9,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from freesam.kernels.cuda.hopper.common import (
+    acc_layout,
     by_rows,
     columns_of,
     finished,
     halves,
     left_operand,
     rows_of,
-    sums,
     swizzled,
 )
 from freesam.kernels.reference.quantize import hadamard
@@ -61,7 +61,7 @@ def rotate(x: gl.tensor, shared: gl.shared_memory_descriptor) -> gl.tensor:
     """x [16 per warp, 64] times the matrix. It stays fp16, so that later instructions take two values each;
     the error is at most a sixteenth of a quantization step."""
     x = gl.convert_layout(x, left_operand(64, gl.num_warps()), True)
-    zeros = gl.zeros(x.shape, gl.float16, sums(64, 16, gl.num_warps()))
+    zeros = gl.zeros(x.shape, gl.float16, acc_layout(64, 16, gl.num_warps()))
     return finished((warpgroup_mma(x, shared, zeros, use_acc=False, is_async=True),))[0]
 
 

@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from freesam.kernels.cuda.hopper import heads
 from freesam.kernels.cuda.hopper.common import (
     PLAIN,
+    acc_layout,
     await_turn,
     barriers,
     boxes,
@@ -28,7 +29,6 @@ from freesam.kernels.cuda.hopper.common import (
     reinterpret,
     retire,
     rows_of,
-    sums,
     tma_load,
     turns,
 )
@@ -87,8 +87,8 @@ def _position_terms(
         widths[part]._keep_alive()
 
     near, far = halves(by_distance)
-    query = rows_of(64, sums(64))
-    index = columns_of(64, sums(64))
+    query = rows_of(64, acc_layout(64))
+    index = columns_of(64, acc_layout(64))
     folded = gl.where(index >= 63 - query, near, far) * LOG2E
     # Flat, so that Triton gathers through shared memory and not with 16 shuffles per value.
     wanted = gl.reshape(query * 64 + ((index + 63 - query) & 63), (4096,))
@@ -96,7 +96,11 @@ def _position_terms(
     flat = gl.allocate_shared_memory(
         gl.float32, [4096], PLAIN, gl.reshape(gl.permute(by_row * LOG2E, (1, 0)), (4096,))
     )
-    return q, gl.convert_layout(by_column, sums(64), True), reinterpret(flat, gl.float32, [64, 64], PLAIN)
+    return (
+        q,
+        gl.convert_layout(by_column, acc_layout(64), True),
+        reinterpret(flat, gl.float32, [64, 64], PLAIN),
+    )
 
 
 @gluon.jit
@@ -121,7 +125,7 @@ def _attend(
     keys, values, ready, free, order = ring
     qkv, tables, value_bias, out = pointers
     dtype: gl.constexpr = qkv.dtype.element_ty
-    rows: gl.constexpr = gl.SliceLayout(1, sums(64))
+    rows: gl.constexpr = gl.SliceLayout(1, acc_layout(64))
     row = 2 * gl.program_id(0) + GROUP
     token = gl.program_id(2).to(gl.int64) * 4096 + 64 * row
     channel = gl.program_id(1) * D

@@ -17,6 +17,7 @@ from freesam.kernels.cuda.flash import one_hot_places
 from freesam.kernels.cuda.hopper import heads
 from freesam.kernels.cuda.hopper.common import (
     PLAIN,
+    acc_layout,
     async_load,
     by_rows,
     columns_of,
@@ -26,7 +27,6 @@ from freesam.kernels.cuda.hopper.common import (
     launch,
     left_operand,
     rows_of,
-    sums,
     swizzled,
 )
 from freesam.kernels.cuda.numerics import LOG2E
@@ -91,7 +91,7 @@ def _terms(by_distance: gl.tensor, at: gl.tensor, inverse_scale: gl.tensor, dtyp
     """Pick, from a query's terms for the 27 distances, the 14 that begin at 13 - at, in key order."""
     near, far = halves(by_distance)
     start = 13 - at
-    index = columns_of(16, sums(16))
+    index = columns_of(16, acc_layout(16))
     folded = gl.where(index >= start, near, far)
     terms = gl.gather(folded, (index + start) & 15, 1) * inverse_scale
     return gl.convert_layout(gl.where(index < 14, terms, 0.0).to(dtype), left_operand(64), True)
@@ -152,16 +152,20 @@ def hopper_window_attention_kernel(
         by_row, by_column = halves(finished((heads.start_scores(q, distances),))[0])
         _copy_queries(queries, qkv, first + 64, extent, W, 3 * C)
         async_copy.commit_group()
-        row, column = _place(first + rows_of(64, sums(16)), extent)
+        row, column = _place(first + rows_of(64, acc_layout(16)), extent)
         both = gl.join(_terms(by_row, row, 1 / scale, dtype), _terms(by_column, column, 1 / scale, dtype))
         q += (gl.convert_layout(gl.reshape(gl.permute(both, (0, 2, 1)), (64, 32)), left_operand(64), True),)
         scores = ()
         for piece in gl.static_range(3):
             scores += (heads.start_scores(q, keys[piece]),)
         scores = finished(scores)
-        scores = (scores[0], scores[1], gl.where(columns_of(16, sums(16)) < 4, scores[2], float("-inf")))
+        scores = (
+            scores[0],
+            scores[1],
+            gl.where(columns_of(16, acc_layout(16)) < 4, scores[2], float("-inf")),
+        )
 
-        rows: gl.constexpr = gl.SliceLayout(1, sums(64))
+        rows: gl.constexpr = gl.SliceLayout(1, acc_layout(64))
         peak = gl.max(scores[1], 1)
         for piece in gl.static_range(0, 3, 2):
             peak = gl.maximum(peak, gl.convert_layout(gl.max(scores[piece], 1), rows, True))

@@ -19,7 +19,7 @@ int64_t with_kind(int64_t kind, Run run) {
 // Each thread makes its own worker(arena), and calls it for runs of tiles with (group, tile, whether the
 // group is new to this thread). So a head's keys are rarely packed twice.
 template <class Make>
-int64_t share_out(int64_t groups, int64_t tiles, int64_t threads, char* workspace, Make worker) {
+int64_t distribute(int64_t groups, int64_t tiles, int64_t threads, char* workspace, Make worker) {
   Arena measure{nullptr};
   worker(measure);
   if (!workspace) return threads * measure.used;
@@ -57,7 +57,7 @@ FREESAM_API freesam_attention(float* q, float* k, float* v, float* by_row, float
   const Strided queries{q, strides}, keys{k, strides + 3}, values{v, strides + 6}, rows{by_row, strides + 9},
       columns{by_column, strides + 12}, results{out, strides + 15};
   return with_kind(kind, [&](auto chosen) {
-    return share_out(batch * heads, round_up(n, QUERIES) / QUERIES, threads, workspace, [&](Arena& arena) {
+    return distribute(batch * heads, round_up(n, QUERIES) / QUERIES, threads, workspace, [&](Arena& arena) {
       return [&, head = Head<decltype(chosen)>(arena, size, count, height, width)](
                  int64_t group, int64_t tile, bool fresh) mutable {
         const int64_t b = group / heads, h = group % heads, first = tile * QUERIES;
@@ -74,7 +74,7 @@ FREESAM_API freesam_attention(float* q, float* k, float* v, float* by_row, float
         head.attend(scale, causal ? first : -1, tile_lse);
         for (int lane = 0; lane < QUERIES && first + lane < n; lane++) {
           float* to = results.at(b, h, first + lane);
-          for (int64_t i = 0; i < size; i++) to[i] = head.sums[i * QUERIES + lane];
+          for (int64_t i = 0; i < size; i++) to[i] = head.acc[i * QUERIES + lane];
           lse[group * n + first + lane] = tile_lse[lane];
         }
       };
@@ -92,7 +92,7 @@ FREESAM_API freesam_grid_attention(const float* qkv, const float* tables, const 
   const int64_t offsets = 2 * (height + width - 1),
                 tiles = round_up(smaller(H, height) * smaller(W, width), QUERIES) / QUERIES;
   return with_kind(kind, [&](auto chosen) {
-    return share_out(batch * down * across * heads, tiles, threads, workspace, [&](Arena& arena) {
+    return distribute(batch * down * across * heads, tiles, threads, workspace, [&](Arena& arena) {
       Head<decltype(chosen)> head(arena, size, height * width, height, width);
       const Rows table = arena.rows(round_up(offsets, ROWS), head.words);
       float* by_offset = arena.take<float>(round_up(offsets, ROWS) * QUERIES);
@@ -127,7 +127,7 @@ FREESAM_API freesam_grid_attention(const float* qkv, const float* tables, const 
         head.attend(scale, -1, nullptr);
         for (int lane = 0; lane < QUERIES && first + lane < tall * wide; lane++) {
           float* to = out + (token(ys[lane], xs[lane]) * heads + h) * size;
-          for (int64_t i = 0; i < size; i++) to[i] = head.sums[i * QUERIES + lane] + value_bias[h * size + i];
+          for (int64_t i = 0; i < size; i++) to[i] = head.acc[i * QUERIES + lane] + value_bias[h * size + i];
         }
       };
     });

@@ -33,7 +33,7 @@ struct Head {
   float limit = smaller(16383.0f, std::floor(std::sqrt(2.1e9f / depth)));
   Rows keys, values;
   Columns queries, weights;
-  float *staged, *scores, *sums, *terms;
+  float *staged, *scores, *acc, *terms;
   int32_t* work;
 
   Head(Arena& arena, int64_t size, int64_t count, int64_t height, int64_t width)
@@ -42,7 +42,7 @@ struct Head {
     keys = arena.rows(blocks * KEYS, words), values = arena.rows(blocks * depth, KEYS / Kind::CHANNELS);
     queries.words = arena.take<int32_t>(words * QUERIES), weights.words = arena.take<int32_t>(KEYS * QUERIES);
     staged = arena.take<float>(longest), work = arena.take<int32_t>(longest);
-    scores = arena.take<float>(KEYS * QUERIES), sums = arena.take<float>(depth * QUERIES);
+    scores = arena.take<float>(KEYS * QUERIES), acc = arena.take<float>(depth * QUERIES);
     terms = arena.take<float>((height + width) * QUERIES);
   }
 
@@ -90,7 +90,7 @@ struct Head {
   void score(Rows vectors, int64_t rows, float* to) const {
     multiply<Kind>(vectors, 0, round_up(rows, ROWS), words, queries, words, to);
     for (int64_t i = 0; i < 2 * rows; i++)
-      store(to + i * LANES, product_at<Kind>(to + i * LANES, vectors.scales[i / 2]) * queries.scales[i % 2]);
+      store(to + i * LANES, scaled_at<Kind>(to + i * LANES, vectors.scales[i / 2]) * queries.scales[i % 2]);
   }
 
   // Leaves the output in `acc` [depth][QUERIES] and the log-sum-exp in lse. `terms` is [height + width]
@@ -99,7 +99,7 @@ struct Head {
     // Whole blocks, since the excess of the values is that of a whole block.
     const int64_t seen = diagonal < 0 ? count : smaller(count, round_up(diagonal + QUERIES, KEYS));
     Floats peak[2] = {all<Floats>(LOWEST), all<Floats>(LOWEST)}, total[2] = {};
-    std::memset(sums, 0, 4 * depth * QUERIES);
+    std::memset(acc, 0, 4 * depth * QUERIES);
     for (int64_t first = 0; first < seen; first += KEYS) {
       const int64_t present = smaller<int64_t>(KEYS, seen - first), padded = round_up(present, 4);
       Floats fade[2];
@@ -107,9 +107,9 @@ struct Head {
       for (int half = 0; half < 2; half++) {
         // Weights are relative to the block's own maximum, so rounding loses no mass in a long, flat row.
         const Floats own = add_bias(first, present, half, scale, diagonal), highest = larger(peak[half], own);
-        const Floats share = exp(own - highest) / (Kind::SCALED ? WEIGHT_OF_PEAK : 1.0f);
-        fade[half] = exp(peak[half] - highest), peak[half] = highest, weights.scales[half] = share;
-        total[half] = total[half] * fade[half] + weigh(present, padded, half, own) * share;
+        const Floats factor = exp(own - highest) / (Kind::SCALED ? WEIGHT_OF_PEAK : 1.0f);
+        fade[half] = exp(peak[half] - highest), peak[half] = highest, weights.scales[half] = factor;
+        total[half] = total[half] * fade[half] + weigh(present, padded, half, own) * factor;
       }
       const int64_t top = first / KEYS * depth;
       multiply<Kind>(values, top, depth, KEYS / Kind::CHANNELS, weights, padded / Kind::CHANNELS, staged);
@@ -118,7 +118,7 @@ struct Head {
     for (int half = 0; half < 2; half++) {
       const Floats mass = peak[half] > LOWEST ? total[half] : total[half] * 0;  // a row of -inf, as in torch
       for (int64_t i = 0; i < depth; i++) {
-        float* at = sums + i * QUERIES + half * LANES;
+        float* at = acc + i * QUERIES + half * LANES;
         store(at, load<Floats>(at) * (peak[half] > LOWEST ? 1 / mass : all<Floats>(NAN)));
       }
       for (int i = 0; lse && i < LANES; i++) lse[half * LANES + i] = peak[half][i] + std::log(mass[i]);
@@ -130,11 +130,11 @@ struct Head {
   static FREESAM_INLINE Floats exp(Floats x) { return exp2(larger(all<Floats>(-60.0f), x * float(M_LOG2E))); }
 
   FREESAM_INLINE void add_values(const float* scales, Floats fade, Floats other_fade) {
-    const Floats fades[2] = {fade, other_fade}, shares[2] = {weights.scales[0], weights.scales[1]};
+    const Floats fades[2] = {fade, other_fade}, factors[2] = {weights.scales[0], weights.scales[1]};
     const float *from = staged, *end = scales + depth;
-    for (float* to = sums; scales < end; scales++)
+    for (float* to = acc; scales < end; scales++)
       FREESAM_UNROLL for (int half = 0; half < 2; half++, to += LANES, from += LANES) {
-        store(to, load<Floats>(to) * fades[half] + product_at<Kind>(from, *scales) * shares[half]);
+        store(to, load<Floats>(to) * fades[half] + scaled_at<Kind>(from, *scales) * factors[half]);
       }
   }
 
@@ -152,7 +152,7 @@ struct Head {
       const bool biased = width;
 #pragma GCC unroll 2
       for (; key < end; key++, by_column += biased ? QUERIES : 0) {
-        Floats x = product_at<Kind>(own + key * QUERIES, scales[key]) * factor + by_row;
+        Floats x = scaled_at<Kind>(own + key * QUERIES, scales[key]) * factor + by_row;
         if (biased) x += load<Floats>(by_column);
         store(own + key * QUERIES, x);
         peak = larger(x, peak);

@@ -11,10 +11,10 @@ constexpr int ROWS = 6, COLUMNS = 2 * LANES, DEPTH = 256, BLOCK = 16 * ROWS;
 __attribute__((noinline)) void multiply_tile(const float* a, int64_t down, int64_t across, int64_t rows,
                                              const float* panel, int64_t depth, bool first, float* out,
                                              int64_t pitch, int64_t columns) {
-  Floats sums[ROWS][2];
+  Floats acc[ROWS][2];
   const float* left[ROWS];
   FREESAM_UNROLL for (int i = 0; i < ROWS; i++) {
-    sums[i][0] = sums[i][1] = Floats{};
+    acc[i][0] = acc[i][1] = Floats{};
     left[i] = a + smaller<int64_t>(i, rows - 1) * down;
   }
   int64_t at = 0;
@@ -22,13 +22,13 @@ __attribute__((noinline)) void multiply_tile(const float* a, int64_t down, int64
   do {
     const Floats low = load<Floats>(panel), high = load<Floats>(panel + LANES);
     FREESAM_UNROLL for (int i = 0; i < ROWS; i++) {
-      sums[i][0] += left[i][at] * low;
-      sums[i][1] += left[i][at] * high;
+      acc[i][0] += left[i][at] * low;
+      acc[i][1] += left[i][at] * high;
     }
     at += across, panel += COLUMNS;
   } while (panel < end);
   float done[ROWS][COLUMNS];
-  FREESAM_UNROLL for (int i = 0; i < 2 * ROWS; i++) store(done[i / 2] + i % 2 * LANES, sums[i / 2][i % 2]);
+  FREESAM_UNROLL for (int i = 0; i < 2 * ROWS; i++) store(done[i / 2] + i % 2 * LANES, acc[i / 2][i % 2]);
   for (int64_t i = 0; i < rows; i++)
     for (int64_t j = 0; j < columns; j += LANES) {
       float* to = out + i * pitch + j;

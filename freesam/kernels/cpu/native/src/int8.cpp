@@ -1,6 +1,6 @@
-// The C interface to quantization and int8 products. Arrays are contiguous, sizes are positive, and an
+// The C interface to quantization and int8 matmuls. Arrays are contiguous, sizes are positive, and an
 // optional operand is null when absent. Nothing is allocated here.
-#include "product.h"
+#include "matmul.h"
 #include "rows.h"
 
 using namespace freesam;
@@ -11,8 +11,8 @@ struct Dequantization {
   const float *row_scales, *column_scales, *bias;
 
   // LANES values of a row, from column `at` on, of which `count` exist.
-  FREESAM_INLINE Floats operator()(const int32_t* sums, int64_t row, int64_t at, int64_t count) const {
-    const Floats y = __builtin_convertvector(load<Words>(sums + at, count), Floats) *
+  FREESAM_INLINE Floats operator()(const int32_t* acc, int64_t row, int64_t at, int64_t count) const {
+    const Floats y = __builtin_convertvector(load<Words>(acc + at, count), Floats) *
                      load<Floats>(column_scales + at, count) * row_scales[row];
     return bias ? y + load<Floats>(bias + at, count) : y;
   }
@@ -37,15 +37,15 @@ FREESAM_API freesam_quantize(const float* x, const float* norm_weight, const flo
   return 0;
 }
 
-// The bytes of workspace that each product below needs.
+// The bytes of workspace that each matmul below needs.
 FREESAM_API freesam_product_workspace(int64_t m, int64_t n, int64_t k, int64_t threads) {
-  return Product{m, n, k, threads}.workspace_bytes();
+  return Matmul{m, n, k, threads}.workspace_bytes();
 }
 
 FREESAM_API freesam_int8_product(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t k,
                                  int64_t threads, int32_t* workspace, int32_t* out) {
   multiply({m, n, k, threads}, a, b, workspace,
-           [=](int64_t row, int32_t* sums) { std::memcpy(out + row * n, sums, 4 * n); });
+           [=](int64_t row, int32_t* acc) { std::memcpy(out + row * n, acc, 4 * n); });
   return 0;
 }
 
@@ -53,9 +53,9 @@ FREESAM_API freesam_linear(const int8_t* a, const int8_t* b, int64_t m, int64_t 
                            int32_t* workspace, const float* row_scales, const float* column_scales,
                            const float* bias, int64_t with_gelu, const float* residual, float* out) {
   const Dequantization values{row_scales, column_scales, bias};
-  multiply({m, n, k, threads}, a, b, workspace, [=](int64_t row, int32_t* sums) {
+  multiply({m, n, k, threads}, a, b, workspace, [=](int64_t row, int32_t* acc) {
     for (int64_t at = 0; at < n; at += LANES) {
-      Floats y = values(sums, row, at, n - at);
+      Floats y = values(acc, row, at, n - at);
       if (with_gelu) y = gelu(y);
       if (residual) y += load<Floats>(residual + row * n + at, n - at);
       store(out + row * n + at, y, n - at);
@@ -64,15 +64,15 @@ FREESAM_API freesam_linear(const int8_t* a, const int8_t* b, int64_t m, int64_t 
   return 0;
 }
 
-// The product's GELU, quantized for the next one: out [m, padded n] and out_scales [m].
+// The matmul's GELU, quantized for the next one: out [m, padded n] and out_scales [m].
 FREESAM_API freesam_linear_quantize(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t k,
                                     int64_t threads, int32_t* workspace, const float* row_scales,
                                     const float* column_scales, const float* bias, const float* gain,
                                     const float* offset, int8_t* out, float* out_scales) {
   const Dequantization values{row_scales, column_scales, bias};
-  multiply({m, n, k, threads}, a, b, workspace, [=](int64_t row, int32_t* sums) {
-    for (int64_t at = 0; at < n; at += LANES) store(sums + at, gelu(values(sums, row, at, n - at)));
-    float* y = reinterpret_cast<float*>(sums);
+  multiply({m, n, k, threads}, a, b, workspace, [=](int64_t row, int32_t* acc) {
+    for (int64_t at = 0; at < n; at += LANES) store(acc + at, gelu(values(acc, row, at, n - at)));
+    float* y = reinterpret_cast<float*>(acc);
     out_scales[row] = quantize(y, gain, offset, y, out + row * round_up(n, ROTATION), n);
   });
   return 0;

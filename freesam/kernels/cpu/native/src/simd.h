@@ -90,18 +90,18 @@ FREESAM_INLINE auto sum(V values) {
 }
 
 // acc + the dot product of each word's two int16.
-FREESAM_INLINE Words dot_int16(Words sums, Words a, Words b) {
+FREESAM_INLINE Words dot_int16(Words acc, Words a, Words b) {
 #if defined(__AVX512VNNI__)
-  return Words(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+  return Words(_mm512_dpwssd_epi32(__m512i(acc), __m512i(a), __m512i(b)));
 #elif defined(__AVXVNNI__)
-  return Words(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+  return Words(_mm256_dpwssd_avx_epi32(__m256i(acc), __m256i(a), __m256i(b)));
 #elif !defined(FREESAM_WIDE)
-  sums = Words(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))));
-  asm("" : "+x"(sums));  // otherwise the compiler delays the additions, and runs out of registers
-  return sums;
+  acc = Words(_mm256_add_epi32(__m256i(acc), _mm256_madd_epi16(__m256i(a), __m256i(b))));
+  asm("" : "+x"(acc));  // otherwise the compiler delays the additions, and runs out of registers
+  return acc;
 #else
   auto low = [](Words x) { return Words(Bits(x) << 16) >> 16; };
-  return Words(Bits(sums) + Bits(low(a) * low(b)) + Bits((a >> 16) * (b >> 16)));
+  return Words(Bits(acc) + Bits(low(a) * low(b)) + Bits((a >> 16) * (b >> 16)));
 #endif
 }
 
@@ -110,36 +110,36 @@ FREESAM_INLINE Words dot_int16(Words sums, Words a, Words b) {
 // which trades half of the multiplications for additions, for which a core has more units. The caller
 // subtracts the excess, a0 a1 + b0 b1. In assembly, since the compiler adds a fifth more instructions.
 template <class V>
-FREESAM_INLINE void winograd_step(const int32_t* a, const V (&b)[2][2], V* sums) {
+FREESAM_INLINE void winograd_step(const int32_t* a, const V (&b)[2][2], V* acc) {
   V first = all<V>(a[0]), second = all<V>(a[1]), x, y;
   asm("vpaddw %[b10], %[first], %[x]\n  vpaddw %[b00], %[second], %[y]\n"
       "vpaddw %[b11], %[first], %[first]\n  vpaddw %[b01], %[second], %[second]\n"
       "vpmaddwd %[x], %[y], %[x]\n  vpmaddwd %[first], %[second], %[y]\n"
       "vpaddd %[x], %[left], %[left]\n  vpaddd %[y], %[right], %[right]"
-      : [left] "+x"(sums[0]), [right] "+x"(sums[1]), [first] "+&x"(first), [second] "+&x"(second),
-        [x] "=&x"(x), [y] "=&x"(y)
+      : [left] "+x"(acc[0]), [right] "+x"(acc[1]), [first] "+&x"(first), [second] "+&x"(second), [x] "=&x"(x),
+        [y] "=&x"(y)
       : [b00] "x"(b[0][0]), [b01] "x"(b[0][1]), [b10] "x"(b[1][0]), [b11] "x"(b[1][1]));
 }
 
 // acc + the dot product of each word's four uint8 in a and four int8 in b. Only with FREESAM_VNNI.
-FREESAM_INLINE Words dot_int8(Words sums, Words a, Words b) {
+FREESAM_INLINE Words dot_int8(Words acc, Words a, Words b) {
 #if defined(__AVX512VNNI__)
-  return Words(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+  return Words(_mm512_dpbusd_epi32(__m512i(acc), __m512i(a), __m512i(b)));
 #elif defined(__AVXVNNI__)
-  return Words(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+  return Words(_mm256_dpbusd_avx_epi32(__m256i(acc), __m256i(a), __m256i(b)));
 #else
   for (int shift = 0; shift < 32; shift += 8)
-    sums = Words(Bits(sums) + Bits((a >> shift & 255) * (Words(Bits(b) << (24 - shift)) >> 24)));
-  return sums;
+    acc = Words(Bits(acc) + Bits((a >> shift & 255) * (Words(Bits(b) << (24 - shift)) >> 24)));
+  return acc;
 #endif
 }
 
 // acc + the dot product of each word's two bf16. Only with FREESAM_BF16.
-FREESAM_INLINE Floats dot_bf16(Floats sums, Words a, Words b) {
+FREESAM_INLINE Floats dot_bf16(Floats acc, Words a, Words b) {
 #if defined(__AVX512BF16__)
-  return Floats(_mm512_dpbf16_ps(__m512(sums), __m512bh(a), __m512bh(b)));
+  return Floats(_mm512_dpbf16_ps(__m512(acc), __m512bh(a), __m512bh(b)));
 #else
-  return sums + Floats(a & -65536) * Floats(b & -65536) + Floats(Bits(a) << 16) * Floats(Bits(b) << 16);
+  return acc + Floats(a & -65536) * Floats(b & -65536) + Floats(Bits(a) << 16) * Floats(Bits(b) << 16);
 #endif
 }
 

@@ -16,19 +16,19 @@ constexpr int QUERIES = 2 * LANES, ROWS = LANES / 2;  // of a tile
 struct Fp32 {
   static constexpr int CHANNELS = 1;
   static constexpr bool SCALED = false, WINOGRAD = false;
-  using Sums = Floats;
+  using Acc = Floats;
   static FREESAM_INLINE Words pack(Floats x, Floats) { return Words(x); }
-  static FREESAM_INLINE Sums dot(Sums sums, Words a, Words b) { return sums + Floats(a) * Floats(b); }
+  static FREESAM_INLINE Acc dot(Acc acc, Words a, Words b) { return acc + Floats(a) * Floats(b); }
 };
 
 struct Bf16 {
   static constexpr int CHANNELS = 2;
   static constexpr bool SCALED = false, WINOGRAD = false;
-  using Sums = Floats;
+  using Acc = Floats;
   static FREESAM_INLINE Words pack(Floats low, Floats high) {
     return Words((Bits(low) + 0x8000) >> 16 | ((Bits(high) + 0x8000) & 0xffff0000));
   }
-  static FREESAM_INLINE Sums dot(Sums sums, Words a, Words b) { return dot_bf16(sums, a, b); }
+  static FREESAM_INLINE Acc dot(Acc acc, Words a, Words b) { return dot_bf16(acc, a, b); }
 };
 
 struct Int16 {
@@ -38,14 +38,14 @@ struct Int16 {
 #else
   static constexpr bool SCALED = true, WINOGRAD = true;
 #endif
-  using Sums = Words;
+  using Acc = Words;
   static FREESAM_INLINE Words pack(Floats low, Floats high) {
     return Words((Bits(low + ROUNDER) & 0xffff) | Bits(high + ROUNDER) << 16);
   }
-  static FREESAM_INLINE Sums dot(Sums sums, Words a, Words b) { return dot_int16(sums, a, b); }
+  static FREESAM_INLINE Acc dot(Acc acc, Words a, Words b) { return dot_int16(acc, a, b); }
 };
 
-// The rows' side of a product: [rows][words] words, and for each row a scale and Winograd's excess.
+// The rows' side of a matmul: [rows][words] words, and for each row a scale and Winograd's excess.
 struct Rows {
   int32_t* words;
   float* scales;
@@ -106,12 +106,12 @@ template <class Kind>
 __attribute__((noinline)) void multiply(Rows a, int64_t first, int64_t rows, int64_t pitch, const Columns& b,
                                         int64_t words, float* out) {
   for (int64_t top = first; top < first + rows; top += ROWS, out += ROWS * QUERIES) {
-    typename Kind::Sums sums[ROWS][2];
+    typename Kind::Acc acc[ROWS][2];
     FREESAM_UNROLL for (int i = 0; i < 2 * ROWS; i++) {
       if constexpr (Kind::WINOGRAD) {
-        sums[i / 2][i % 2] = Words(Bits(b.start[i % 2]) - uint32_t(a.excess[top + i / 2]));
+        acc[i / 2][i % 2] = Words(Bits(b.start[i % 2]) - uint32_t(a.excess[top + i / 2]));
       } else {
-        sums[i / 2][i % 2] = typename Kind::Sums{};
+        acc[i / 2][i % 2] = typename Kind::Acc{};
       }
     }
     const int32_t *left = a.words + top * pitch, *end = left + words, *from = b.words;
@@ -120,24 +120,24 @@ __attribute__((noinline)) void multiply(Rows a, int64_t first, int64_t rows, int
       FREESAM_UNROLL for (int i = 0; i < 4; i++) right[i / 2][i % 2] = load<Words>(from + i * LANES);
       FREESAM_UNROLL for (int i = 0; i < ROWS; i++) {
         if constexpr (Kind::WINOGRAD) {
-          winograd_step(left + i * pitch, right, sums[i]);
+          winograd_step(left + i * pitch, right, acc[i]);
         } else {
           FREESAM_UNROLL for (int j = 0; j < 4; j++) {
             const Words word = all<Words>(left[i * pitch + j / 2]);
-            sums[i][j % 2] = Kind::dot(sums[i][j % 2], word, right[j / 2][j % 2]);
+            acc[i][j % 2] = Kind::dot(acc[i][j % 2], word, right[j / 2][j % 2]);
           }
         }
       }
       left += 2, from += 2 * QUERIES;
     } while (left < end);
-    FREESAM_UNROLL for (int i = 0; i < 2 * ROWS; i++) store(out + i * LANES, sums[i / 2][i % 2]);
+    FREESAM_UNROLL for (int i = 0; i < 2 * ROWS; i++) store(out + i * LANES, acc[i / 2][i % 2]);
   }
 }
 
 // Half a row of what `multiply` gave, times its row's scale.
 template <class Kind>
-FREESAM_INLINE Floats product_at(const float* at, float scale) {
-  const Floats y = __builtin_convertvector(load<typename Kind::Sums>(at), Floats);
+FREESAM_INLINE Floats scaled_at(const float* at, float scale) {
+  const Floats y = __builtin_convertvector(load<typename Kind::Acc>(at), Floats);
   return Kind::SCALED ? y * scale : y;
 }
 

@@ -1,4 +1,4 @@
-"""Chooses the product's tile and launches it."""
+"""Chooses the matmul's tile and launches it."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from freesam.kernels.backend import Shape
 from freesam.kernels.cuda import launch as device
-from freesam.kernels.cuda import product as portable
+from freesam.kernels.cuda import matmul as portable
 from freesam.kernels.cuda.hopper import rotation
 from freesam.kernels.cuda.hopper.common import aligned, boxes, launch
 from freesam.kernels.cuda.hopper.pipeline import hopper_linear_kernel
@@ -17,7 +17,7 @@ from freesam.kernels.cuda.hopper.shapes import GROUP, is_supported
 from freesam.kernels.operands import Quantized, Smoothing, Weight
 
 _ROWS = 128
-_HEAD = 128  # Triton has no int8 product of 256 columns
+_HEAD = 128  # Triton has no int8 matmul of 256 columns
 _STEP_BYTES = 128
 
 

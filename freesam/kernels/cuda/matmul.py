@@ -180,7 +180,7 @@ def linear(
     return out
 
 
-def int8_product(a: Tensor, b: Tensor) -> Tensor:
+def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     out = a.new_empty((len(a), len(b)), dtype=torch.int32)
     _run(a, Weight(b.contiguous()), None, out, False)
     return out

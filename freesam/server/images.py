@@ -18,13 +18,13 @@ from freesam.masks.records import Prompt
 from freesam.models.segmenter import Embedding, Segmenter
 from freesam.segmentation.prompted import decode_best, require_finite
 
-MAX_PICTURES = 16
+MAX_IMAGES = 16
 MAX_POINTS = 64
 _PREVIEW_SIDE = 2048
 
 
 @dataclass(frozen=True)
-class Picture:
+class OpenImage:
     """An embedded image. Its full-size pixels are not kept."""
 
     segmenter: Segmenter
@@ -45,12 +45,12 @@ class Picture:
         return mask, float(score), 1000 * (time.perf_counter() - start)
 
 
-class Pictures:
-    """The `MAX_PICTURES` most recently used images, by keys that cannot be guessed. Not thread-safe."""
+class OpenImages:
+    """The `MAX_IMAGES` most recently used images, by keys that cannot be guessed. Not thread-safe."""
 
     def __init__(self, segmenter: Segmenter) -> None:
         self._segmenter = segmenter
-        self._open: OrderedDict[str, Picture] = OrderedDict()
+        self._open: OrderedDict[str, OpenImage] = OrderedDict()
 
     def add(self, image: np.ndarray) -> str:
         start = time.perf_counter()
@@ -60,12 +60,12 @@ class Pictures:
         milliseconds = 1000 * (time.perf_counter() - start)
         key = secrets.token_urlsafe(16)
         preview = _encode(_shrunk(image), "JPEG", quality=92)
-        self._open[key] = Picture(self._segmenter, embedding, preview, milliseconds)
-        if len(self._open) > MAX_PICTURES:
+        self._open[key] = OpenImage(self._segmenter, embedding, preview, milliseconds)
+        if len(self._open) > MAX_IMAGES:
             self._open.popitem(last=False)
         return key
 
-    def get(self, key: str) -> Picture:
+    def get(self, key: str) -> OpenImage:
         if key not in self._open:
             raise FreesamError("the server no longer has this image: open it again")
         self._open.move_to_end(key)

@@ -9,7 +9,7 @@ _SIDE = 1024
 _SHAPES = 1500
 
 
-def drawn_picture(height: int, width: int) -> Tensor:
+def synthetic_image(height: int, width: int) -> Tensor:
     """Overlapping shapes with sizes by a power law, as fp32 [3, height, width] from 0 to 255.
 
     Such "dead leaves" share a photograph's edges and spectrum, and calibrate as well as one does without

@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from freesam.optimization.graph_pass.nodes import argument, is_tensor, kind, source, value
 
-PRODUCTS = {"matmul", "linalg_matmul", "bmm", "mm", "einsum"}
+MATMULS = {"matmul", "linalg_matmul", "bmm", "mm", "einsum"}
 _SPARE = "".join(map(chr, range(0x3B1, 0x3F1)))  # Greek: einsum's own labels are ASCII
 
 
@@ -19,8 +19,8 @@ class Labelled:
 
 
 @dataclass(frozen=True)
-class Product:
-    """A product that sums over exactly one axis, `summed`."""
+class Matmul:
+    """A matmul that sums over exactly one axis, `summed`."""
 
     left: Labelled
     right: Labelled
@@ -33,12 +33,12 @@ def _batch(count: int) -> str:
     return _SPARE[:count][::-1]
 
 
-def read_product(node: Node) -> Product | None:
+def read_matmul(node: Node) -> Matmul | None:
     if kind(node) == "einsum":
         equation, *operands = node.args or (None,)
         if len(operands) == 1 and isinstance(operands[0], list | tuple):
             operands = list(operands[0])
-    elif kind(node) in PRODUCTS:
+    elif kind(node) in MATMULS:
         equation, operands = "...ij,...jk->...ik", [source(node), argument(node, 1, "other", "mat2")]
     else:
         return None
@@ -59,4 +59,4 @@ def read_product(node: Node) -> Product | None:
     summed = set(left + right) - set(axes)
     if len(summed) != 1 or not summed <= set(left) & set(right):
         return None
-    return Product(Labelled(tensors[0], left), Labelled(tensors[1], right), axes, summed.pop())
+    return Matmul(Labelled(tensors[0], left), Labelled(tensors[1], right), axes, summed.pop())

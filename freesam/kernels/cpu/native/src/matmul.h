@@ -30,7 +30,7 @@ constexpr int FEW_ROWS = 8;      // up to which packing b would cost more than i
 constexpr int STREAMS = 4;
 constexpr Words UNSIGNED = int32_t(0x80808080) - Words{};
 
-struct Product {
+struct Matmul {
   int64_t m, n, k, threads;
 
   int64_t words() const { return round_up(k, 4) / CHANNELS; }
@@ -68,7 +68,7 @@ FREESAM_INLINE Words widen(const int8_t* from, int64_t count) {
 }
 
 // PANEL rows of b as [1 + words][PANEL]. The first words initialize the accumulators, to undo a's 128.
-inline void pack_panel(const Product& p, const int8_t* b, int64_t first, int32_t* panel) {
+inline void pack_panel(const Matmul& p, const int8_t* b, int64_t first, int32_t* panel) {
   const int64_t words = p.words(), rows = smaller<int64_t>(PANEL, p.n - first);
   if (rows < PANEL) std::memset(panel, 0, 4 * PANEL * (words + 1));
   for (int64_t start = 0; start < words; start += 64)
@@ -101,29 +101,29 @@ inline void pack_row(const int8_t* from, int64_t count, int64_t words, int32_t* 
 __attribute__((noinline)) inline void multiply_tile(const int32_t* a, const int32_t* b, int64_t words,
                                                     const int32_t* start, int64_t start_pitch, int32_t* out,
                                                     int64_t pitch) {
-  Words sums[TILE_ROWS][TILE_VECTORS], right[STEP][TILE_VECTORS];
+  Words acc[TILE_ROWS][TILE_VECTORS], right[STEP][TILE_VECTORS];
   FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++) FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++)
-      sums[i][j] = Words(load<Bits>(start + i * start_pitch + j * LANES) - uint32_t(a[i * PITCH + RUN]));
+      acc[i][j] = Words(load<Bits>(start + i * start_pitch + j * LANES) - uint32_t(a[i * PITCH + RUN]));
 #pragma GCC unroll 4
   for (int64_t word = 0; word < words; word += STEP) {
     FREESAM_UNROLL for (int i = 0; i < STEP; i++) FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++)
         right[i][j] = load<Words>(b + (word + i) * PANEL + j * LANES);
     FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++) {
 #ifdef FREESAM_VNNI
-      FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] =
-          dot_int8(sums[i][j], all<Words>(a[i * PITCH + word]), right[0][j]);
+      FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++) acc[i][j] =
+          dot_int8(acc[i][j], all<Words>(a[i * PITCH + word]), right[0][j]);
 #else
-      winograd_step(a + i * PITCH + word, right, sums[i]);
+      winograd_step(a + i * PITCH + word, right, acc[i]);
 #endif
     }
   }
   FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++) FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++)
-      store(out + i * pitch + j * LANES, sums[i][j]);
+      store(out + i * pitch + j * LANES, acc[i][j]);
 }
 
 // `rows` rows of a times all panels, into acc [block_rows][columns].
-inline void multiply_block(const Product& p, const int8_t* a, int64_t rows, const int32_t* panels,
-                           int32_t* packed, int32_t* sums) {
+inline void multiply_block(const Matmul& p, const int8_t* a, int64_t rows, const int32_t* panels,
+                           int32_t* packed, int32_t* acc) {
   const int64_t pitch = p.columns(), whole = round_up(rows, TILE_ROWS);
   for (int64_t first = 0; first < p.words(); first += RUN) {
     const int64_t words = smaller<int64_t>(RUN, p.words() - first), at = first * CHANNELS;
@@ -132,7 +132,7 @@ inline void multiply_block(const Product& p, const int8_t* a, int64_t rows, cons
     for (int64_t column = 0; column < p.n; column += PANEL) {
       const int32_t* panel = panels + column * (p.words() + 1);
       for (int64_t row = 0; row < whole; row += TILE_ROWS) {
-        int32_t* out = sums + row * pitch + column;
+        int32_t* out = acc + row * pitch + column;
         multiply_tile(packed + row * PITCH, panel + (1 + first) * PANEL, words, first ? out : panel,
                       first ? pitch : 0, out, pitch);
       }
@@ -142,31 +142,31 @@ inline void multiply_block(const Product& p, const int8_t* a, int64_t rows, cons
 
 // An already widened row of a, times STREAMS unpacked rows of b: `first`, and others far from it. Memory is
 // fastest with several long streams at once.
-inline void multiply_unpacked(const Product& p, const int32_t* a, const int8_t* b, int64_t first,
+inline void multiply_unpacked(const Matmul& p, const int32_t* a, const int8_t* b, int64_t first,
                               int32_t* out) {
   const int64_t apart = round_up(p.n, STREAMS) / STREAMS;
   const int8_t* rows[STREAMS];
-  Words sums[STREAMS];
+  Words acc[STREAMS];
   FREESAM_UNROLL for (int j = 0; j < STREAMS; j++) {
     rows[j] = b + smaller(first + j * apart, p.n - 1) * p.k;
-    sums[j] = Words{};
+    acc[j] = Words{};
   }
   int64_t at = 0;
   for (; at + 64 <= p.k; at += 64) FREESAM_UNROLL for (int j = 0; j < STREAMS; j++) {
       FREESAM_UNROLL for (int i = 0; i < 64; i += 2 * LANES) {
-        sums[j] = dot_int16(sums[j], load<Words>(a + ((at + i) >> 1)), widen(rows[j] + at + i, 2 * LANES));
+        acc[j] = dot_int16(acc[j], load<Words>(a + ((at + i) >> 1)), widen(rows[j] + at + i, 2 * LANES));
       }
     }
   FREESAM_UNROLL for (int j = 0; j < STREAMS; j++) {
     for (int64_t i = at; i < p.k; i += 2 * LANES)
-      sums[j] = dot_int16(sums[j], load<Words>(a + (i >> 1)), widen(rows[j] + i, p.k - i));
-    out[first + j * apart] = int32_t(sum(Bits(sums[j])));
+      acc[j] = dot_int16(acc[j], load<Words>(a + (i >> 1)), widen(rows[j] + i, p.k - i));
+    out[first + j * apart] = int32_t(sum(Bits(acc[j])));
   }
 }
 
 // Calls finish(row, accumulators) for each row, on any thread. It may overwrite `columns()` of them.
 template <class Finish>
-void multiply(const Product& p, const int8_t* a, const int8_t* b, int32_t* workspace, Finish finish) {
+void multiply(const Matmul& p, const int8_t* a, const int8_t* b, int32_t* workspace, Finish finish) {
 #pragma omp parallel num_threads(p.threads)
   {
     int32_t* own = workspace + p.shared_words() + omp_get_thread_num() * p.thread_words();
@@ -185,12 +185,12 @@ void multiply(const Product& p, const int8_t* a, const int8_t* b, int32_t* works
 #pragma omp for schedule(static)
       for (int64_t column = 0; column < p.n; column += PANEL)
         pack_panel(p, b, column, workspace + column * (p.words() + 1));
-      int32_t* sums = own + p.block_rows() * PITCH;
+      int32_t* acc = own + p.block_rows() * PITCH;
 #pragma omp for schedule(dynamic) nowait
       for (int64_t first = 0; first < p.m; first += p.block_rows()) {
         const int64_t rows = smaller(p.block_rows(), p.m - first);
-        multiply_block(p, a + first * p.k, rows, workspace, own, sums);
-        for (int64_t row = 0; row < rows; row++) finish(first + row, sums + row * p.columns());
+        multiply_block(p, a + first * p.k, rows, workspace, own, acc);
+        for (int64_t row = 0; row < rows; row++) finish(first + row, acc + row * p.columns());
       }
     }
   }
