@@ -5,6 +5,7 @@ import inspect
 import threading
 import warnings
 from dataclasses import fields
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ from freesam.segmentation.settings import AutomaticSettings
 
 __all__ = ["SamAutomaticMaskGenerator"]
 
+_SETTINGS = [field.name for field in fields(AutomaticSettings)]
+_ARGUMENTS = {*_SETTINGS, "crop_n_points_downscale_factor", "output_mode"}
 _MODES = ("binary_mask", "uncompressed_rle", "coco_rle")
 # Methods that our fast path bypasses: the generator's, the predictor's, the transform's and the model's.
 _BYPASSED = (
@@ -36,9 +39,7 @@ _BYPASSED = (
     ("apply_coords",),
     ("postprocess_masks",),
 )
-_STOCK_RUNS = (
-    threading.RLock()
-)  # stock's generator keeps the image in its predictor, so it is not thread-safe
+_STOCK_RUNS = threading.RLock()  # stock's generator keeps the image in its predictor
 
 
 class SamAutomaticMaskGenerator(segment_anything.SamAutomaticMaskGenerator):
@@ -61,24 +62,19 @@ class SamAutomaticMaskGenerator(segment_anything.SamAutomaticMaskGenerator):
         min_mask_region_area: int = 0,
         output_mode: str = "binary_mask",
     ) -> None:
-        # Skip stock's constructor: it takes only SAM 1, and its import errors do not say what to install.
-        self.predictor: Any = SamPredictor(model) if isinstance(segmenter_of(model), SamSegmenter) else None
-        if self.predictor is None:
-            self._other_model = model
+        given = {name: value for name, value in locals().items() if name in _ARGUMENTS}
+        is_sam = isinstance(segmenter_of(model), SamSegmenter)
         if (points_per_side is None) == (point_grids is None):
             raise FreesamError("give either points_per_side or point_grids, and None for the other")
         if points_per_side is not None:
             grid = points_per_side, crop_n_points_downscale_factor
-            point_grids = AutomaticSettings.with_grid(*grid, crop_n_layers=crop_n_layers).point_grids
-        self.point_grids, self.points_per_batch = point_grids, points_per_batch
-        self.pred_iou_thresh, self.box_nms_thresh = pred_iou_thresh, box_nms_thresh
-        self.stability_score_thresh = stability_score_thresh
-        self.stability_score_offset = stability_score_offset
-        self.crop_n_layers, self.crop_nms_thresh = crop_n_layers, crop_nms_thresh
-        self.crop_overlap_ratio = crop_overlap_ratio
-        self.crop_n_points_downscale_factor = crop_n_points_downscale_factor
-        self.min_mask_region_area, self.output_mode = min_mask_region_area, output_mode
-        self._settings()
+            given["point_grids"] = AutomaticSettings.with_grid(*grid, crop_n_layers=crop_n_layers).point_grids
+        _settings_of(SimpleNamespace(**given))  # first, since stock's errors do not say what to install
+        if is_sam:
+            super().__init__(model, points_per_side=None, **given)
+            self.predictor: Any = SamPredictor(model)
+        else:
+            self.__dict__.update(given, predictor=None, model=model)
 
     def generate(self, image: ImageLike, multimask_output: bool = True) -> list[dict[str, Any]]:
         """A record for each mask: segmentation, area, bbox, predicted_iou, point_coords, stability_score and
@@ -89,37 +85,22 @@ class SamAutomaticMaskGenerator(segment_anything.SamAutomaticMaskGenerator):
         """
         if not multimask_output and "multimask_output" not in inspect.signature(super().generate).parameters:
             raise FreesamError("multimask_output=False needs SAM-HQ installed as segment_anything")
-        settings, pixels, method = self._settings(), as_array(image), self._replaced_method()
+        settings, pixels, method = _settings_of(self), as_array(image), self._replaced_method()
         if method or not multimask_output:
             cause = f"{method} is replaced" if method else "multimask_output is off"
             warnings.warn(f"{cause}, so segment-anything's slower mask generator runs", FallbackWarning, 2)
             with _STOCK_RUNS:
                 return super().generate(pixels, *(() if multimask_output else (False,)))
-        segmenter = segmenter_of(self._other_model if self.predictor is None else self.predictor.model)
+        segmenter = segmenter_of(self.model if self.predictor is None else self.predictor.model)
         size = pixels.shape[0], pixels.shape[1]
-        return [self._record(mask, size) for mask in find_masks(segmenter, pixels, settings)]
-
-    def _settings(self) -> AutomaticSettings:
-        """Built from the current attributes, which users may change."""
-        if self.output_mode not in _MODES:
-            raise FreesamError(f"output_mode must be one of {', '.join(_MODES)}, not {self.output_mode!r}")
-        return AutomaticSettings(*(getattr(self, field.name) for field in fields(AutomaticSettings)))
-
-    def _record(self, mask: Mask, size: tuple[int, int]) -> dict[str, Any]:
-        if self.output_mode == "binary_mask":
-            with memory.MASKS:
-                return mask.record(to_mask(mask.runs, size))
-        rle = {"size": list(size), "counts": mask.runs.tolist()}
-        return mask.record(amg.coco_encode_rle(rle) if self.output_mode == "coco_rle" else rle)
+        return [_record(mask, size, self.output_mode) for mask in find_masks(segmenter, pixels, settings)]
 
     def _replaced_method(self) -> str | None:
-        if self.predictor is None:
+        if (predictor := self.predictor) is None:
             return None
-        if forks.is_hq(self.predictor.model):
+        if forks.is_hq(predictor.model):
             return "the mask decoder"
-        owners = zip(
-            (self, self.predictor, self.predictor.transform, self.predictor.model), _BYPASSED, strict=True
-        )
+        owners = zip((self, predictor, predictor.transform, predictor.model), _BYPASSED, strict=True)
         found = (replaced_method(owner, *names) for owner, names in owners)
         return next(filter(None, found), None) or replaced_resize(self.predictor)
 
@@ -133,6 +114,21 @@ class SamAutomaticMaskGenerator(segment_anything.SamAutomaticMaskGenerator):
         generator.predictor = _HostPoints(self.predictor)
         with memory.POINTS:
             return super(SamAutomaticMaskGenerator, generator)._process_batch(*args, **kwargs)
+
+
+def _settings_of(generator: Any) -> AutomaticSettings:
+    """From its current attributes, which users may change."""
+    if generator.output_mode not in _MODES:
+        raise FreesamError(f"output_mode must be one of {', '.join(_MODES)}, not {generator.output_mode!r}")
+    return AutomaticSettings(*(getattr(generator, name) for name in _SETTINGS))
+
+
+def _record(mask: Mask, size: tuple[int, int], mode: str) -> dict[str, Any]:
+    if mode == "binary_mask":
+        with memory.MASKS:
+            return mask.record(to_mask(mask.runs, size))
+    rle = {"size": list(size), "counts": mask.runs.tolist()}
+    return mask.record(amg.coco_encode_rle(rle) if mode == "coco_rle" else rle)
 
 
 class _HostPoints:

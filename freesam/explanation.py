@@ -29,9 +29,8 @@ def explain(model: nn.Module) -> str:
         raise FreesamError(f"this {name} has none of freesam's layers: use load or optimize first")
     device = ours[0].weight.device
     kernels, fallback = dispatch.choice(device)
-    groups: dict[tuple[str, str, str], list[str]] = defaultdict(
-        list
-    )  # blocks with the same kernels share a row
+    # Blocks with the same kernels share a row.
+    groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for name, module in modules.items():
         for step, kernel in _steps(module, modules[name.rpartition(".")[0]], kernels):
             groups[re.sub(r"\b\d+\b", "{}", name, count=1), step, kernel] += re.findall(r"\b\d+\b", name)[:1]
@@ -56,8 +55,8 @@ def _steps(module: nn.Module, parent: nn.Module, kernels: Backend) -> Iterator[t
         if module.rel_pos_h is None:
             yield "attention", kernels.explain("attention", Shape(dtype, head))
         else:
-            shape = Shape(dtype, head, window=module.window(), whole_grid=not module.window_size)
-            step = "window attention" if module.window_size else "global attention"
+            shape = Shape(dtype, head, window=module.window(), whole_grid=not parent.window_size)
+            step = "window attention" if parent.window_size else "global attention"
             yield step, kernels.explain("grid_attention", shape)
     elif isinstance(module, Int8Linear):
         shape = Shape(torch.int8, module.weight.shape[1], module.out_features)

@@ -42,7 +42,6 @@ def load(
     target, origin = pick_device(device), Origin.of(source, hub_ids())
     with memory.MODEL:
         if is_converted(origin.path):
-            dispatch.prepare(target)
             return _load_converted(origin.path, precision, target)
         origin.calibration = _calibration(precision)
         if precision == "int8" and cache_folder() is not None:
@@ -127,8 +126,13 @@ def _write(model: Model, path: Path, origin: Origin | None) -> None:
 
 
 def _load_converted(path: Path, precision: str, device: torch.device) -> Model:
+    def blank(header: Header) -> Model:
+        model = _blank(header)
+        dispatch.prepare(device)  # only now, or its thread's imports would race with the family's
+        return model
+
     model: Model
-    model, header = read_converted(path, device, _blank)
+    model, header = read_converted(path, device, blank)
     if precision not in ("int8", header.precision):
         raise FreesamError(
             f"{path} holds {header.precision} weights: for {precision}, load the checkpoint it was made from"

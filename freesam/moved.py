@@ -11,6 +11,7 @@ _MOVED = {
         ("FusedAttention", "FusedGridAttention"), "layers.attention:FusedAttention"
     ),
     "models.graph_pass.report": {"AttentionReport": "optimization.graph_pass.report:AttentionReport"},
+    "models.graph_pass.rewrite": {"fuse_attention": "optimization.graph_pass.rewrite:fuse_attention"},
     "models.sam_ends": {name: f"models.sam.ends:{name}" for name in ("FusedNeck", "FusedPatchEmbed")},
     "models.vit": {},
     "models.vit.blocks": {

@@ -15,7 +15,6 @@ from resize_workloads import resize_workloads
 from workloads import workloads
 
 from freesam.kernels.cuda import Portable
-from freesam.kernels.cuda.hopper import Hopper
 
 
 def fits(kernel: Any, capability: int, label: str) -> bool:
@@ -29,9 +28,14 @@ def fits(kernel: Any, capability: int, label: str) -> bool:
 
 
 def calls_for(capability: int) -> Iterator[tuple[str, Callable[[], object]]]:
-    for kernels in (Portable(), Hopper()) if capability == 90 else (Portable(),):
+    backends = [Portable()]
+    if capability == 90:
+        from freesam.kernels.cuda.hopper import Hopper  # which needs Triton 3.6
+
+        backends.append(Hopper())
+    for kernels in backends:
         # ViT-H has the widest rows and heads. The Hopper kernels choose their tiles by the shape.
-        for model in ("vit_b", "vit_h") if isinstance(kernels, Hopper) else ("vit_h",):
+        for model in ("vit_b", "vit_h") if kernels.name == "Hopper" else ("vit_h",):
             for label, (_, call) in workloads(kernels, model, "meta").items():
                 yield f"{model} {label}", call
     for around_encoder in (resize_workloads, decoder_workloads, mask_workloads):

@@ -1,7 +1,7 @@
 """Run a script with this GPU imitating an older one. It shows what freesam would run there, not how fast.
 
     python kernels/imitate.py ada -m models.speed.encoder --routes freesam-fp16 freesam-int8
-    python kernels/imitate.py t4 -m pytest -m gpu tests/test_encoder.py
+    python kernels/imitate.py t4 -m pytest -m gpu tests/models/test_encoder.py
 
 ampere, ada: the portable kernels, with the tiles for 163 or 99 KiB of shared memory, on `mma.sync` alone.
 t4: torch's own kernels, and of its fused attention only the memory-efficient backend.

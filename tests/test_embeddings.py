@@ -1,6 +1,6 @@
 """Stored embeddings. Every release must open the fixture: never make it again.
 
-`PYTHONPATH=. python tests/test_embeddings.py` is what made it.
+`PYTHONPATH=.:tests/support python tests/test_embeddings.py` is what made it.
 """
 
 import json

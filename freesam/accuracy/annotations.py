@@ -43,7 +43,7 @@ class AnnotatedImage:
 
 def read_annotations(path: Path, folder: Path) -> list[AnnotatedImage]:
     """The images that have objects, in the file's order. Crowd regions and empty masks are not objects."""
-    images, objects = {}, defaultdict(list)
+    images, objects, problems = {}, defaultdict(list), []
     try:
         for entry in coco.read(path, masks=True):
             if isinstance(entry, Image):
@@ -51,9 +51,13 @@ def read_annotations(path: Path, folder: Path) -> list[AnnotatedImage]:
             elif isinstance(entry, Row):
                 objects[entry.key].append(entry)
             elif isinstance(entry, Note) and entry.problem:
-                raise FreesamError(entry.message)
+                problems.append(entry.message)
     except (OSError, UnicodeError, RecursionError) as error:
         raise FreesamError(f"{path}: cannot read the annotations: {first_line(error)}") from error
+    # A bad category, or a bad image that has no objects, does not affect the check.
+    used = tuple(f"{path.name} {origin}" for origin in ("annotation ", *(f"image {key}:" for key in objects)))
+    if problem := next((message for message in problems if message.startswith(used)), None):
+        raise FreesamError(problem)
     with prefixed(path):
         for key, rows in objects.items():
             if key not in images:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,9 +58,7 @@ def check(
     annotations: a COCO instances file, whose boxes become the prompts. `images` is then its images' folder.
     max_embedding_error: by default 0.025, with 0.08 allowed for each flat image.
     """
-    given = _as_list(images)
-    inputs: Sequence[ImageLike | AnnotatedImage]
-    inputs = _list_images(given) if annotations is None else _list_annotated(given, Path(annotations))
+    inputs = _inputs(SAMPLE_IMAGE if images is None else images, annotations)
     ours, tally = Probe(sam), _Tally()
     device = ours.segmenter.device
     theirs = Probe(_reference_for(sam, reference, device))
@@ -127,16 +126,12 @@ def _compare(ours: Probe, theirs: Probe, item: ImageLike | AnnotatedImage, name:
 
 def _embedding_error(ours: Embedding, theirs: Embedding) -> float:
     """The relative error of the worst feature level."""
-    if ours.frame.side != theirs.frame.side:
-        raise FreesamError(
-            f"the reference takes images of {theirs.frame.side} pixels, the model of {ours.frame.side}"
-        )
+    if (side := ours.frame.side) != theirs.frame.side:
+        raise FreesamError(f"the reference takes images of {theirs.frame.side} pixels, the model of {side}")
     errors = []
     for got, wanted in zip(ours.levels, theirs.levels, strict=False):
-        if got.shape != wanted.shape:
-            raise FreesamError(
-                f"the reference's embedding is {list(wanted.shape)}, the model's {list(got.shape)}"
-            )
+        if (shape := list(got.shape)) != list(wanted.shape):
+            raise FreesamError(f"the reference's embedding is {list(wanted.shape)}, the model's {shape}")
         got, wanted = got.cpu().double(), wanted.cpu().double()
         errors.append(float((got - wanted).norm() / wanted.norm()))
     return min(errors, key=_largest_first)
@@ -163,36 +158,24 @@ def _largest_first(value: float) -> float:
 
 
 def _name(item: ImageLike | AnnotatedImage, index: int) -> str:
-    if isinstance(item, AnnotatedImage):
-        return str(item.path)
-    return str(item) if isinstance(item, Path) else f"image {index}"
+    path = item.path if isinstance(item, AnnotatedImage) else item
+    return str(path) if isinstance(path, Path) else f"image {index}"
 
 
 def _read(item: ImageLike | AnnotatedImage) -> np.ndarray:
     return item.read() if isinstance(item, AnnotatedImage) else as_array(item)
 
 
-def _as_list(images: ImageLike | Iterable[ImageLike] | None) -> list[ImageLike]:
-    if images is None:
-        return [SAMPLE_IMAGE]
-    return (
-        [images] if isinstance(images, np.ndarray | str) or not isinstance(images, Iterable) else list(images)
-    )
-
-
-def _list_images(given: list[ImageLike]) -> list[ImageLike]:
-    inputs: list[ImageLike] = []
-    for item in given:
-        inputs += find_images([item]) if isinstance(item, str | os.PathLike) else [item]
-    if not inputs:
+def _inputs(images: Any, annotations: str | os.PathLike[str] | None) -> Sequence[ImageLike | AnnotatedImage]:
+    is_one = isinstance(images, np.ndarray | str) or not isinstance(images, Iterable)
+    given = [images] if is_one else list(images)
+    if annotations is not None:
+        if len(given) != 1 or not isinstance(given[0], str | os.PathLike) or not os.path.isdir(given[0]):
+            raise FreesamError("with annotations, images must be the one folder that holds them")
+        return read_annotations(Path(annotations), Path(given[0]))
+    if not given:
         raise FreesamError("images is empty: pass None to use the built-in sample")
-    return inputs
-
-
-def _list_annotated(given: list[ImageLike], annotations: Path) -> list[AnnotatedImage]:
-    if len(given) != 1 or not isinstance(given[0], str | os.PathLike) or not os.path.isdir(given[0]):
-        raise FreesamError("with annotations, images must be the one folder that holds the annotated images")
-    return read_annotations(annotations, Path(given[0]))
+    return [one for x in given for one in (find_images([x]) if isinstance(x, str | os.PathLike) else [x])]
 
 
 def _reference_for(sam: Model, reference: Model | Source | None, device: torch.device) -> Model:
@@ -204,4 +187,7 @@ def _reference_for(sam: Model, reference: Model | Source | None, device: torch.d
         )
     if isinstance(original, torch.nn.Module):
         return original
-    return load(original, device=device, precision="fp32" if device.type == "cpu" else "fp16")
+    original = load(original, device=device, precision="fp32" if device.type == "cpu" else "fp16")
+    if hasattr(sam, "image_format"):  # which the user sets, and no checkpoint records
+        original.image_format = sam.image_format
+    return original

@@ -1,7 +1,6 @@
 """Falling back to a slower kernel, with a warning, when one of a backend's kernels does not compile."""
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -32,4 +31,4 @@ def _or_else(name: str, fast: Callable[..., Any], slow: Callable[..., Any], fail
                     failures[name] = str(error)
         return slow(*arguments, **options)
 
-    return slow if fast is inspect.unwrap(slow) else run
+    return run

@@ -45,9 +45,7 @@ def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any)
         try:
             kernel[grid](*arguments, **constants)
         except Exception:
-            _build(
-                kernel, grid, arguments, constants
-            )  # raises CompileError if compilation, not the launch, is at fault
+            _build(kernel, grid, arguments, constants)  # raises CompileError if it does not compile
             raise
         return
     # A guess at what Triton specializes on. A variant that it misses compiles at its own first launch.

@@ -85,16 +85,18 @@ def replay_each(
     batch: Tensor,
     dtype: torch.dtype,
     *,
-    capture: bool = True,
+    on_repeat: bool = False,
 ) -> Tensor | None:
     """`function` of each item of the batch as `dtype`, through a graph that the module keeps, or else None.
 
     `function` may read the module's tensors and nothing else that can change.
+    on_repeat: whether a shape gets its graph only when it comes a second time in a row.
     """
     if not can_replay(batch.device):
         return None
     key, cache = batch.shape[1:], module.cache.get("graphs")
     graph = None if cache is None else cache.graphs.get(key)
+    repeated, module.cache["last"] = module.cache.get("last") == key, key
     # Launch first and check afterwards: walking the modules then costs no GPU time.
     result = None if graph is None else _for_each(graph, batch)
     if has_hooks(module):
@@ -102,15 +104,18 @@ def replay_each(
         message = "a forward hook inside the encoder turns its CUDA graph off, which is slower"
         warnings.warn(message, FallbackWarning, stacklevel=3)
         return None
-    if cache is not None and graph is not None and cache.is_current(module):
-        return result
-    if graph is None and not (capture and may_capture()):
+    if cache is not None and graph is not None:
+        if cache.is_current(module):
+            return result
+        module.cache.clear()
+        repeated = False
+    if (on_repeat and not repeated) or not may_capture():
         return None
     with CAPTURING:
         cache = module.cache.get("graphs")
         if cache is None or not cache.is_current(module):
             cache = module.cache["graphs"] = _ModuleGraphs(module)
-        if key not in cache.graphs and len(cache.graphs) < cache.limit and may_capture():
+        if key not in cache.graphs and len(cache.graphs) < cache.limit:
             cache.capture(key, lambda item: (function(item),), batch[:1].to(dtype))
             cache.alive += [dict(part.cache) for part in walk(module)[1:] if isinstance(part, Layer)]
     return _for_each(cache.graphs[key], batch) if key in cache.graphs else None

@@ -1,5 +1,5 @@
 """Our kernels inside other people's models: `optimize`, and the graph pass."""
 
-from freesam.optimization.report import OptimizeReport
+from freesam.optimization.swap import OptimizeReport, optimize
 
-__all__ = ["OptimizeReport"]
+__all__ = ["OptimizeReport", "optimize"]

@@ -29,10 +29,8 @@ class OptimizedStack(Layer, nn.Sequential):
             return self._in_turn(x)  # hooks and other modules see the model's own dtype
         refuse_gradient("the input of an optimized block", x)
         dtype = blocks[0].activation_dtype(x.device)
-        # A shape gets its graph when it comes a second time in a row. The whole batch is one item.
-        repeated, self.cache["last"] = self.cache.get("last") == x.shape, x.shape
-        if x.numel() and not self.training:
-            y = replay_each(self, lambda one: self._in_turn(one[0])[None], x[None], dtype, capture=repeated)
+        if x.numel() and not self.training:  # the whole batch is the graph's one item
+            y = replay_each(self, lambda one: self._in_turn(one[0])[None], x[None], dtype, on_repeat=True)
             if y is not None:
                 return y[0].to(x.dtype)
         return self._in_turn(x.to(dtype)).to(x.dtype)

@@ -2,8 +2,9 @@
 
 import functools
 import logging
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import TypeVar
 
@@ -27,7 +28,6 @@ from freesam.optimization.calibration import calibration_batch, first_tokens
 from freesam.optimization.comparison import difference_from_ours
 from freesam.optimization.conversion import convert_blocks
 from freesam.optimization.known import is_customised
-from freesam.optimization.report import OptimizeReport
 from freesam.optimization.saving import guard_saving
 from freesam.optimization.stack import OptimizedStack
 from freesam.torch_state import plain_arithmetic
@@ -41,6 +41,23 @@ _FP32_PARTS = (
     *(FusedPatchEmbed, FusedBlock, FusedAttention, FusedMlp, FloatLinear, FusedNeck),
     *(LayerNorm2d, nn.Conv2d, nn.LayerNorm, nn.ModuleList),
 )
+
+
+@dataclass
+class OptimizeReport:
+    """What `optimize` did, by the names of `model.named_modules()`."""
+
+    precision: str
+    swapped: list[str] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)  # blocks that stayed as they were, and why
+
+    def reasons(self) -> str:
+        counts = Counter(self.left.values())
+        return "; ".join(f"{count} block(s), each because {reason}" for reason, count in counts.items())
+
+    def __str__(self) -> str:
+        left = f"{self.reasons()}; and " if self.left else ""
+        return f"swapped {len(self.swapped)} modules for {self.precision} ones; left {left}the rest as it was"
 
 
 def _join(*names: str) -> str:

@@ -72,7 +72,8 @@ def become(encoder: Any, fused: FusedImageEncoder) -> None:
 
 
 def protect_decoders(model: nn.Module) -> None:
-    """Keep `.half()` from the fp32 decoder of each Sam whose encoder was fused, as `load` does."""
+    """Keep `.half()` from the fp32 decoder of each Sam whose encoder was fused, as `load` does. The
+    user's own object has to change, so this too is a change of class."""
     sams: list[Any] = [module for module in model.modules() if type(module) is Sam]
     for sam in sams:
         in_fp32 = all(parameter.dtype == torch.float32 for parameter in sam.mask_decoder.parameters())

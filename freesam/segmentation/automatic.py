@@ -121,19 +121,20 @@ def _candidates(
         prompts = Prompts(some, torch.ones_like(some[..., 0]))
         ((logits, scores, threshold),) = segmenter.decode([crop.embedding], [prompts], True, least)
         per_point, scores = scores.shape[1], scores.flatten()
-        sure = (~(scores <= least)).nonzero()[:, 0]  # NaN too, which is refused below
+        sure = (~(scores <= least)).nonzero()[:, 0]  # NaN too, to tell a damaged model
         logits = logits.flatten(0, 1)[sure]
         if not len(logits):  # several of MPS's operators refuse an empty tensor
             continue
         measures = dispatch.backend(device).measure(logits, frame, threshold, settings.stability_score_offset)
         measured, scored, rows = to_numpy(measures, scores[sure].float(), sure)
-        require_finite(scored)
+        if np.isnan(scored).sum() == len(scores):
+            require_finite(scored)
         boxes, areas = measured[:, 3:], measured[:, :3].astype(np.float32)
         with np.errstate(invalid="ignore", divide="ignore"):  # NaN for an empty mask, as in stock
             stabilities = areas[:, 0] / areas[:, 2]
-        passed = np.ones(len(boxes), bool)
+        passed = ~np.isnan(scored) | (least == -math.inf)
         if settings.stability_score_thresh > 0:
-            passed = stabilities >= np.float32(settings.stability_score_thresh)
+            passed &= stabilities >= np.float32(settings.stability_score_thresh)
         if crop.box != whole:
             passed &= ~amg.is_box_near_crop_edge(torch.from_numpy(boxes), crop.box, whole).numpy()
         keep = np.flatnonzero(passed)

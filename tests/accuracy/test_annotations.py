@@ -57,7 +57,7 @@ def test_crowds_and_empty_masks_are_skipped(read):
     [
         ({}, {"text": '{"images": ['}, "not valid JSON"),
         ({}, {"text": "[]"}, "not COCO annotations"),
-        ({}, {"text": '{"images": [1], "annotations": []}'}, "image number 1: id is missing"),
+        ({}, {"text": '{"images": [1], "annotations": []}'}, "no object is annotated"),
         ({}, {"image": {"id": 7}}, "image 7: file_name is missing"),
         ({}, {"image": IMAGE | {"width": 0}}, "missing or invalid"),
         ({"image_id": 8}, {}, "absent.png is missing"),
@@ -97,3 +97,10 @@ def test_the_inner_point_of_a_bar_is_its_middle_and_a_pixels_is_itself():
     masks = np.zeros((2, 20, 60), bool)
     masks[0, 4:9, 10:51] = masks[1, 19, 0] = True
     assert list(map(inner_point, masks)) == [(30, 6), (0, 19)]
+
+
+def test_what_the_check_does_not_use_may_be_anything(read):
+    objects = [OBJECT | {"category_id": "cat", "score": float("nan")}, OBJECT | {"iscrowd": 2}]
+    document = {"images": [IMAGE, {"id": 70}], "categories": [{"name": "cat"}], "annotations": objects}
+    (image,) = read(text=json.dumps(document))
+    assert image.boxes.tolist() == [[2, 3, 12, 8]]

@@ -206,3 +206,9 @@ def test_an_image_of_another_size_than_annotated_is_refused():
     Image.new("RGB", (60, 90)).save("images/a.png")
     result = run("images --annotations coco.json")
     assert result.exit_code == 1 and "is 60 x 90, but annotated as 90 x 60" in result.stderr
+
+
+def test_a_reference_from_the_checkpoint_takes_the_models_channel_order():
+    sam = freesam.load("tiny.pth", device="cpu")
+    sam.image_format = "BGR"
+    assert freesam.check(sam).embedding_error < 0.025

@@ -1,6 +1,6 @@
 """Every release must open the file that the first one wrote. Never make the two fixtures again.
 
-`PYTHONPATH=. python tests/test_format_v1.py` is what made them.
+`PYTHONPATH=.:tests/support python tests/checkpoints/test_format_v1.py` is what made them.
 """
 
 import tempfile

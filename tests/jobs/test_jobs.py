@@ -28,6 +28,8 @@ from freesam.jobs.inputs.reading import Loaded
 from freesam.jobs.ledger import Ledger
 from freesam.jobs.work import Item, Outcome, RunOptions, Settings
 
+pytestmark = pytest.mark.filterwarnings("ignore:the Hopper kernels need")  # larger models
+
 TINY = f"--model tiny.safetensors --device {DEVICE}"
 NAMES = ["a.jpg", "a.png", "sub/a.jpg", "b.jpg"]
 

@@ -1,6 +1,6 @@
 """Every GPU kernel on shapes that fill no tile, in few enough variants to run under a memory checker:
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 pytest tests/test_ragged_gpu.py
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 pytest tests/kernels/test_ragged_gpu.py
 
 Without torch's cache each tensor is an allocation of its own, so a step past its end is seen.
 """

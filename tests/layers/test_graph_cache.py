@@ -148,6 +148,15 @@ def test_timms_blocks_get_a_graph_for_the_first_four_shapes_that_repeat(captured
     assert [one.inputs[0].shape[1] for one in captured] == [2, 3, 4, 5]
 
 
+def test_weights_that_keep_changing_are_not_captured_at_every_call(captured):
+    vit = timm.models.VisionTransformer(img_size=32, patch_size=8, embed_dim=64, depth=1, num_heads=1)
+    blocks, x = freesam.optimize(vit).blocks, torch.randn(1, 17, 64)
+    for _ in range(9):
+        blocks[0].norm1.bias.add_(1)
+        blocks(x)
+    assert len(captured) == 3
+
+
 def test_the_decoder_shares_a_graph_among_batches_of_about_one_size(captured, sam):
     features, boxes = torch.randn(1, 32, 8, 8), torch.rand(17, 4) * 128
     wanted = decode(sam, features, Prompts(boxes=boxes), True)

@@ -203,3 +203,37 @@ def test_a_wrapped_step_is_called_on_the_generator_itself():
     with pytest.warns(FallbackWarning, match="_process_batch"):
         generator.generate(picture())
     assert calls == [3, 1]
+
+
+def test_an_encoder_without_parameters(sam):
+    class OtherRuntime(torch.nn.Module):
+        img_size = sam.image_encoder.img_size
+
+        def forward(self, x):
+            return sam.image_encoder(x)
+
+    wrapped = blob_sam()
+    wrapped.image_encoder = OtherRuntime()
+    assert_same(*both(wrapped, picture()))
+
+
+def test_a_second_base_class_is_constructed(sam):
+    class Theirs(segment_anything.SamAutomaticMaskGenerator):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self._settings = self._record = kwargs["pred_iou_thresh"]
+
+    generator = type("Both", (SamAutomaticMaskGenerator, Theirs), {})(sam, **LOOSE)
+    assert generator._settings == 0 and generator.generate(picture())
+
+
+def test_one_nan_score_is_dropped_as_in_stock_but_a_model_of_nothing_else_is_refused():
+    sam, settings = blob_sam(), {"pred_iou_thresh": 0.01, "box_nms_thresh": 1.0}
+    scores = sam.mask_decoder.iou_prediction_head.layers[-1].bias.data
+    scores[1] = torch.nan
+    got, want = both(sam, picture(), **settings)
+    assert len(want) == 18
+    assert_same(got, want)
+    scores[:] = torch.nan
+    with pytest.raises(FreesamError, match="output is NaN"):
+        SamAutomaticMaskGenerator(sam, **LOOSE | settings).generate(picture())

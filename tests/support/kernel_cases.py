@@ -54,5 +54,5 @@ def backend(name):
     if name == "reference":
         return REFERENCE
     if name != "aten":
-        pytest.importorskip("triton")
+        pytest.importorskip("triton", "3.6" if name == "cuda.hopper" else None)
     return pkgutil.resolve_name(f"freesam.kernels.{places[name]}")()

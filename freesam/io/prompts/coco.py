@@ -1,5 +1,6 @@
 """COCO annotations."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -13,9 +14,11 @@ from freesam.masks.records import Prompt
 
 Record = dict[str, Any]
 
+_CROWD = re.compile(r"[1-9]\d*(\.0)?|true", re.IGNORECASE)
+
 
 def read(path: Path, *, masks: bool = False) -> Iterator[Entry]:
-    """masks: whether the rows keep their segmentations."""
+    """masks: whether the rows have their segmentations, in place of their categories and scores."""
     with open_text(path) as file:
         yield from _entries(JsonStream(file, path.name), path.name, masks)
 
@@ -42,7 +45,7 @@ def _entries(stream: JsonStream, name: str, masks: bool) -> Iterator[Entry]:
                     {k.strip().casefold(): v for k, v in value.items()} if isinstance(value, dict) else {}
                 )
                 origin = f"{kind} {record['id']}" if "id" in record else f"{kind} number {place}"
-                if str(record.get("iscrowd")).casefold() in ("1", "1.0", "true"):
+                if _CROWD.fullmatch(str(record.get("iscrowd"))):
                     crowds += 1
                     continue
                 try:
@@ -74,7 +77,7 @@ def _image(record: Record, origin: str) -> Image:
 
 
 def _row(record: Record, origin: str, masks: bool) -> Row:
-    category, score = record.get("category_id"), record.get("score")
+    category, score = (None, None) if masks else (record.get("category_id"), record.get("score"))
     prompt = Prompt(
         box(_need(record, "bbox"), "xywh", ("x", "y", "width", "height")),
         id=None if record.get("id") is None else _kept(record["id"]),

@@ -24,6 +24,10 @@ class SamSegmenter(Segmenter):
     def __init__(self, sam: Sam) -> None:
         self.sam, self.encoder = sam, sam.image_encoder
 
+    @property
+    def device(self) -> torch.device:
+        return self.sam.device  # the encoder may wrap another runtime, and have no parameters
+
     @torch.no_grad()
     def embed(self, images: Sequence[np.ndarray]) -> list[Embedding]:
         inputs, frames = zip(*(prepare_image(self.sam, pixels) for pixels in images), strict=True)
