@@ -42,3 +42,15 @@ def test_load_says_what_to_do_with_the_file(tmp_path):
     torch.save(tiny_hq().state_dict(), tmp_path / "sam_hq.pth")
     with pytest.raises(freesam.FreesamError, match=r"SAM-HQ.*segment-anything-hq.*freesam\.optimize"):
         freesam.load(tmp_path / "sam_hq.pth")
+
+
+def test_a_job_gives_the_hq_decoders_mask(tmp_path):
+    sam, box = freesam.optimize(tiny_hq()), [10, 20, 80, 90]
+    image = np.random.default_rng(0).integers(0, 256, (96, 128, 3), dtype=np.uint8)
+    predictor = hq.SamPredictor(sam)
+    predictor.set_image(image)
+    (wanted,), _, _ = predictor.predict(box=np.array(box), multimask_output=False)
+    with pytest.warns(UserWarning, match="SAM-HQ's own decoder"):
+        assert freesam.segment({"a": image}, tmp_path, model=sam, box=box).done == 1
+    got = freesam.read_image(tmp_path / "a" / "0.png")[..., 0] > 0
+    assert 0 < wanted.mean() < 1 and (got != wanted).sum() <= 2
