@@ -55,8 +55,8 @@ def _steps(module: nn.Module, parent: nn.Module, kernels: Backend) -> Iterator[t
         if module.rel_pos_h is None:
             yield "attention", kernels.explain("attention", Shape(dtype, head))
         else:
-            shape = Shape(dtype, head, window=module.window(), whole_grid=not parent.window_size)
-            step = "window attention" if parent.window_size else "global attention"
+            shape = Shape(dtype, head, window=module.window(), whole_grid=not module.window_size)
+            step = "window attention" if module.window_size else "global attention"
             yield step, kernels.explain("grid_attention", shape)
     elif isinstance(module, Int8Linear):
         shape = Shape(torch.int8, module.weight.shape[1], module.out_features)

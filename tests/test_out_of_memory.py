@@ -135,9 +135,8 @@ def test_a_command_says_it_in_one_line(tmp_path, monkeypatch, tiny_checkpoint, f
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(place, FAILURES[failure])
     result = run(f"{line} {SAMPLE_IMAGE}", tiny_checkpoint)
-    [error] = [
-        line for line in result.stderr.splitlines() if ": warning: " not in line and ": info: " not in line
-    ]
+    notices = "freesam: warning: ", "freesam: info: converting "
+    [error] = [line for line in result.stderr.splitlines() if not line.startswith(notices)]
     assert result.exit_code == 1 and f"out of memory: {advice}" in error
 
 

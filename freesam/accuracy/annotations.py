@@ -59,6 +59,8 @@ def read_annotations(path: Path, folder: Path) -> list[AnnotatedImage]:
     if problem := next((message for message in problems if message.startswith(used)), None):
         raise FreesamError(problem)
     with prefixed(path):
+        if problems and not images:
+            raise FreesamError("not COCO annotations: it lists no valid image")
         for key, rows in objects.items():
             if key not in images:
                 raise FreesamError(f"{rows[0].prompt.origin}: its image {key} is not in the list of images")
@@ -103,7 +105,7 @@ def _checked(rle: Rle, size: tuple[int, int]) -> Rle:
         raise FreesamError(f"its mask's size is {rle.get('size')}, but its image's is {list(size)}")
     if (
         isinstance(counts, list)
-        and all(_is_within(n, pixels) and n >= 0 == n % 1 for n in counts)
+        and all(_is_within(n, pixels) and n >= 0 and n % 1 == 0 for n in counts)
         and sum(counts) == pixels
     ):
         return coco_mask.frPyObjects(rle, *size)

@@ -15,6 +15,12 @@ class FusedBlock(Layer):
         self.norm1, self.attn = freeze(norm1), attn
         self.norm2, self.mlp = freeze(norm2), mlp
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # In a pickle from version 0.1.0, only the block has the window's size.
+        if "window_size" in state and getattr(self.attn, "window_size", 0) is None:
+            self.attn.window_size = state["window_size"]
+
     def forward(self, x: Tensor, **masking: Any) -> Tensor:
         x = self.attn(x, norm=norm_of(self.norm1), residual=x, **masking)
         return self.mlp(x, norm=norm_of(self.norm2), residual=x)

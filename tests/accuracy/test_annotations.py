@@ -55,18 +55,13 @@ def test_crowds_and_empty_masks_are_skipped(read):
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        ({}, {"text": '{"images": ['}, "not valid JSON"),
         ({}, {"text": "[]"}, "not COCO annotations"),
-        ({}, {"text": '{"images": [1], "annotations": []}'}, "no object is annotated"),
-        ({}, {"image": {"id": 7}}, "image 7: file_name is missing"),
+        ({}, {"text": '{"images": [1], "annotations": []}'}, "not COCO annotations"),
         ({}, {"image": IMAGE | {"width": 0}}, "missing or invalid"),
         ({"image_id": 8}, {}, "absent.png is missing"),
         ({"image_id": 9}, {}, "annotation 1: its image 9 is not in the list"),
         ({"iscrowd": 1}, {}, "no object is annotated"),
-        ({"bbox": [2, 3, 0, 5]}, {}, "annotation 1: box 2,3,0,5 is empty"),
-        ({"bbox": [2, 3, 4, -1]}, {}, "is inverted"),
         ({"bbox": [30, 3, 4, 4]}, {}, "has no area"),
-        ({"bbox": [2, 3, float("nan"), 5]}, {}, "width is NaN"),
         ({"segmentation": []}, {}, "list of polygons"),
         ({"segmentation": [[0, 0, 1e9, 0, 5, 5]]}, {}, "X, Y pairs"),
         ({"segmentation": {"size": [30, 20], "counts": [600]}}, {}, "its mask's size"),
@@ -77,7 +72,23 @@ def test_crowds_and_empty_masks_are_skipped(read):
     ],
 )
 def test_bad_annotations_get_one_line(read, change, options, message):
-    with pytest.raises(FreesamError, match=rf"coco\.json[: ].*{message}") as caught:
+    with pytest.raises(FreesamError, match=rf"coco\.json: .*{message}") as caught:
+        read(change, **options)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({}, {"text": '{"images": ['}, "line 1: not valid JSON"),
+        ({}, {"image": {"id": 7}}, "image 7: file_name is missing"),
+        ({"bbox": [2, 3, 0, 5]}, {}, "annotation 1: box 2,3,0,5 is empty"),
+        ({"bbox": [2, 3, 4, -1]}, {}, "annotation 1: box 2,3,4,-1 is inverted"),
+        ({"bbox": [2, 3, float("nan"), 5]}, {}, "annotation 1: width is NaN"),
+    ],
+)
+def test_a_bad_entry_is_reported_as_in_a_prompt_file(read, change, options, message):
+    with pytest.raises(FreesamError, match=rf"^coco\.json {message}") as caught:
         read(change, **options)
     assert "\n" not in str(caught.value)
 

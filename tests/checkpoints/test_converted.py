@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from places import ROOT
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from tiny import decisive_sam
@@ -150,6 +151,7 @@ def changed(change):
         (lambda: freesam.optimize(decisive_sam().half()), "is torch.float16, not torch.float32"),
         (lambda: changed(lambda m: m.pixel_std.fill_(torch.inf)), "NaN or infinity in tensor pixel_std"),
         (lambda: changed(lambda m: setattr(m.image_encoder.neck[1], "eps", 0.1)), "neck.1.eps is 0.1"),
+        (lambda: changed(lambda m: setattr(m.image_encoder.neck[1], "eps", None)), "neck.1.eps is None"),
         (
             lambda: changed(lambda m: m.mask_decoder.output_upscaling.__setitem__(2, torch.nn.ReLU())),
             "output_upscaling.2 is a ReLU",
@@ -160,6 +162,14 @@ def test_a_model_that_would_not_come_back_is_not_saved(tmp_path, make, message):
     with pytest.raises(freesam.FreesamError, match=f"cannot save this model: .*{message}"):
         freesam.save(make(), tmp_path / "sam")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["predictor", "predictor of optimize"])
+def test_a_model_pickled_by_version_0_1_0_can_be_saved(tmp_path, name):
+    model = torch.load(ROOT / "tests/released/objects.pickle", weights_only=False)[name].model
+    assert all(block.attn.window_size == block.window_size for block in model.image_encoder.blocks)
+    freesam.save(model, tmp_path / "sam")
+    assert np.array_equal(logits(freesam.load(tmp_path / "sam", device="cpu")), logits(model))
 
 
 def test_bad_destinations_are_refused(sam, tiny_checkpoint, tmp_path):

@@ -100,5 +100,5 @@ def _require_same_module(name: str, found: nn.Module | None, wanted: nn.Module) 
         raise FreesamError(f"{name} is a {type(found).__name__}, not SAM's {type(wanted).__name__}")
     for setting, value in vars(wanted).items():
         plain = isinstance(value, int | float | str | tuple) and setting[0] != "_" and setting != "training"
-        if plain and (theirs := getattr(found, setting, None)) not in (value, None):
+        if plain and (theirs := getattr(found, setting, None)) != value:
             raise FreesamError(f"{name}.{setting} is {theirs!r}, and the file can only hold {value!r}")
