@@ -10,6 +10,7 @@ from segment_anything.modeling import Sam
 from freesam.errors import FreesamError
 from freesam.io.embeddings import StoredEmbedding, read_embedding, write_embedding
 from freesam.models.identity import identity_of, is_same_encoder
+from freesam.models.sam.forks import is_hq
 
 
 def save_embedding(predictor: SamPredictor, path: str | os.PathLike[str]) -> None:
@@ -57,7 +58,7 @@ def load_embedding(predictor: SamPredictor, path: str | os.PathLike[str]) -> Non
 def _model_of(predictor: SamPredictor) -> Sam:
     if not all(hasattr(predictor, name) for name in ("model", "is_image_set", "reset_image")):
         raise FreesamError(f"the first argument must be a SamPredictor, not {type(predictor).__name__}")
-    if hasattr(predictor.model.mask_decoder, "hf_token"):
+    if is_hq(predictor.model):
         raise FreesamError("SAM-HQ also needs intermediate features, which an embedding file cannot hold")
     return predictor.model
 

@@ -56,7 +56,7 @@ class JobModel:
     @torch_defaults()
     def start(self, batch: list[Loaded]) -> list[Queued]:
         """Queue each image's work on the device."""
-        together = [one for one in batch if self.identity or (one.prompts and not self._tiling(one))]
+        together = [one for one in batch if self.identity or (one.prompts and not self._is_tiled(one))]
         embeddings = dict(zip(together, self._embed(together), strict=True))
         queued: list[Queued] = []
         for one in batch:
@@ -102,17 +102,17 @@ class JobModel:
             )
         return _QueuedEmbedding(Download(embedding.levels[0]), embedding.frame)
 
-    def _tiling(self, one: Loaded) -> Tiling | None:
-        tile, overlap = self.settings.tile, self.settings.tile_overlap
-        if tile is None or max(one.pixels.shape[:2]) <= tile:
-            return None
-        return Tiling(self.segmenter, one.pixels, tile, tile // 4 if overlap is None else overlap)
+    def _is_tiled(self, one: Loaded) -> bool:
+        return self.settings.tile is not None and max(one.pixels.shape[:2]) > self.settings.tile
 
     def _alone(self, one: Loaded) -> list[Mask]:
         """The masks of an image that does not go through the encoder with the others."""
         if one.prompts == []:
             return []
-        if tiling := self._tiling(one):
+        if self._is_tiled(one):
+            tile, overlap = self.settings.tile, self.settings.tile_overlap
+            assert tile is not None and overlap is not None
+            tiling = Tiling(self.segmenter, one.pixels, tile, overlap)
             return tiling.find_masks(self.automatic) if one.prompts is None else tiling.prompted(one.prompts)
         return find_masks(self.segmenter, one.pixels, self.automatic)
 

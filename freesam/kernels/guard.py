@@ -25,9 +25,8 @@ def _or_else(name: str, fast: Callable[..., Any], slow: Callable[..., Any], fail
                 return fast(*arguments, **options)
             except CompileError as error:
                 warnings.warn(f"running a slower {name}: {error}", FallbackWarning, stacklevel=2)
-                if (
-                    not error.too_large
-                ):  # if it is too large, other shapes may fit, and Triton caches this failure
+                # If it is too large, other shapes may fit, and Triton caches this failure.
+                if not error.too_large:
                     failures[name] = str(error)
         return slow(*arguments, **options)
 

@@ -71,9 +71,10 @@ class _ModuleGraphs(GraphCache):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(_SHAPES)
-        self._stamps = [stamp(tensor) for tensor in tensors_of(walk(module))]
+        tensors = list(tensors_of(walk(module)))
+        self._stamps = [stamp(tensor) for tensor in tensors]
         # A graph holds only addresses. These references keep them valid, so a stale graph is safe to replay.
-        self.alive: list[object] = [tensor.detach() for tensor in tensors_of(walk(module))]
+        self.alive: list[object] = [tensor.detach() for tensor in tensors]
 
     def is_current(self, module: nn.Module) -> bool:
         return self._stamps == [stamp(tensor) for tensor in tensors_of(walk(module))]

@@ -30,7 +30,11 @@ class Row(NamedTuple):
 REGISTRY = {
     "sam": Row(
         "freesam.models.sam.family:SamFamily",
-        {f"vit_{size[0]}": f"facebook/sam-vit-{size}" for size in ("base", "large", "huge")},
+        {
+            "vit_b": "facebook/sam-vit-base",
+            "vit_l": "facebook/sam-vit-large",
+            "vit_h": "facebook/sam-vit-huge",
+        },
     ),
 }
 

@@ -103,7 +103,10 @@ def search(segmenter: Segmenter, crop: Crop, settings: AutomaticSettings) -> lis
     corner, crop_box = crop.box[:2], [*crop.box[:2], *crop.embedding.frame.size[::-1]]
     bboxes = np.hstack([boxes[:, :2] + corner, boxes[:, 2:] - boxes[:, :2]])
     columns = (column[kept].tolist() for column in (bboxes, scores, stabilities, (points + corner)[:, None]))
-    return [Mask(runs[i], *row, list(crop_box)) for i, *row in zip(kept, *columns, strict=True)]  # type: ignore[call-arg]
+    return [
+        Mask(runs[index], bbox, score, stability, point, list(crop_box))
+        for index, bbox, score, stability, point in zip(kept, *columns, strict=True)
+    ]
 
 
 def _candidates(

@@ -142,6 +142,6 @@ def build():
     return "built"
 print(cached("0" * 64, read=pathlib.Path.read_text, build=build, write=lambda _, to: to.write_text("read")))
 """
-    command, root = [sys.executable, "-c", script], ROOT
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=root) for _ in range(3)]
+    command = [sys.executable, "-c", script]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) for _ in range(3)]
     assert sorted(process.communicate()[0].strip() for process in processes) == ["built", "read", "read"]

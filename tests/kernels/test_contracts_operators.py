@@ -129,5 +129,4 @@ def test_the_cpu_needs_no_triton():
         "import sys, torch, freesam.int8_ops, freesam.freesam as f; x = torch.ones(1, 1, 4, 8);"
         "f.flash_attn(x, x, x); print('triton' in sys.modules)"
     )
-    root = ROOT
-    assert subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True).strip() == "False"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).strip() == "False"

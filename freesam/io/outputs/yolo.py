@@ -7,9 +7,8 @@ from freesam.errors import FreesamError
 from freesam.masks.polygons import join, to_polygons
 from freesam.masks.records import Mask
 
-_MOST_CLASSES = (
-    100_000  # a class's id is its line number, so larger ids would give a file of mostly placeholders
-)
+# A class's id is its line number, so larger ids would give a file of mostly placeholders.
+_MOST_CLASSES = 100_000
 
 
 def yolo_text(masks: Sequence[Mask], size: tuple[int, int]) -> bytes:

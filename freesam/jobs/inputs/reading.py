@@ -52,9 +52,8 @@ def read_item(item: Item, settings: Settings, max_pixels: int | None) -> Loaded 
             source = f" ({prompt.origin})" if prompt.origin else ""
             size = f"which is {width} pixels wide and {height} high"
             errors.append(f"{item.path}: {part}{source} is outside the image, {size}")
-            if (
-                not prompt.origin
-            ):  # command-line prompts are identified by their order, so none may be dropped
+            # Command-line prompts are identified by their order, so none may be dropped.
+            if not prompt.origin:
                 return Outcome(item, errors=(errors[-1],))
         else:
             prompts.append(prompt)

@@ -45,7 +45,7 @@ class Cpu(Backend):
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
         built, reason = library.choose()
         is_float = shape is not None and shape.dtype != torch.int8
-        if kernel in ("layer_norm", "conv_norm") or (kernel == "linear" and is_float):
+        if kernel == "linear" and is_float:
             return self.name
         return f"{self.name}: {reason}" if built is None else f"C++ ({built.name})"
 

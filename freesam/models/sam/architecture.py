@@ -93,7 +93,8 @@ def build(shape: Architecture, device: str = "meta") -> Sam:
 def _size_block(block: Any, sizes: Block, width: int, grid: int) -> None:
     """Pruning may leave each block its own heads, width of attention and width of MLP."""
     attn, mlp, inner = block.attn, block.mlp, sizes.heads * sizes.head_size
-    block.window_size, block.norm1.eps, block.norm2.eps = sizes.window, *[float(sizes.norm_eps)] * 2
+    block.window_size = sizes.window
+    block.norm1.eps = block.norm2.eps = float(sizes.norm_eps)
     attn.num_heads, attn.scale = sizes.heads, float(sizes.attention_scale)
     attn.qkv, attn.proj = nn.Linear(width, 3 * inner), nn.Linear(inner, width)
     table = 2 * (sizes.window or grid) - 1, sizes.head_size

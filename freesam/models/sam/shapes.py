@@ -32,7 +32,17 @@ def architecture_in(tensors: Tensors) -> Architecture:
         iou_head_width=_shape(tensors, "mask_decoder.iou_prediction_head.layers.0.weight", 2)[0],
     )
     return Architecture(
-        "sam", grid * patch, 3, "RGB", patch, width, blocks, channels, mask_channels, decoder, 0.0
+        family="sam",
+        image_size=grid * patch,
+        image_channels=3,
+        image_format="RGB",
+        patch_size=patch,
+        width=width,
+        blocks=blocks,
+        embedding_channels=channels,
+        mask_input_channels=mask_channels,
+        decoder=decoder,
+        mask_threshold=0.0,
     )
 
 

@@ -11,7 +11,25 @@ def released(name: str) -> Architecture:
     windows = [14 if (index + 1) % (depth // 4) else 0 for index in range(depth)]
     blocks = [Block.usual(heads, width // heads, 4 * width, window) for window in windows]
     return Architecture(
-        "sam", 1024, 3, "RGB", 16, width, blocks, 256, 16, Decoder(2, 8, 2048, 2, 3, 3, 256), 0.0
+        family="sam",
+        image_size=1024,
+        image_channels=3,
+        image_format="RGB",
+        patch_size=16,
+        width=width,
+        blocks=blocks,
+        embedding_channels=256,
+        mask_input_channels=16,
+        decoder=Decoder(
+            depth=2,
+            heads=8,
+            mlp_width=2048,
+            downsample_rate=2,
+            multimask_outputs=3,
+            iou_head_depth=3,
+            iou_head_width=256,
+        ),
+        mask_threshold=0.0,
     )
 
 

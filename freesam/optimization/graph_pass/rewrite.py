@@ -87,7 +87,7 @@ def _gradient_reason(model: nn.Module, inputs: Any) -> str | None:
 
 
 def _freeze(module: nn.Module) -> None:
-    """Returns the module frozen parameters of its own over the same memory, so the model's stay trainable."""
+    """Give the module frozen parameters of its own over the same memory, so the model's stay trainable."""
     copies = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in module.parameters()}
     for path, parameter in list(module.named_parameters(remove_duplicate=False)):
         owner, _, name = path.rpartition(".")
