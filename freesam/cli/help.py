@@ -16,7 +16,7 @@ class GroupedCommand(TyperCommand):
         parameter: Any
         for parameter in self.get_params(ctx):
             if parameter.param_type_name == "argument":
-                groups["Arguments"].append((parameter.metavar, parameter.help))
+                groups["Arguments"].append((parameter.metavar, parameter.help or ""))
             elif row := parameter.get_help_record(ctx):
                 groups[getattr(parameter, "rich_help_panel", None) or "Options"].append(row)
         for title in sorted(groups, key=lambda title: title != "Arguments"):

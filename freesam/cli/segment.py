@@ -43,7 +43,7 @@ def segment(
         Path | None,
         job.option(_PROMPTS, "FILE", "Prompts for each image: COCO, a YOLO label folder, CSV or JSON Lines."),
     ] = None,
-    format: Annotated[str, job.option(_OUTPUT, "FORMAT", "png, coco, yolo or labels.")] = "png",
+    format: Annotated[str, job.option(_OUTPUT, "NAME", "png, coco, yolo or labels.")] = "png",
     polygons: Annotated[
         bool, typer.Option("--polygons", help="For coco: write polygons, not RLE.", rich_help_panel=_OUTPUT)
     ] = False,

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from typer.main import get_command
 from typer.testing import CliRunner
 
 import freesam
@@ -231,3 +232,10 @@ def test_real_vit_b_segments_the_sample():
     assert coffee[145, 290] and not coffee[50, 290] and not coffee[285, 360]
     assert spoon[285, 360] and not spoon[50, 290] and not spoon[350, 550]
     assert all(float(row["predicted_iou"]) > 0.85 for row in metadata("out/a"))
+
+
+def test_no_option_is_its_own_metavar():
+    """Typer 0.27 would spell such an option in capitals."""
+    options = [one for command in get_command(app).commands.values() for one in command.params]
+    same = [one.name for one in options if one.opts[0][0] == "-" and (one.metavar or "").lower() == one.name]
+    assert options and not same
