@@ -37,7 +37,8 @@ def layer_errors(ours: Probe, theirs: Probe, images: Iterable[np.ndarray]) -> li
 
     layers = _linears(ours.segmenter.encoder)
     with ExitStack() as hooks, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "a forward hook", FallbackWarning)
+        # Hooks, and layers that run alone, take slower paths than the model does.
+        warnings.simplefilter("ignore", FallbackWarning)
         for key, original in _linears(theirs.segmenter.encoder).items():
             if key in layers:
                 hook = partial(measure, key[0], layers[key])

@@ -2,10 +2,8 @@
 
 import argparse
 import copy
-import pkgutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +14,8 @@ from torch import Tensor
 
 from freesam import FreesamError, read_image
 from freesam.data import SAMPLE_IMAGE
+from freesam.loader import read_float
+from freesam.models.sam.convert import convert_sam
 from models.harness.measure import Encoder
 from models.peers import baselines
 from models.peers.cpu_runtimes import PEERS
@@ -32,14 +32,6 @@ ROUTES = (
     *(f"freesam-{precision}" for precision in PRECISIONS),
 )
 ARCHITECTURES = ("vit_b", "vit_l", "vit_h")
-
-
-def _internal(name: str, older_name: str) -> Any:
-    """A function with no public equivalent, from this version of freesam or an older checkout."""
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError):
-        return pkgutil.resolve_name(older_name)
 
 
 def add_weights_options(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +61,7 @@ def random_sam(architecture: str, device: torch.device) -> Sam:
 
 def real_sam(source: str) -> Sam:
     """A stock fp32 CPU Sam from anything that `freesam.load` accepts."""
-    return _internal("freesam.loader:read_float", "freesam.checkpoints.read:read_sam")(source)
+    return read_float(source)
 
 
 def random_images(sam: Sam, batch: int, device: torch.device) -> Tensor:
@@ -112,8 +104,10 @@ def build(
             raise FreesamError(f"{route} runs only with --device cpu")
         photographs = (calibration or [read_image(SAMPLE_IMAGE)]) if PEERS[route].calibrates else []
         return PEERS[route](sam.image_encoder, [encoder_input(sam, one) for one in photographs], peer_cache)
-    # Imported late, so that the baselines can still be measured when freesam is broken.
-    convert = _internal("freesam.models.sam.convert:convert_sam", "freesam.quantize.convert:convert_sam")
     if route == CALIBRATED:
-        return convert(copy.deepcopy(sam), precision="int8", device=device, images=calibration).image_encoder
-    return convert(copy.deepcopy(sam), precision=route.removeprefix("freesam-"), device=device).image_encoder
+        return convert_sam(
+            copy.deepcopy(sam), precision="int8", device=device, images=calibration
+        ).image_encoder
+    return convert_sam(
+        copy.deepcopy(sam), precision=route.removeprefix("freesam-"), device=device
+    ).image_encoder

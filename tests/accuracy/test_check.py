@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from tiny import decisive_sam, tiny_sam
 
 import freesam
 from freesam.data import SAMPLE_IMAGE
+from freesam.errors import FallbackWarning
+from freesam.layers.linear import Int8Linear
 
 
 @pytest.fixture
@@ -105,3 +108,20 @@ def test_real_vit_b_passes_with_room_to_spare():
     assert report.masks >= 3
     assert report.embedding_error < 0.015
     assert report.mean_iou > 0.99
+
+
+def test_layers_that_are_measured_alone_report_no_fallback(sam, monkeypatch):
+    """On a Hopper GPU, an MLP's second layer is too wide for the fast quantization that it never needs."""
+    forward = Int8Linear.forward
+
+    def warns_alone(layer, x, **fused):
+        if not fused:
+            alone.append(layer)
+            warnings.warn("a slower kernel runs", FallbackWarning, stacklevel=1)
+        return forward(layer, x, **fused)
+
+    alone = []
+    monkeypatch.setattr(Int8Linear, "forward", warns_alone)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "a slower kernel runs")
+        assert freesam.check(sam).passed and alone
