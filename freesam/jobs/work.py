@@ -27,6 +27,7 @@ class Settings:
     tile: int | None = None
     tile_overlap: int | None = None
     generator: dict[str, Any] = field(default_factory=dict)  # for `AutomaticSettings.with_grid`
+    stretch: Any = "auto"  # from `parse_stretch`
 
 
 @dataclass(frozen=True)
