@@ -15,6 +15,7 @@ from freesam.io.images import heic, pillow, tiff
 from freesam.io.images.arrays import from_array
 from freesam.io.images.quiet import quiet
 from freesam.io.images.request import MAX_PIXELS, Request
+from freesam.io.images.stretch import parse_stretch as parse_stretch
 
 ImageLike = np.ndarray | Image.Image | str | os.PathLike[str]
 

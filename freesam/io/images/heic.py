@@ -13,6 +13,7 @@ from freesam.errors import FreesamError
 from freesam.io.images.request import Request
 from freesam.io.images.samples import to_rgb
 
+SUFFIXES = (".heic", ".heics", ".heif", ".heifs", ".hif")
 _BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
 
 

@@ -20,7 +20,16 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# Pillow hands EPS to Ghostscript, WMF to Windows, and what an IPTC file wraps to any of its decoders. It
+# only recognises the others.
+_NOT_RASTER = {"EPS", "WMF", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG"}
 _limit_lock = threading.Lock()
+
+
+def raster_formats() -> list[str]:
+    """Pillow's names of the formats that it may decode."""
+    Image.init()
+    return [name for name in Image.ID if name not in _NOT_RASTER]
 
 
 def read(file: BinaryIO, request: Request) -> np.ndarray:
@@ -106,14 +115,14 @@ def _keyed(samples: np.ndarray, bands: tuple[int, ...] | None, key: Any) -> np.n
 
 def _open(file: BinaryIO, request: Request) -> Image.Image:
     try:
-        return Image.open(file)
+        return Image.open(file, formats=raster_formats())
     except Image.DecompressionBombError:
         pass
     # Pillow's pixel limit is a global, so swap in ours while this one header is read.
     with _limit_lock:
         before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, request.max_pixels
         try:
-            return Image.open(file)
+            return Image.open(file, formats=raster_formats())
         except Image.DecompressionBombError as error:
             size = re.search(r"(\d+) pixels", str(error))
             raise request.too_large(f"{int(size[1]):,} pixels" if size else "its size") from error

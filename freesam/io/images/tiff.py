@@ -16,6 +16,7 @@ from freesam.io.images.samples import to_rgb, upright
 from freesam.io.images.tiff_pages import Page, pages, tags_of, values
 
 Tags = Tiff.ImageFileDirectory_v2
+SUFFIXES = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".gtif", ".gtiff", ".ptif", ".qptiff", ".svs", ".lsm")
 GDAL_NODATA = 42113
 WHITE_IS_ZERO, GREY, RGB, PALETTE, CMYK, YCBCR = 0, 1, 2, 3, 5, 6  # PhotometricInterpretation
 PREMULTIPLIED, ALPHA = 1, 2  # ExtraSamples
