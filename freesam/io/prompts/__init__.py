@@ -9,10 +9,25 @@ from freesam.io.prompts import json_files, tables, yolo
 from freesam.io.prompts.entries import Entry
 from freesam.io.prompts.values import open_text
 
+FORMATS = (
+    "coco",
+    "coco-results",
+    "yolo",
+    "yolo-pose",
+    "voc",
+    "labelme",
+    "label-studio",
+    "roboflow",
+    "createml",
+    "grounded-sam",
+    "csv",
+    "jsonl",
+)
+
 _JSON = re.compile(r"((#|//|```).*\n\s*)*(\{|\[(?![A-Za-z]))")  # not a table's title, "[Boxes]"
 
 
-def read_prompts(path: Path) -> Iterator[Entry]:
+def read_prompts(path: Path, format: str | None = None) -> Iterator[Entry]:
     """A bad prompt is a Note among the entries. A file that cannot be used at all raises FreesamError."""
     try:
         if path.is_dir():

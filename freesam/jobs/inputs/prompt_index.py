@@ -16,11 +16,11 @@ from freesam.masks.records import Prompt
 
 
 class PromptIndex:
-    def __init__(self, index: Index, path: Path) -> None:
+    def __init__(self, index: Index, path: Path, format: str | None = None) -> None:
         self._index, self._categories, self._is_folder = index, Categories(), path.is_dir()
         self._name = path.name or str(path)
         self.header: dict[str, Any] = {}
-        self._load(path)
+        self._load(path, format)
         self.header["categories"] = self._categories.settle()
         index.run("CREATE INDEX rows_by_key ON rows (key)")
         matching.index_aliases(index)
@@ -50,9 +50,9 @@ class PromptIndex:
         prompts = self._join([pickle.loads(row) for _, row in rows])
         return images[0], tuple(map(self._categories.complete, prompts))
 
-    def _load(self, path: Path) -> None:
+    def _load(self, path: Path, format: str | None) -> None:
         index, last, plain = self._index, None, False
-        for entry in read_prompts(path):
+        for entry in read_prompts(path, format):
             match entry:
                 case Row(key, prompt, joins):
                     # A row that joins another may leave the category to it.
