@@ -21,6 +21,7 @@ def embed(
     precision: PrecisionOption = "int8",
     device: DeviceOption = None,
     bands: job.BandsOption = None,
+    stretch: job.StretchOption = "auto",
     page: job.PageOption = None,
     max_pixels: job.MaxPixelsOption = None,
     workers: job.WorkersOption = None,
@@ -30,4 +31,6 @@ def embed(
     """Store each image's embedding, for freesam.load_embedding. Run it again to resume."""
     options = {"model": model, "precision": precision, "device": device, "overwrite": overwrite}
     reading = {"bands": job.split(bands), "page": job.parse_page(page), "max_pixels": max_pixels}
-    job.run_job(freesam.embed, images, output, **options, **reading, workers=workers, ray=ray)
+    job.run_job(
+        freesam.embed, images, output, **options, **reading, stretch=stretch, workers=workers, ray=ray
+    )

@@ -26,6 +26,14 @@ def option(group: str, metavar: str, text: str, **limits: Any) -> Any:
 BandsOption = Annotated[
     str | None, option(READING, "R,G,B", "The bands to use, numbered from 1: three, or one for greyscale.")
 ]
+StretchOption = Annotated[
+    str,
+    option(
+        READING,
+        "RANGE",
+        "Which samples of a deep image become black and white: auto, minmax, P1,P2% or LOW,HIGH.",
+    ),
+]
 PageOption = Annotated[
     str | None, option(READING, "N|all", "The page of a multi-page file, numbered from 1.")
 ]

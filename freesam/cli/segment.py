@@ -41,7 +41,13 @@ def segment(
     ] = None,
     prompts: Annotated[
         Path | None,
-        job.option(_PROMPTS, "FILE", "Prompts for each image: COCO, a YOLO label folder, CSV or JSON Lines."),
+        job.option(_PROMPTS, "FILE", "A file or folder of each image's prompts, such as COCO, YOLO or CSV."),
+    ] = None,
+    prompts_format: Annotated[
+        str | None,
+        job.option(
+            _PROMPTS, "NAME", "The format of --prompts, such as coco or yolo-pose. By default it is detected."
+        ),
     ] = None,
     format: Annotated[str, job.option(_OUTPUT, "FORMAT", "png, coco, yolo or labels.")] = "png",
     polygons: Annotated[
@@ -76,6 +82,7 @@ def segment(
         ),
     ] = None,
     bands: job.BandsOption = None,
+    stretch: job.StretchOption = "auto",
     page: job.PageOption = None,
     max_pixels: job.MaxPixelsOption = None,
     points_per_side: Annotated[int | None, _automatic("Prompt with a grid of N x N points (32).")] = None,

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from freesam.io.images import parse_stretch
 from freesam.jobs import options, runner
 from freesam.jobs.report import JobReport, Progress
 from freesam.jobs.work import Job, JobPrompts, RunOptions, Settings
@@ -24,6 +26,7 @@ def segment(
     *,
     model: PathLike | Model | None = None,
     prompts: PathLike | None = None,
+    prompts_format: str | None = None,
     box: "ArrayLike | None" = None,
     point: "ArrayLike | None" = None,
     format: str = "png",
@@ -34,6 +37,7 @@ def segment(
     tile: int | None = None,
     tile_overlap: int | None = None,
     bands: Sequence[int] | None = None,
+    stretch: str | Sequence[float] = "auto",
     page: int | str | None = None,
     max_pixels: int | None = None,
     workers: int | None = None,
@@ -71,10 +75,12 @@ def segment(
             tile=options.whole("tile", tile, least=32),
             tile_overlap=options.tile_overlap(tile, tile_overlap),
             generator=found,
+            stretch=parse_stretch(stretch),
         )
         run = _run_options(device, size, max_pixels, workers, ray)
         file = None if prompts is None else options.path("prompts", prompts)
         job = _job(images, output, settings, run, file or given or None, page, overwrite, loaded)
+        job = replace(job, prompts_format=options.prompts_format(prompts_format, file))
     return runner.run(job, progress)
 
 
@@ -86,6 +92,7 @@ def embed(
     precision: str = "int8",
     device: "str | torch.device | None" = None,
     bands: Sequence[int] | None = None,
+    stretch: str | Sequence[float] = "auto",
     page: int | str | None = None,
     max_pixels: int | None = None,
     workers: int | None = None,
@@ -99,7 +106,9 @@ def embed(
     """
     with options.checking():
         source, loaded = options.model(model, precision, device)
-        settings = Settings("embedding", source, precision, bands=options.bands(bands))
+        settings = Settings(
+            "embedding", source, precision, bands=options.bands(bands), stretch=parse_stretch(stretch)
+        )
         run = _run_options(device, None, max_pixels, workers, ray)
         job = _job(images, output, settings, run, None, page, overwrite, loaded)
     return runner.run(job, progress)

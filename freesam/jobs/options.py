@@ -11,6 +11,7 @@ from typing import Any
 
 from freesam.checkpoints.sources import identify
 from freesam.errors import FreesamError, SettingError, first_line
+from freesam.io.prompts import FORMATS as PROMPT_FORMATS
 from freesam.jobs.work import Inputs, Job
 from freesam.masks.records import Box, Point, Prompt
 from freesam.models.family import Model, family_of, hub_ids
@@ -102,6 +103,15 @@ def output_format(name: str, polygons: bool, overlay: bool | None, convert_to_rl
     return "rle" if convert_to_rle else name
 
 
+def prompts_format(name: str | None, file: Path | None) -> str | None:
+    known = ", ".join(PROMPT_FORMATS)
+    _refuse(
+        (name not in (None, *PROMPT_FORMATS), f"unknown --prompts-format {name!r}: use {known}"),
+        (name and file is None, "--prompts-format needs --prompts"),
+    )
+    return name
+
+
 def model_size(model_type: str | None) -> str | None:
     _refuse((model_type not in (None, *_MODEL_TYPES), f"--model-type takes {', '.join(_MODEL_TYPES)}"))
     return _MODEL_TYPES.get(model_type or "")
@@ -174,8 +184,8 @@ def require_one_source(file: object, common: tuple[Prompt, ...], generator: Mapp
 
 def require_consistent(job: Job) -> None:
     for_files = job.settings.bands or job.page is not None or job.options.max_pixels
-    if isinstance(job.inputs, Mapping) and for_files:
-        raise FreesamError("--bands, --page and --max-pixels are for image files")
+    if isinstance(job.inputs, Mapping) and (for_files or job.settings.stretch != "auto"):
+        raise FreesamError("--stretch, --bands, --page and --max-pixels are for image files")
     if job.model is not None and job.options.uses_ray:
         raise FreesamError("Ray's workers load the model: give its name or path")
 

@@ -34,6 +34,8 @@ def describe(
         record["prompts"] = os.path.basename(os.path.abspath(prompts))
     else:
         record["prompts"] = prompts and [prompt.box or prompt.points for prompt in prompts]
+    if settings.stretch != "auto":
+        record["stretch"] = settings.stretch
     if settings.format == "coco":  # its single file would lose the images that a later run does not list
         names = sorted(inputs if isinstance(inputs, Mapping) else map(os.path.abspath, inputs))
         record["inputs"] = names if len(names) < 5 else hashlib.sha256(repr(names).encode()).hexdigest()
@@ -72,7 +74,7 @@ def run(job: Job, progress: Progress | None) -> JobReport:
         )
     with (
         contextlib.closing(ledger),
-        Catalogue(job.inputs, job.output, job.prompts, job.page) as catalogue,
+        Catalogue(job.inputs, job.output, job.prompts, job.page, job.prompts_format) as catalogue,
         contextlib.closing(_Parts("CREATE TABLE parts (name PRIMARY KEY, part)")) as parts,
     ):
         report = JobReport(total=len(catalogue))

@@ -27,7 +27,7 @@ class Settings:
     tile: int | None = None
     tile_overlap: int | None = None
     generator: dict[str, Any] = field(default_factory=dict)  # for `AutomaticSettings.with_grid`
-    stretch: Any = "auto"  # from `parse_stretch`
+    stretch: str = "auto"  # from `parse_stretch`
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Job:
     page: int | str | None  # from 0, or "all"
     overwrite: bool
     model: Model  # a loaded one or None, in place of `settings.model`
+    prompts_format: str | None = None  # None: by the file's structure
 
 
 @dataclass(frozen=True)

@@ -20,12 +20,19 @@ class Catalogue:
 
     header: dict[str, Any]  # COCO's "categories", and the prompt file's "info" and "licenses"
 
-    def __init__(self, inputs: Inputs, output: Path, prompts: JobPrompts, page: int | str | None) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        output: Path,
+        prompts: JobPrompts,
+        page: int | str | None,
+        prompts_format: str | None = None,
+    ) -> None:
         """`page` counts from 0, or is "all"."""
         self._index, self._length = Index(), 0
         try:
             list_files(self._index, inputs, output)
-            for item in self._items(prompts, page):
+            for item in self._items(prompts, prompts_format, page):
                 self._length += 1
                 self._index.run("INSERT INTO items VALUES (NULL, ?)", pickle.dumps(item))
         except BaseException:
@@ -58,9 +65,9 @@ class Catalogue:
         query = "SELECT message FROM notes WHERE problem = ? ORDER BY place, id"
         return (message for (message,) in self._index.stream(query, problem))
 
-    def _items(self, prompts: JobPrompts, page: int | str | None) -> Iterator[Item]:
+    def _items(self, prompts: JobPrompts, format: str | None, page: int | str | None) -> Iterator[Item]:
         index, unnamed = self._index, 0
-        source = PromptIndex(index, prompts) if isinstance(prompts, Path) else None
+        source = PromptIndex(index, prompts, format) if isinstance(prompts, Path) else None
         common = None if isinstance(prompts, Path) else prompts
         self.header = source.header if source else {"categories": Categories().settle()}
         for file, *texts in index.stream("SELECT id, path, inside, stem FROM files ORDER BY id"):
