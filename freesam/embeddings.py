@@ -7,8 +7,17 @@ import torch
 from segment_anything import SamPredictor
 from segment_anything.modeling import Sam
 
+from freesam.checkpoints.origin import require_not_source
 from freesam.errors import FreesamError
-from freesam.io.embeddings import StoredEmbedding, read_embedding, write_embedding
+from freesam.io.embeddings import (
+    StoredEmbedding,
+    is_embedding,
+    read_embedding,
+    require_replaceable,
+    write_embedding,
+)
+from freesam.io.images import read_image
+from freesam.io.images.suffixes import looks_like_image
 from freesam.models.identity import identity_of, is_same_encoder
 from freesam.models.sam.forks import is_hq
 
@@ -16,7 +25,8 @@ from freesam.models.sam.forks import is_hq
 def save_embedding(predictor: SamPredictor, path: str | os.PathLike[str]) -> None:
     """Write the image that is set on a predictor, freesam's or segment-anything's, as one safetensors file.
 
-    An embedding that is already at `path` is replaced, but only once the new one is complete.
+    An embedding that is already at `path` is replaced, but only once the new one is complete. An image
+    or the model's checkpoint never is.
     """
     sam, target = _model_of(predictor), _path(path)
     if not predictor.is_image_set or not isinstance(predictor.features, torch.Tensor):
@@ -28,6 +38,10 @@ def save_embedding(predictor: SamPredictor, path: str | os.PathLike[str]) -> Non
         features, tuple(predictor.original_size), tuple(predictor.input_size), identity_of(sam)
     )
     _require_fit(embedding, sam, f"cannot write {target}")
+    require_replaceable(target)
+    require_not_source(sam, target)
+    if _is_image(target):  # it may be the one that was embedded, which a predictor does not remember
+        raise FreesamError(f"cannot write {target}: it is an image")
     write_embedding(target, embedding)
 
 
@@ -67,6 +81,15 @@ def _path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise FreesamError(f"the embedding's file must be a path, not {type(path).__name__}")
     return Path(os.path.expanduser(path))
+
+
+def _is_image(path: Path) -> bool:
+    if not path.exists() or not path.stat().st_size or is_embedding(path):
+        return False
+    try:
+        return looks_like_image(path) or read_image(path).size > 0
+    except FreesamError:
+        return False
 
 
 def _require_fit(embedding: StoredEmbedding, sam: Sam, subject: str) -> None:

@@ -12,14 +12,15 @@ from freesam import memory
 from freesam.checkpoints.cache import cache_folder, cached
 from freesam.checkpoints.converted import Header, Record, is_converted
 from freesam.checkpoints.converted_io import read_converted, write_converted
-from freesam.checkpoints.origin import Origin
+from freesam.checkpoints.origin import Origin, require_not_source
+from freesam.checkpoints.quantized import QuantizedError, fill, int8_layers, with_zero_matrices
 from freesam.checkpoints.sources import Source, locate
-from freesam.checkpoints.tensors import read_tensors
+from freesam.checkpoints.tensors import Tensors, read_tensors
 from freesam.errors import FreesamError, prefixed
 from freesam.io.files import require_writable
 from freesam.kernels import dispatch
 from freesam.layers.linear import WEIGHT_DTYPES
-from freesam.models.family import Model, Progress, families, family_named, family_of, hub_ids
+from freesam.models.family import Family, Model, Progress, families, family_named, family_of, hub_ids
 from freesam.torch_state import torch_defaults
 
 _log = logging.getLogger("freesam")
@@ -32,6 +33,7 @@ def load(
     """Load a SAM whose image encoder runs on freesam's kernels.
 
     source: `vit_b`, `vit_l`, `vit_h`, a Hugging Face id, a folder, a checkpoint or a converted file.
+        A name or an id may end in `@revision`.
     device: None takes CUDA, then MPS, then the CPU.
     precision: the image encoder's: `int8`, `fp16`, `bf16` or `fp32`. The rest of the model is always fp32.
         A converted file runs as it was saved: it accepts the default, and the precision that it holds.
@@ -44,11 +46,16 @@ def load(
         if is_converted(origin.path):
             return _load_converted(origin.path, precision, target)
         origin.calibration = _calibration(precision)
-        if precision == "int8" and cache_folder() is not None:
-            model = _load_cached(origin, target)
-        else:
-            model = read_float(origin.path)
-            model = family_of(model).convert(model, precision=precision, device=target)
+        try:
+            if precision == "int8" and cache_folder() is not None:
+                model = _load_cached(origin, target)
+            else:
+                model = read_float(origin.path)
+                model = family_of(model).convert(model, precision=precision, device=target)
+        except QuantizedError:
+            if precision != "int8":
+                raise
+            model, origin = _load_quantized(origin.path, target), Origin(origin.path, {}, converted=True)
     model._freesam_origin = origin
     return model
 
@@ -56,20 +63,14 @@ def load(
 def save(sam: Model, path: str | os.PathLike[str]) -> None:
     """Write a model from `load` or `optimize` as one safetensors file, which `load` reads back exactly.
 
-    A file that is already at `path` is replaced, but only once the new one is complete.
+    A file that is already at `path` is replaced, but only once the new one is complete, and never if it
+    may be the checkpoint that the model came from.
     """
     if not isinstance(path, str | os.PathLike):
         raise FreesamError(f"the file to save to must be a path, not {type(path).__name__}")
     target, origin = Path(os.path.expanduser(path)), getattr(sam, "_freesam_origin", None)
     require_writable(target)
-    if (
-        origin
-        and not origin.converted
-        and origin.path.exists()
-        and target.exists()
-        and target.samefile(origin.path)
-    ):
-        raise FreesamError(f"cannot write {target}: it is the float checkpoint that the model came from")
+    require_not_source(sam, target)
     _write(sam, target, origin)
 
 
@@ -78,7 +79,9 @@ def read_float(source: Source) -> Model:
     path = locate(source, hub_ids())
     with prefixed(path):
         tensors = read_tensors(path)
-        return next(family for family in families() if family.recognizes(tensors)).read(tensors)
+        if not int8_layers(tensors):
+            return _family_in(tensors).read(tensors)
+    raise QuantizedError(f"{path} holds int8 weights: for float ones, give the checkpoint it was made from")
 
 
 @torch_defaults()
@@ -114,6 +117,10 @@ def _calibration(precision: str, images: int = 0) -> Record:
     return {"data": "built_in", "images": 1, "rounding": "nearest"}
 
 
+def _family_in(tensors: Tensors) -> Family:
+    return next(family for family in families() if family.recognizes(tensors))
+
+
 def _blank(header: Header) -> Model:
     return family_named(header.architecture.get("family")).blank(header.architecture, header.precision)
 
@@ -138,6 +145,18 @@ def _load_converted(path: Path, precision: str, device: torch.device) -> Model:
             f"{path} holds {header.precision} weights: for {precision}, load the checkpoint it was made from"
         )
     model._freesam_origin = Origin(path, header.source, header.calibration, converted=True)
+    return model
+
+
+def _load_quantized(path: Path, device: torch.device) -> Model:
+    """The model whose int8 `state_dict()` is in the file."""
+    with prefixed(path):
+        tensors = read_tensors(path)
+        outline = with_zero_matrices(tensors)
+        family = _family_in(outline)
+        floats = family.convert(family.read(outline), precision="fp16", device=torch.device("cpu"))
+        model = family.blank(family.architecture(floats), "int8")
+        fill(model, floats, tensors, device)
     return model
 
 

@@ -18,6 +18,7 @@ from freesam.models.decoder.prompts import Prompts, batch_of, require_one_batch
 from freesam.models.decoder.runner import Use
 from freesam.models.replaced import replaced_method, replaced_resize
 from freesam.models.sam import forks
+from freesam.models.sam.channels import as_channels, channels_of
 from freesam.models.sam.decoding import decode
 from freesam.models.sam.geometry import frame_for, full_size
 from freesam.models.sam.segmenter import SamSegmenter
@@ -35,14 +36,19 @@ class SamPredictor(segment_anything.SamPredictor):
         """Compute the embedding that `predict` uses. If this fails, no image is set.
 
         image: an array, a PIL image or a path. The last two are read as by `read_image`. An array is
-            H x W, or H x W x 1, 3 or 4 channels, of uint8 or of floats from 0 to 1.
+            H x W, or H x W x 1, 3 or 4 channels, of uint8 or of floats from 0 to 1. For a model of
+            2 channels, or of 4 or more, it has those channels, and none is alpha.
         image_format: the order of an array's colours, `RGB` or `BGR`. Alpha is last in both.
         """
         self.reset_image()
         if image_format not in ("RGB", "BGR"):
             raise FreesamError(f"image_format must be 'RGB' or 'BGR', not {image_format!r}")
-        pixels = as_array(image)
+        pixels = self._pixels(image)
         order = image_format if isinstance(image, np.ndarray) else "RGB"
+        if order == "BGR" and pixels.shape[2] != 3:
+            raise FreesamError(
+                f"BGR is an order of 3 channels: give the model's {pixels.shape[2]} in its order"
+            )
         if method := replaced_method(self, "set_torch_image") or replaced_resize(self):
             frame_for(self.model, pixels)  # refuses an image that is too narrow
             warnings.warn(f"{method} is replaced, so the image takes a slower path", FallbackWarning, 2)
@@ -124,6 +130,12 @@ class SamPredictor(segment_anything.SamPredictor):
         prompts = Prompts(point_coords, point_labels, boxes, mask_input)
         logits, scores = self._decode(prompts, multimask_output, hq_token_only)
         return self._full_size(logits, return_logits), scores, logits
+
+    def _pixels(self, image: ImageLike) -> np.ndarray:
+        channels = channels_of(self.model)
+        if channels not in (1, 3) and isinstance(image, np.ndarray) and image.shape[2:] == (channels,):
+            return as_channels(image)
+        return as_array(image)
 
     def _decode(self, prompts: Prompts, multimask: bool, hq_only: bool, use: Use[Any] | None = None) -> Any:
         hq: Any = {"hq_token_only": hq_only, "interm_embeddings": self.interm_features}

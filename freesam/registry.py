@@ -9,6 +9,7 @@ from segment_anything import sam_model_registry as stock_registry
 from segment_anything.modeling import Sam
 
 from freesam.checkpoints.converted import is_converted
+from freesam.checkpoints.quantized import int8_layers
 from freesam.checkpoints.sources import Source, locate
 from freesam.checkpoints.tensors import Tensors, read_tensors
 from freesam.errors import FreesamError, prefixed
@@ -35,15 +36,16 @@ def _untrained(name: str) -> Sam:
 
 def _build_hq(name: str, tensors: Tensors) -> Sam | None:
     """SAM-HQ with int8 blocks, if that is what the file holds and what the installed fork builds."""
-    is_possible = forks.ENCODER_GIVES_TUPLE and "mask_decoder.hf_token.weight" in tensors
+    is_possible = forks.ENCODER_GIVES_TUPLE and any(key.endswith(".hf_token.weight") for key in tensors)
     if not is_possible or not forks.is_hq(sam := _untrained(name)):
         return None
+    is_int8 = bool(int8_layers(tensors))
     try:
-        sam.load_state_dict(tensors)
+        (optimize(sam) if is_int8 else sam).load_state_dict(to_stock_names(tensors))
     except RuntimeError as error:
         reason = textwrap.shorten(str(error), 200)
         raise FreesamError(f"asked for as {name}, but it is another SAM-HQ model: {reason}") from error
-    return optimize(sam)
+    return sam if is_int8 else optimize(sam)
 
 
 def _from_file(name: str, path: Path) -> Sam:

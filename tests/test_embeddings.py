@@ -21,6 +21,7 @@ from tiny import decisive_sam, tiny_sam
 import freesam
 from freesam import FreesamError
 from freesam.io.embeddings import StoredEmbedding, read_embedding, write_embedding
+from freesam.io.headers import with_checksum
 from freesam.models import identity
 
 FIXTURE = FIXTURES / "embedding_v1.safetensors"
@@ -143,7 +144,7 @@ def test_an_altered_file_is_refused(sam, stored, tmp_path, change, message):
     tensors = {name: value for name, value in entries.items() if isinstance(value, np.ndarray)}
     metadata = {name: value for name, value in entries.items() if isinstance(value, str)}
     metadata["freesam.checksums"] = json.dumps({name: zlib.crc32(t.tobytes()) for name, t in tensors.items()})
-    save_file(tensors, tmp_path / "bad", metadata)
+    save_file(tensors, tmp_path / "bad", with_checksum(metadata))
     assert_refused(sam, tmp_path / "bad", message)
 
 

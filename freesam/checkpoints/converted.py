@@ -8,7 +8,7 @@ from typing import Any
 
 from freesam import __version__
 from freesam.errors import FreesamError
-from freesam.io.headers import has_key, read_metadata
+from freesam.io.headers import has_key, read_metadata, with_checksum
 
 FORMAT_VERSION = 1
 
@@ -33,16 +33,17 @@ class Header:
             f"freesam.{name}": value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
             for name, value in vars(self).items()
         }
-        return {_VERSION_KEY: str(FORMAT_VERSION), "freesam.written_by": __version__, **texts}
+        return with_checksum({_VERSION_KEY: str(FORMAT_VERSION), "freesam.written_by": __version__, **texts})
 
 
 def is_converted(path: str | os.PathLike[str]) -> bool:
     """Whether the header marks this as a converted file. It may still be damaged, or of a newer version."""
-    return has_key(Path(path), _VERSION_KEY)
+    # Either key: with one of them damaged, the file must not pass for a plain state dict.
+    return any(has_key(Path(path), key) for key in (_VERSION_KEY, "freesam.architecture"))
 
 
 def read_header(path: Path) -> Header:
-    """The file's metadata. Raises if the file is truncated or has an unknown format version."""
+    """The file's metadata. Raises if the file is truncated, damaged or of an unknown format version."""
     metadata = read_metadata(path, _VERSION_KEY, FORMAT_VERSION)
     records = [_record(metadata, field.name) for field in fields(Header)[1:]]
     return Header(str(metadata.get("freesam.precision")), *records)

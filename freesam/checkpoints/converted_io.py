@@ -27,9 +27,9 @@ def write_converted(
     model: nn.Module, path: Path, architecture: Record, *, source: Record, calibration: Record
 ) -> None:
     """Write atomically: on failure, `path` is unchanged."""
-    tensors, recipes = _on_cpu(_tensors_of(model)), _recipes_of(model)
+    tensors, recipes = _on_cpu(tensors_of(model)), _recipes_of(model)
     with prefixed("cannot save this model"):
-        _require_finite(tensors)
+        require_finite(tensors)
     header = Header(precision_of(model), architecture, recipes, _checksums(tensors), calibration, source)
     try:
         with atomic_write(path) as file:
@@ -55,21 +55,26 @@ def read_converted(
         model = blank_of(header)
         _require_recipes(header.recipes, _recipes_of(model))
         tensors = load_file(path)
-        _require_match(tensors, _tensors_of(model))
+        require_match(tensors, tensors_of(model))
         if device.type == "cpu":
             tensors = _read_unmapped(path, tensors)
-        _require_finite(tensors)
+        require_finite(tensors)
         damaged = [name for name, crc in _checksums(tensors).items() if header.checksums.get(name) != crc]
         refuse_any("the file is damaged: wrong checksum for tensor", damaged)
     except (FreesamError, OSError, SafetensorError) as error:
         raise FreesamError(f"{path}: {first_line(error)}") from error
+    assign(model, tensors, device)
+    return model, header
+
+
+def assign(model: nn.Module, tensors: Tensors, device: torch.device) -> None:
+    """Put the tensors in the place of a blank model's."""
     for name, read in tensors.items():
         owner, _, attribute = name.rpartition(".")
         module, tensor = model.get_submodule(owner), read.to(device)
         if isinstance(blank := getattr(module, attribute), nn.Parameter):
             tensor = nn.Parameter(tensor, blank.requires_grad)
         setattr(module, attribute, tensor)
-    return model, header
 
 
 def blank_linear(like: Linear, precision: str) -> Linear:
@@ -86,7 +91,7 @@ def blank_linear(like: Linear, precision: str) -> Linear:
 
 
 def require_same_tensors(model: nn.Module, blank: nn.Module) -> None:
-    _require_match(_tensors_of(model), _tensors_of(blank))
+    require_match(tensors_of(model), tensors_of(blank))
 
 
 def _read_unmapped(path: Path, mapped: Tensors) -> Tensors:
@@ -129,14 +134,14 @@ def _require_recipes(found: Record, wanted: Record) -> None:
                 )
 
 
-def _require_match(found: Tensors, wanted: Tensors) -> None:
+def require_match(found: Tensors, wanted: Tensors) -> None:
     require_same_shapes(found, wanted)
     for name, tensor in found.items():
         if tensor.dtype != wanted[name].dtype:
             raise FreesamError(f"{name} is {tensor.dtype}, not {wanted[name].dtype}")
 
 
-def _require_finite(tensors: Tensors) -> None:
+def require_finite(tensors: Tensors) -> None:
     # aminmax propagates NaN, and unlike isfinite needs no temporary as large as the tensor.
     floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
     bad = [name for name, tensor in floats.items() if not torch.stack(tensor.aminmax()).isfinite().all()]
@@ -149,7 +154,7 @@ def _checksums(tensors: Tensors) -> dict[str, int]:
         return dict(zip(tensors, pool.map(zlib.crc32, buffers), strict=True))
 
 
-def _tensors_of(model: nn.Module) -> Tensors:
+def tensors_of(model: nn.Module) -> Tensors:
     """The state dict, plus the model's non-persistent buffers, such as SAM's pixel mean."""
     return model.state_dict() | dict(model.named_buffers(recurse=False, remove_duplicate=False))
 

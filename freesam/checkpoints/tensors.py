@@ -4,6 +4,7 @@ import json
 import pickle
 import zipfile
 from pathlib import Path
+from typing import TypeGuard
 
 import torch
 from safetensors import SafetensorError
@@ -35,6 +36,13 @@ def read_tensors(path: Path) -> Tensors:
     return _unwrap(content)
 
 
+def is_checkpoint(path: Path) -> bool:
+    try:
+        return path.is_file() and bool(read_tensors(path))
+    except FreesamError:
+        return False
+
+
 def require_same_shapes(found: Tensors, wanted: Tensors) -> None:
     """The checks of a strict `load_state_dict`, with one-line errors."""
     refuse_any("missing tensor", [name for name in wanted if name not in found])
@@ -63,13 +71,26 @@ def _unwrap(content: object) -> Tensors:
             "the file is a whole pickled model, which cannot be loaded without running code: "
             "save its state_dict() instead"
         )
-    if not isinstance(content, dict) or not all(
+    if _is_state_dict(content):
+        return content
+    entries = content if isinstance(content, dict) else {}
+    found = {str(key): item for key, item in entries.items() if _is_state_dict(item) and _has_matrix(item)}
+    if len(found) > 1:
+        raise FreesamError(f"the file holds several state dicts ({', '.join(found)}): save the model's alone")
+    if not found:
+        raise FreesamError("the file holds no plain state dict, at the top level or under a key")
+    return found.popitem()[1]
+
+
+def _is_state_dict(content: object) -> TypeGuard[Tensors]:
+    return isinstance(content, dict) and all(
         isinstance(name, str) and isinstance(tensor, torch.Tensor) for name, tensor in content.items()
-    ):
-        raise FreesamError(
-            f"the file holds no plain state dict, at the top level or under {', '.join(_WRAPPERS)}"
-        )
-    return content
+    )
+
+
+def _has_matrix(tensors: Tensors) -> bool:
+    """A model has one. A loss's state or a dictionary of scores does not."""
+    return any(tensor.ndim > 1 for tensor in tensors.values())
 
 
 def _parse(path: Path) -> object:
@@ -108,7 +129,8 @@ def _parse_safetensors(path: Path, header_size: int) -> Tensors:
 def _parse_archive(path: Path) -> object:
     if not zipfile.is_zipfile(path):  # the directory of a zip file is at its end
         raise FreesamError(_TRUNCATED)
-    if torch.__version__ < "2.10":  # see `safe_pickle`
+    # For the version, see `safe_pickle`. By that suffix, torch.load would take the file for what it is not.
+    if torch.__version__ < "2.10" or path.name.endswith(".safetensors"):
         return load_archive(path)
     with zipfile.ZipFile(path) as archive:
         mappable = all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())

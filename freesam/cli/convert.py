@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import freesam
+from freesam.checkpoints.converted import read_header
 from freesam.checkpoints.sources import identify, locate
 from freesam.cli.console import FAILED, MODEL_SOURCES, USAGE, DeviceOption, reporting
 from freesam.errors import FreesamError
@@ -44,20 +45,23 @@ def convert(
     with reporting(USAGE):
         require_writable(output)
         if isinstance(local := identify(source, hub_ids()), Path):
-            _require_apart(local, output)
+            _require_apart(local, output, "the checkpoint to convert")
         if calibrate is not None and not calibrate.is_dir():
             raise FreesamError(f"--calibrate takes a folder of images, and {calibrate} is not a folder")
     with reporting(FAILED):
-        images = None if calibrate is None else _calibration_images(calibrate)
+        images = None if calibrate is None else _calibration_images(calibrate, output)
     with reporting(USAGE):
         from freesam.loader import pick_device
 
         target = pick_device(device)
     with reporting(FAILED):
         checkpoint = locate(source, hub_ids())
-        _require_apart(checkpoint, output)
+        _require_apart(checkpoint, output, "the checkpoint to convert")
         _write(source, output, images, target)
         typer.echo(f"wrote {output} ({output.stat().st_size / 1e6:,.1f} MB)")
+        if (channels := read_header(output).architecture.get("image_channels", 3)) not in (1, 3):
+            typer.echo(f"not checked: the model takes {channels} channels, and the sample is RGB", err=True)
+            return
         typer.echo("checking the file against the float model", err=True)
         report = freesam.check(freesam.load(output, device=target), reference=checkpoint)
     typer.echo(str(report))
@@ -65,13 +69,15 @@ def convert(
         raise typer.Exit(FAILED)
 
 
-def _require_apart(checkpoint: Path, output: Path) -> None:
-    if output.exists() and output.samefile(checkpoint):
-        raise FreesamError(f"cannot write {output}: it is the checkpoint to convert")
+def _require_apart(given: Path, output: Path, role: str) -> None:
+    if output.exists() and given.exists() and output.samefile(given):
+        raise FreesamError(f"cannot write {output}: it is {role}")
 
 
-def _calibration_images(folder: Path) -> "list[np.ndarray]":
+def _calibration_images(folder: Path, output: Path) -> "list[np.ndarray]":
     paths = find_images([folder])
+    for path in paths:
+        _require_apart(path, output, "one of the calibration images")
     if len(paths) > _MOST_IMAGES:
         typer.echo(f"calibrating on {_MOST_IMAGES} of the {len(paths)} images, evenly spaced", err=True)
         paths = [paths[i * len(paths) // _MOST_IMAGES] for i in range(_MOST_IMAGES)]

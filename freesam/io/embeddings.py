@@ -12,7 +12,7 @@ from safetensors.numpy import load, save
 from freesam import __version__
 from freesam.errors import FreesamError, first_line
 from freesam.io.files import atomic_write, require_writable
-from freesam.io.headers import has_key, header_bytes, read_metadata
+from freesam.io.headers import has_key, header_bytes, read_metadata, with_checksum
 
 FORMAT_VERSION = 1
 SKETCH_SIDE = 8
@@ -68,7 +68,7 @@ def embedding_bytes(embedding: StoredEmbedding) -> bytes:
     }
     metadata = {f"freesam.{name}": json.dumps(record) for name, record in records.items()}
     metadata |= {_VERSION_KEY: str(FORMAT_VERSION), "freesam.written_by": __version__}
-    content = save(tensors, metadata)
+    content = save(tensors, with_checksum(metadata))
     # safetensors writes the metadata in an order that changes from run to run.
     end = 8 + int.from_bytes(content[:8], "little")
     header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()

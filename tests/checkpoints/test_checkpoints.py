@@ -29,6 +29,7 @@ WRITERS = {
     "model.safetensors": save_file,
     "legacy.pt": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
     "no-suffix": save_file,
+    "torch.safetensors": torch.save,
 }
 
 

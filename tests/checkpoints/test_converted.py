@@ -15,6 +15,7 @@ import freesam
 from freesam.checkpoints import converted_io, origin
 from freesam.checkpoints.converted import is_converted
 from freesam.data import SAMPLE_IMAGE
+from freesam.io.headers import with_checksum
 from freesam.loader import checkpoint_of
 
 QKV = "image_encoder.blocks.0.attn.qkv"
@@ -32,9 +33,10 @@ def metadata_of(path):
 
 
 def rewrite(path, edit):
+    """As another writer would have made it: the header's checksum fits."""
     tensors, metadata = {name: t.clone() for name, t in load_file(path).items()}, metadata_of(path)
     edit(tensors, metadata)
-    save_file(tensors, path, metadata)
+    save_file(tensors, path, with_checksum(metadata))
 
 
 def replacing(key, old, new):
@@ -224,8 +226,7 @@ def test_the_float_source_is_found_only_with_the_same_content(tiny_checkpoint, t
 
 def test_a_named_source_is_fetched_for_the_check(tiny_checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("FREESAM_CACHE", "off")
-    for module in (freesam.loader, origin):
-        monkeypatch.setattr(module, "locate", lambda s, _: s if s == tmp_path / "sam" else tiny_checkpoint)
+    monkeypatch.setattr(origin, "fetch", lambda name: tiny_checkpoint)
     freesam.save(freesam.load("vit_b", device="cpu"), tmp_path / "sam")
     assert json.loads(metadata_of(tmp_path / "sam")["freesam.source"])["hub_id"] == "facebook/sam-vit-base"
     assert checkpoint_of(freesam.load(tmp_path / "sam", device="cpu")) == tiny_checkpoint

@@ -87,6 +87,14 @@ def test_mistakes_are_named_and_write_nothing(tiny_checkpoint, line, status, mes
     assert Path("tiny.pth").read_bytes() == tiny_checkpoint.read_bytes()
 
 
+def test_a_calibration_image_is_not_written_over():
+    Image.effect_noise((40, 50), 60).save("images/a.png")
+    before = Path("images/a.png").read_bytes()
+    result = run("tiny.pth -o images/a.png --calibrate images --device cpu")
+    assert result.exit_code == 1 and "one of the calibration images" in result.stderr
+    assert Path("images/a.png").read_bytes() == before
+
+
 def test_the_script_is_the_command(monkeypatch):
     limit_the_check(monkeypatch, 0.025)
     monkeypatch.setattr(sys, "argv", ["convert.py", "tiny.pth", "-o", "out", "--device", "cpu"])

@@ -138,6 +138,16 @@ def test_a_model_of_the_registry_is_called_and_saved_as_one_of_load(tmp_path):
     assert torch.equal(got["low_res_logits"], wanted["low_res_logits"])
 
 
+def test_the_registry_takes_back_the_state_dict_of_its_sam_hq(tmp_path, monkeypatch):
+    monkeypatch.setitem(fork.sam_model_registry, "vit_b", hq)
+    original = hq()
+    original.image_encoder.blocks[0].attn.qkv.weight.data *= -3
+    state = freesam.build_sam_vit_b(saved(original, tmp_path)).state_dict()
+    torch.save({"model": {f"sam.{name}": tensor for name, tensor in state.items()}}, tmp_path / "own.pth")
+    read = freesam.build_sam_vit_b(tmp_path / "own.pth")
+    torch.testing.assert_close(read.state_dict(), state, rtol=0, atol=0)
+
+
 def test_the_registry_refuses_a_sam_hq_of_another_size(tmp_path, monkeypatch):
     monkeypatch.setitem(fork.sam_model_registry, "vit_b", hq)
     other = hq()

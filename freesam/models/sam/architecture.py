@@ -85,7 +85,9 @@ def build(shape: Architecture, device: str = "meta") -> Sam:
             iou_head_depth=masks.iou_head_depth,
             iou_head_hidden_dim=masks.iou_head_width,
         )
-    sam = with_fp32_pixel_statistics(Sam(encoder, prompts, decoder))
+    sam = Sam(encoder, prompts, decoder)
+    for name, values in pixel_statistics(shape.image_channels).items():
+        setattr(sam, name, values)
     sam.mask_threshold, sam.image_format = shape.mask_threshold, shape.image_format
     return sam.eval()
 
@@ -102,9 +104,18 @@ def _size_block(block: Any, sizes: Block, width: int, grid: int) -> None:
     mlp.lin1, mlp.lin2 = nn.Linear(width, sizes.mlp_width), nn.Linear(sizes.mlp_width, width)
 
 
+def pixel_statistics(channels: int) -> dict[str, torch.Tensor]:
+    """SAM's mean and deviation: of RGB, averaged for grey, and otherwise zeros, which stand for unknown."""
+    statistics = {}
+    for name, rgb in _PIXEL_STATISTICS.items():
+        values = {3: rgb, 1: [sum(rgb) / 3]}.get(channels, [0] * channels)
+        statistics[name] = torch.tensor(values, dtype=torch.float32, device="cpu").view(-1, 1, 1)
+    return statistics
+
+
 def with_fp32_pixel_statistics(sam: Sam) -> Sam:
     """Correct a new Sam, which rounds its pixel mean and deviation to torch's default dtype."""
-    for name, values in _PIXEL_STATISTICS.items():
+    for name, values in pixel_statistics(3).items():
         if (held := sam.get_buffer(name)).dtype != torch.float32:
-            setattr(sam, name, held.new_tensor(values, dtype=torch.float32).view_as(held))
+            setattr(sam, name, values.to(held.device))
     return sam

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from segment_anything.modeling import ImageEncoderViT, Sam
-from segment_anything.utils.transforms import ResizeLongestSide
 from torch import Tensor
 
 from freesam.kernels import dispatch
@@ -13,6 +13,9 @@ from freesam.kernels.backend import REFERENCE
 from freesam.layers.linear import cast_linears
 from freesam.models.blocks.read import read_block
 from freesam.models.family import Progress
+from freesam.models.sam.architecture import pixel_statistics
+from freesam.models.sam.channels import channels_of
+from freesam.models.sam.geometry import prepare_image
 from freesam.models.sam.modules import FusedImageEncoder, FusedSam
 from freesam.quantize.calibrate import quantize_block
 from freesam.quantize.synthetic import synthetic_image
@@ -22,6 +25,19 @@ from freesam.torch_state import torch_defaults
 def calibration_image(size: int) -> Tensor:
     """The calibration image, not yet normalised. Three quarters high, because most images are padded."""
     return synthetic_image(size * 3 // 4, size)
+
+
+def _calibration_batch(model: Sam, images: Sequence[np.ndarray] | None) -> Tensor:
+    if images:
+        return torch.cat([prepare_image(model, image)[0] for image in images])
+    size, channels = model.image_encoder.img_size, channels_of(model)
+    pixels = calibration_image(size)
+    if channels == 3:
+        return model.preprocess(pixels.to(model.device))[None]
+    # Whatever its own statistics, a model is trained on channels of about zero mean and unit variance.
+    mean, deviation = pixel_statistics(3).values()
+    normalised = ((pixels - mean) / deviation)[torch.arange(channels) % 3]
+    return F.pad(normalised, (0, 0, 0, size - pixels.shape[1]))[None].to(model.device)
 
 
 @torch_defaults()
@@ -34,7 +50,7 @@ def convert_encoder(
     compensate: bool = False,
     progress: Progress | None = None,
 ) -> FusedImageEncoder:
-    """Convert `stock` onto `device`, consuming it. Only int8 needs `images`, normalised [B, 3, S, S]."""
+    """Convert `stock` onto `device`, consuming it. Only int8 needs `images`, normalised [B, C, S, S]."""
     encoder, count = FusedImageEncoder(stock, [], precision), len(stock.blocks)
     if precision == "int8":
         assert images is not None
@@ -72,16 +88,9 @@ def convert_sam(
 
     With `images`, each H x W x 3 uint8 RGB, int8 calibrates on them and compensates its rounding errors.
     """
-    size, batch = model.image_encoder.img_size, None
-    if precision == "int8":
-        resize = ResizeLongestSide(size).apply_image
-        resized = [torch.from_numpy(resize(image)).permute(2, 0, 1) for image in images or ()]
-        batch = torch.stack(
-            [model.preprocess(one.to(model.device)) for one in resized or [calibration_image(size)]]
-        )
     encoder = convert_encoder(
         model.image_encoder,
-        batch,
+        _calibration_batch(model, images) if precision == "int8" else None,
         precision=precision,
         device=device,
         compensate=bool(images),

@@ -14,6 +14,7 @@ from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
 from freesam.kernels.mask_frame import Frame
 from freesam.models.replaced import replaced_method
+from freesam.models.sam.channels import channels_of, resize_channels
 
 
 def frame_for(sam: Sam, pixels: np.ndarray) -> Frame:
@@ -25,8 +26,14 @@ def frame_for(sam: Sam, pixels: np.ndarray) -> Frame:
 
 
 def prepare_image(sam: Sam, pixels: np.ndarray) -> tuple[Tensor, Frame]:
-    """H x W x 3 uint8 RGB to the encoder's [1, 3, S, S], with segment-anything's values bit for bit."""
+    """H x W x 3 uint8 RGB to the encoder's [1, 3, S, S], with segment-anything's values bit for bit.
+
+    A model of C channels gets [1, C, S, S], from RGB if C is 1, and otherwise from H x W x C.
+    """
     frame, device, statistics = frame_for(sam, pixels), sam.device, (sam.pixel_mean, sam.pixel_std)
+    if (channels := channels_of(sam)) != 3:
+        with memory.IMAGE:
+            return sam.preprocess(resize_channels(pixels, channels, frame.input_size).to(device)), frame
     if sam.image_format != "RGB":
         pixels = pixels[..., ::-1]
     kernels = dispatch.backend(device)

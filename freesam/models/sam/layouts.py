@@ -2,12 +2,10 @@
 
 import re
 
-import torch
-
+from freesam.checkpoints.prefixes import add_tensor, model_tensors
 from freesam.checkpoints.tensors import Tensors
-from freesam.errors import FreesamError
 
-_WRAPPERS = ("module", "_orig_mod")  # of DataParallel and torch.compile, around any submodule
+_PARTS = ("image_encoder.", "vision_encoder.", "prompt_encoder.", "mask_decoder.", "pixel_")
 _ENCODER = re.compile(r"(.*\.)?(image|vision)_encoder\.")
 _ALIAS = re.compile(r"(^|\.)peft_blocks\.")  # micro-sam lists its adapted layers a second time
 _POSITIONS = "prompt_encoder.pe_layer.positional_encoding_gaussian_matrix"
@@ -39,24 +37,14 @@ _FROM_TRANSFORMERS = [
 ]
 
 
-def _without_prefixes(names: list[str]) -> list[str]:
-    """The names as they would be if the SAM had been saved alone, not wrapped or compiled."""
-    names = [".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in names]
-    prefix = next((match[1] or "" for match in map(_ENCODER.match, names) if match), "")
-    return [name.removeprefix(prefix) for name in names]
-
-
 def to_stock_names(tensors: Tensors) -> Tensors:
-    """The same tensors under segment-anything's names."""
+    """The SAM's tensors under segment-anything's names."""
     tensors = {name: tensor for name, tensor in tensors.items() if not _ALIAS.search(name)}
-    names = _without_prefixes(list(tensors))
-    rules = _FROM_TRANSFORMERS if "vision_encoder.pos_embed" in names else []
+    tensors = model_tensors(tensors, _ENCODER, _PARTS)
+    rules = _FROM_TRANSFORMERS if "vision_encoder.pos_embed" in tensors else []
     renamed: Tensors = {}
-    for name, tensor in zip(names, tensors.values(), strict=True):
+    for name, tensor in tensors.items():
         for pattern, replacement in rules:
             name = re.sub(pattern, replacement, name)
-        # transformers may store the positional matrix twice; segment-anything has room for one.
-        if name in renamed and not torch.equal(renamed[name], tensor):
-            raise FreesamError(f"the checkpoint holds two different copies of {name}")
-        renamed[name] = tensor
+        add_tensor(renamed, name, tensor)  # transformers may store the positional matrix twice
     return renamed

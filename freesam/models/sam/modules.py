@@ -81,6 +81,8 @@ class FusedImageEncoder(Layer, ImageEncoderViT):
 class FusedSam(Layer, Sam):
     """A Sam that ignores `.half()`: the decoder's masks get worse in anything below fp32."""
 
+    pixel_std: Tensor
+
     def __init__(self, stock: Sam, encoder: FusedImageEncoder) -> None:
         super().__init__()
         self.image_encoder = encoder
@@ -88,6 +90,14 @@ class FusedSam(Layer, Sam):
         self.mask_decoder = stock.mask_decoder.float()
         for name in ("pixel_mean", "pixel_std"):
             self.register_buffer(name, getattr(stock, name).float(), persistent=False)
+
+    def preprocess(self, x: Tensor) -> Tensor:
+        if (channels := self.pixel_std.numel()) != 3 and not self.pixel_std.all():
+            raise FreesamError(
+                f"the checkpoint does not say how to normalise its {channels} channels: "
+                f"set the model's pixel_mean and pixel_std to tensors of {channels} x 1 x 1"
+            )
+        return super().preprocess(x)
 
     @torch.no_grad()
     def forward(
@@ -97,10 +107,8 @@ class FusedSam(Layer, Sam):
         which only the HQ decoder reads."""
         if not batched_input:
             return []
-        stock: Sam = self
-        embeddings, _ = forks.embed(
-            self, torch.stack([stock.preprocess(one["image"]) for one in batched_input])
-        )
+        images = torch.stack([self.preprocess(one["image"]) for one in batched_input])
+        embeddings, _ = forks.embed(self, images)
         outputs = []
         for one, embedding in zip(batched_input, embeddings, strict=True):
             prompts = Prompts(*map(one.get, ("point_coords", "point_labels", "boxes", "mask_inputs")))

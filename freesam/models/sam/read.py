@@ -5,7 +5,7 @@ from segment_anything.modeling import Sam
 
 from freesam.checkpoints.tensors import Tensors, refuse_any, require_same_shapes
 from freesam.errors import FreesamError
-from freesam.models.sam.architecture import build
+from freesam.models.sam.architecture import build, pixel_statistics
 from freesam.models.sam.layouts import to_stock_names
 from freesam.models.sam.lora import merge_lora
 from freesam.models.sam.relatives import refuse_relatives
@@ -20,7 +20,7 @@ def read_sam(tensors: Tensors) -> Sam:
     refuse_relatives(tensors)
     tensors = fit_positions(merge_lora(to_stock_names(tensors)))
     sam = build(architecture_in(tensors))
-    _drop_pixel_statistics(tensors, sam)
+    _take_pixel_statistics(tensors, sam)
     require_same_shapes(tensors, sam.state_dict())
     refuse_any("non-float tensor", [name for name, x in tensors.items() if not x.is_floating_point()])
     for name, tensor in tensors.items():
@@ -32,10 +32,16 @@ def read_sam(tensors: Tensors) -> Sam:
     return sam
 
 
-def _drop_pixel_statistics(tensors: Tensors, sam: Sam) -> None:
-    """Some forks save the two buffers that segment-anything leaves out."""
-    for name in ("pixel_mean", "pixel_std"):
-        if name in tensors:
-            saved, usual = tensors.pop(name).float().flatten(), sam.get_buffer(name).flatten()
-            if saved.shape != usual.shape or not torch.allclose(saved, usual, rtol=0.005):
-                raise FreesamError(f"its {name} is not SAM's, and freesam normalises pixels only as SAM does")
+def _take_pixel_statistics(tensors: Tensors, sam: Sam) -> None:
+    """Some forks save the two buffers that segment-anything leaves out. RGB ones must be SAM's."""
+    channels = len(sam.pixel_mean)
+    for name, usual in pixel_statistics(3).items():
+        if name not in tensors:
+            continue
+        saved = tensors.pop(name).detach().to(torch.float32, copy=True).reshape(-1, 1, 1)
+        if len(saved) == channels != 3:
+            if not saved.isfinite().all():
+                raise FreesamError(f"{name} holds NaN or infinity: the weights are damaged")
+            setattr(sam, name, saved)
+        elif saved.shape != usual.shape or not torch.allclose(saved, usual, rtol=0.005):
+            raise FreesamError(f"its {name} is not SAM's, and freesam normalises pixels only as SAM does")

@@ -13,7 +13,7 @@ _RELEASED_WINDOW = 14
 
 def architecture_in(tensors: Tensors) -> Architecture:
     _, grid, _, width = _shape(tensors, "image_encoder.pos_embed", 4)
-    patch = _shape(tensors, "image_encoder.patch_embed.proj.weight", 4)[-1]
+    _, image_channels, _, patch = _shape(tensors, "image_encoder.patch_embed.proj.weight", 4)
     blocks = [_block(tensors, f"image_encoder.blocks.{i}", grid) for i in range(encoder_size(tensors)[1])]
     window = next((block.window for block in blocks if block.window), 0)
     for block in blocks:  # a table of yet another size is then refused
@@ -34,7 +34,7 @@ def architecture_in(tensors: Tensors) -> Architecture:
     return Architecture(
         family="sam",
         image_size=grid * patch,
-        image_channels=3,
+        image_channels=image_channels,
         image_format="RGB",
         patch_size=patch,
         width=width,
