@@ -29,6 +29,7 @@ class Backend:
     uses_triton = False
     prefers_sdpa = False  # whether torch's attention beats `attention`, which also computes the log-sum-exp
     int8_activations = torch.float32  # the dtype that passes between int8 layers
+    NARROW = 0  # the widest 16-bit rows for which `norm_linear` and `mlp` beat their steps
 
     # Explicit types mark where the reference takes extra arguments that no other backend needs.
     @staticmethod
@@ -40,8 +41,12 @@ class Backend:
     linear_quantize: Callable[[Quantized, Weight, Tensor, Smoothing], Quantized]
     linear_quantize = staticmethod(reference.linear_quantize)
     int8_matmul = staticmethod(reference.int8_matmul)
+    norm_linear = staticmethod(reference.norm_linear)
+    mlp = staticmethod(reference.mlp)
+    stem = staticmethod(reference.stem)
     attention = staticmethod(reference.attention)
     grid_attention = staticmethod(reference.grid_attention)
+    window_attention: Callable[..., Tensor] = staticmethod(reference.window_attention)
     conv_norm = staticmethod(reference.conv_norm)
 
     encoder_input = staticmethod(resize.encoder_input)

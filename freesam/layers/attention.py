@@ -1,4 +1,4 @@
-"""Self-attention: over a sequence of tokens, or over a grid with SAM's windows and relative positions."""
+"""Self-attention: over a sequence of tokens, or over a grid's windows, with or without relative positions."""
 
 from typing import Any
 
@@ -21,12 +21,15 @@ def stretched(table: Tensor, side: int) -> Tensor:
 
 
 class FusedAttention(Layer):
-    """With position `tables` it takes a grid [B, H, W, C], which the kernel cuts into windows. Without them
-    it takes a sequence [B, N, C]. A norm of q, of k or of the heads' output runs between the kernels.
+    """With position `tables` or a `window_size` it takes a grid [B, H, W, C], which the kernel cuts into
+    windows. Otherwise it takes a sequence [B, N, C]. A norm of q, of k or of the heads' output runs between
+    the kernels.
 
     window_size: 0 for the whole grid, and None for the size that the tables are made for.
+    pooled: whether the queries are max-pooled 2 x 2, which halves the grid's side. Not with `tables`.
     """
 
+    pooled = False
     rel_pos_h: Tensor | None
     rel_pos_w: Tensor | None
 
@@ -39,6 +42,7 @@ class FusedAttention(Layer):
         *,
         tables: tuple[Tensor, Tensor] | None = None,
         window_size: int | None = None,
+        pooled: bool = False,
         q_norm: nn.Module | None = None,
         k_norm: nn.Module | None = None,
         out_norm: nn.Module | None = None,
@@ -47,6 +51,7 @@ class FusedAttention(Layer):
         self.qkv, self.proj, self.num_heads, self.scale = qkv, proj, num_heads, scale
         self.rel_pos_h, self.rel_pos_w = (frozen(tables[0]), frozen(tables[1])) if tables else (None, None)
         self.window_size, self.q_norm, self.k_norm, self.out_norm = window_size, q_norm, k_norm, out_norm
+        self.pooled = pooled
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -64,12 +69,12 @@ class FusedAttention(Layer):
         causal: bool = False,
     ) -> Tensor:
         """`attention(norm(x)) + residual`. `mask` is as torch's own attention takes it."""
-        if self.rel_pos_h is None or self.rel_pos_w is None:
+        if self.rel_pos_h is None and self.window_size is None:
             mixed = self._over_sequence(x, norm, mask, causal)
         elif mask is None and not causal:
-            mixed = self._over_grid(x, norm, self.rel_pos_h, self.rel_pos_w)
+            mixed = self._over_grid(x, norm)
         else:
-            raise FreesamError("attention with relative positions takes no mask")
+            raise FreesamError("attention over a grid takes no mask")
         return self.proj(mixed if self.out_norm is None else self.out_norm(mixed), residual=residual)
 
     def _over_sequence(self, x: Tensor, norm: Norm | None, mask: Tensor | None, causal: bool) -> Tensor:
@@ -90,7 +95,7 @@ class FusedAttention(Layer):
             mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=self.scale)
         return mixed.transpose(1, 2).flatten(2)
 
-    def _over_grid(self, x: Tensor, norm: Norm | None, *tables: Tensor) -> Tensor:
+    def _over_grid(self, x: Tensor, norm: Norm | None) -> Tensor:
         # The kernel takes k and v minus the bias (a padding token's k and v): see `reference.grid_attention`.
         whole, bias, width = self.qkv.matmul_bias(), self.qkv.bias, self.proj.in_features
         of_q = self.derived("bias", lambda: torch.cat([whole[:width], (whole - bias)[width:]]), whole, bias)
@@ -101,24 +106,29 @@ class FusedAttention(Layer):
             padding = bias.view(qkv.shape[3:])[1]
             qkv[:, :, :, 1] = self.k_norm(qkv[:, :, :, 1] + padding) - self.k_norm(padding)
         (high, wide), dtype = x.shape[1:3] if self.window_size == 0 else self.window(), qkv.dtype
+        kernels = dispatch.backend(x.device)
+        rounded = self.qkv.weight.dtype.itemsize < dtype.itemsize
+        of_v = bias.detach()[2 * width :]
+        if self.rel_pos_h is None or self.rel_pos_w is None:
+            return kernels.window_attention(
+                qkv, (high, wide), self.scale, of_v, pooled=self.pooled, rounded=rounded
+            )
+        tables = self.rel_pos_h, self.rel_pos_w
         positions = self.derived(
             (dtype, high, wide),
             lambda: Positions(stretched(tables[0], high).to(dtype), stretched(tables[1], wide).to(dtype)),
             *tables,
         )
-        return dispatch.backend(x.device).grid_attention(
-            qkv, positions, self.scale, bias.detach()[2 * width :], rounded=isinstance(self.qkv, Int8Linear)
-        )
+        return kernels.grid_attention(qkv, positions, self.scale, of_v, rounded=rounded)
 
     def window(self) -> tuple[int, int]:
-        """Height and width. For the whole grid, those of the grid that the tables are made for."""
-        assert self.rel_pos_h is not None and self.rel_pos_w is not None
-        return (
-            (self.window_size,) * 2 if self.window_size else Positions(self.rel_pos_h, self.rel_pos_w).window
-        )
+        """Height and width. For the whole grid, those of the grid that the tables are made for, if any."""
+        if self.window_size or self.rel_pos_h is None or self.rel_pos_w is None:
+            return (self.window_size or 0,) * 2
+        return Positions(self.rel_pos_h, self.rel_pos_w).window
 
     def extra_repr(self) -> str:
-        return f"heads={self.num_heads}" + ("" if self.rel_pos_h is None else f", window={self.window()}")
+        return f"heads={self.num_heads}" + (f", window={self.window()}" if any(self.window()) else "")
 
 
 FusedRelAttention = FusedAttention  # its name in pickles from version 0.1.0

@@ -82,12 +82,12 @@ class _ModuleGraphs(GraphCache):
 
 def replay_each(
     module: Layer,
-    function: Callable[[Tensor], Tensor],
+    function: Callable[[Tensor], tuple[Tensor, ...]],
     batch: Tensor,
     dtype: torch.dtype,
     *,
     on_repeat: bool = False,
-) -> Tensor | None:
+) -> tuple[Tensor, ...] | None:
     """`function` of each item of the batch as `dtype`, through a graph that the module keeps, or else None.
 
     `function` may read the module's tensors and nothing else that can change.
@@ -117,18 +117,18 @@ def replay_each(
         if cache is None or not cache.is_current(module):
             cache = module.cache["graphs"] = _ModuleGraphs(module)
         if key not in cache.graphs and len(cache.graphs) < cache.limit:
-            cache.capture(key, lambda item: (function(item),), batch[:1].to(dtype))
+            cache.capture(key, function, batch[:1].to(dtype))
             cache.alive += [dict(part.cache) for part in walk(module)[1:] if isinstance(part, Layer)]
     return _for_each(cache.graphs[key], batch) if key in cache.graphs else None
 
 
-def _for_each(graph: Graph, batch: Tensor) -> Tensor:
+def _for_each(graph: Graph, batch: Tensor) -> tuple[Tensor, ...]:
     """One replay for each item, so that none depends on the others."""
-    (source,), (output,) = graph.inputs, graph.outputs
-    results = output.new_empty((len(batch), *output.shape[1:]))
+    results = tuple(output.new_empty((len(batch), *output.shape[1:])) for output in graph.outputs)
     with graph.turn():
         for index in range(len(batch)):
-            source.copy_(batch[index : index + 1])
+            graph.inputs[0].copy_(batch[index : index + 1])
             graph.replay()
-            results[index : index + 1].copy_(output)
+            for result, output in zip(results, graph.outputs, strict=True):
+                result[index : index + 1].copy_(output)
     return results

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from freesam.kernels import dispatch
+from freesam.kernels.backend import Backend
 from freesam.kernels.checks import refuse_gradient
 from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
+from freesam.kernels.reference.linear import max_pooled
 from freesam.layers.base import Layer, frozen
 
 WEIGHT_DTYPES = {"int8": torch.int8, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -42,18 +44,29 @@ class Linear(Layer):
         gelu: bool = False,
         residual: Tensor | None = None,
         matmul_bias: Tensor | None = None,
+        pooled: bool = False,
     ) -> Tensor:
-        """`gelu(linear(norm(x))) + residual` for x [..., in_features], in x's dtype."""
+        """`gelu(linear(norm(x))) + residual` for x [..., in_features], in x's dtype.
+
+        pooled: for x [B, H, W, in_features], whether to give each 2 x 2 patch's maximum.
+        """
         refuse_gradient("the input", x)
-        y = dispatch.backend(x.device).linear(
+        kernels, bias = dispatch.backend(x.device), self.matmul_bias() if matmul_bias is None else matmul_bias
+        if norm is not None and not gelu and residual is None and self.is_narrow(kernels, x.dtype):
+            return kernels.norm_linear(x, norm, self.matrix(), bias, pooled=pooled)
+        y = kernels.linear(
             self.operand(x.reshape(-1, self.in_features), norm),
             self.matrix(),
-            self.matmul_bias() if matmul_bias is None else matmul_bias,
+            bias,
             dtype=x.dtype,
             gelu=gelu,
             residual=None if residual is None else residual.reshape(-1, self.out_features),
-        )
-        return y.view(*x.shape[:-1], self.out_features)
+        ).view(*x.shape[:-1], self.out_features)
+        return max_pooled(y) if pooled else y
+
+    def is_narrow(self, kernels: Backend, dtype: torch.dtype) -> bool:
+        """Whether the kernels can keep whole rows of this dtype on the chip, and so fuse more."""
+        return self.weight.dtype == dtype and dtype.itemsize == 2 and self.in_features <= kernels.NARROW
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, weight={self.weight.dtype}"

@@ -30,7 +30,7 @@ class OptimizedStack(Layer, nn.Sequential):
         refuse_gradient("the input of an optimized block", x)
         dtype = blocks[0].activation_dtype(x.device)
         if x.numel() and not self.training:  # the whole batch is the graph's one item
-            y = replay_each(self, lambda one: self._in_turn(one[0])[None], x[None], dtype, on_repeat=True)
+            y = replay_each(self, lambda one: (self._in_turn(one[0])[None],), x[None], dtype, on_repeat=True)
             if y is not None:
-                return y[0].to(x.dtype)
+                return y[0][0].to(x.dtype)
         return self._in_turn(x.to(dtype)).to(x.dtype)

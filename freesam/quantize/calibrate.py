@@ -1,5 +1,6 @@
 """One float pass through a module, after which its linear layers are int8."""
 
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch, reference
 from freesam.kernels.backend import REFERENCE
-from freesam.layers.linear import FloatLinear, swap_linears
+from freesam.layers.linear import FloatLinear, cast_linears, swap_linears
 from freesam.quantize.recipe import to_int8
 from freesam.quantize.statistics import Statistics
 
@@ -19,12 +20,15 @@ def run_once(block: nn.Module, x: Tensor) -> Tensor:
         return block(x)
 
 
-def quantize_block(block: nn.Module, x: Tensor, *, compensate: bool = False) -> Tensor:
+def quantize_block(
+    block: nn.Module, x: Tensor, *, compensate: bool = False, floats: Container[nn.Module] = ()
+) -> Tensor:
     """Swap the block's FloatLinear layers for int8 ones calibrated on x. Returns the float block's output.
 
     `compensate` asks for error-compensated rounding, which is slow and needs real images.
+    `floats` are layers that become fp16 instead.
     """
-    layers = [layer for layer in block.modules() if isinstance(layer, FloatLinear)]
+    layers = [layer for layer in block.modules() if isinstance(layer, FloatLinear) and layer not in floats]
     seen: dict[nn.Module, Statistics] = {layer: Statistics(compensate) for layer in layers}
 
     def observe(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
@@ -43,5 +47,29 @@ def quantize_block(block: nn.Module, x: Tensor, *, compensate: bool = False) -> 
         raise FreesamError(
             "the float model gives NaN or infinity on the calibration image: its weights are damaged"
         )
-    swap_linears(block, lambda layer: to_int8(layer, seen[layer]))
+    swap_linears(block, lambda layer: to_int8(layer, seen[layer]) if layer in seen else layer)
+    cast_linears(block, "fp16")
     return y
+
+
+def convert_blocks(
+    blocks: Iterable[nn.Module],
+    first_input: Callable[[], Tensor],
+    precision: str,
+    device: torch.device,
+    compensate: bool = False,
+    floats: Container[nn.Module] = (),
+) -> Iterator[nn.Module]:
+    """Each of a sequence of fp32 blocks, converted in place and on the CPU. int8 calibrates on `device`,
+    which never holds more than one of them."""
+    tokens = first_input().to(device) if precision == "int8" else None
+    for block in blocks:
+        if tokens is None:
+            cast_linears(block, precision)
+        else:
+            tokens = quantize_block(block.to(device), tokens, compensate=compensate, floats=floats)
+        # Weights allocated between the calibration's temporaries would fragment memory permanently.
+        yield block.cpu()
+    if tokens is not None and device.type == "cuda":
+        del tokens
+        torch.cuda.empty_cache()

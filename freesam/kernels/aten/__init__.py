@@ -17,6 +17,7 @@ class Aten(Backend):
     layer_norm = staticmethod(linear.layer_norm)
     linear = staticmethod(linear.linear)  # type: ignore[assignment]
     grid_attention = staticmethod(attention.grid_attention)
+    window_attention = staticmethod(attention.window_attention)
 
     def describe(self, device: torch.device) -> list[tuple[str, str]]:
         return [("precision", "int8 weights are widened to fp16 for each matmul")]

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from freesam.kernels import reference
 from freesam.kernels.operands import Positions
 from freesam.kernels.reference.attention import from_windows, position_terms, to_windows
 
@@ -45,3 +46,10 @@ def grid_attention(
         v = _joined(v, width=width)
     mixed = F.scaled_dot_product_attention(q, k, v, scale=1.0)[..., :size]
     return from_windows(mixed, window, *qkv.shape[1:3]).add_(value_bias)
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, *, rounded: bool) -> tuple[Tensor]:
+    return (F.scaled_dot_product_attention(q, k, v, scale=scale),)
+
+
+window_attention = functools.partial(reference.window_attention, attend=_fused)

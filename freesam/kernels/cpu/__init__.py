@@ -9,7 +9,7 @@ from freesam.kernels.backend import Backend, Shape
 from freesam.kernels.cpu import attention, floats, int8, linear, masks, norm, quantize
 from freesam.kernels.cpu.native import floats as native_floats
 from freesam.kernels.cpu.native import library
-from freesam.kernels.reference import decoder
+from freesam.kernels.reference import decoder, window_attention
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -30,6 +30,7 @@ class Cpu(Backend):
     linear = staticmethod(linear.linear)
     int8_matmul = staticmethod(int8.int8_matmul)
     grid_attention = staticmethod(attention.grid_attention)
+    window_attention = staticmethod(partial(window_attention, attend=attention.attention))
     attention = staticmethod(attention.attention)
     conv_norm = staticmethod(norm.conv_norm)
 

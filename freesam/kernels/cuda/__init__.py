@@ -3,7 +3,18 @@
 import torch
 
 from freesam.kernels.backend import Backend, Shape
-from freesam.kernels.cuda import flash, launch, masks, matmul, neck, norm, resize, windows
+from freesam.kernels.cuda import (
+    flash,
+    launch,
+    masks,
+    matmul,
+    narrow,
+    neck,
+    norm,
+    plain_windows,
+    resize,
+    windows,
+)
 from freesam.kernels.cuda.decoder import cross, tokens, upscaling
 
 
@@ -12,14 +23,19 @@ class Portable(Backend):
     uses_triton = True
     int8_activations = torch.float16
     GROUP = matmul.GROUP
+    NARROW = narrow.WIDEST
 
     quantize = staticmethod(norm.quantize)
     layer_norm = staticmethod(norm.layer_norm)
     linear = staticmethod(matmul.linear)
     linear_quantize = staticmethod(matmul.linear_quantize)
     int8_matmul = staticmethod(matmul.int8_matmul)
+    norm_linear = staticmethod(narrow.norm_linear)
+    mlp = staticmethod(narrow.mlp)
+    stem = staticmethod(narrow.stem)
     attention = staticmethod(flash.attention)
     grid_attention = staticmethod(windows.grid_attention)
+    window_attention = staticmethod(plain_windows.window_attention)
     conv_norm = staticmethod(neck.conv_norm)
 
     encoder_input = staticmethod(resize.encoder_input)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from freesam.kernels.cuda import tiles
 from freesam.kernels.precompile import start
@@ -58,3 +60,19 @@ def launch(kernel: Any, grid: tuple[int, ...], tile: tiles.Tile, *arguments: Any
     with on_device_of(device):
         options = OPTIONS | {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
         start(kernel, grid, *arguments, **options | constants)
+
+
+def launch_early(
+    kernel: Any, grid: tuple[int, ...], tile: tiles.Tile, *arguments: Any, **constants: Any
+) -> None:
+    """From sm_90 on, launch while the previous kernel still runs (programmatic dependent launch). The first
+    argument is a tensor, and the kernel calls `follow_previous_kernel(EARLY)` before it touches memory."""
+    early = gpu_of(arguments[0].device).capability >= 90
+    launch(kernel, grid, tile, *arguments, **constants, EARLY=early, launch_pdl=early)
+
+
+@triton.jit
+def follow_previous_kernel(EARLY: tl.constexpr) -> None:
+    if EARLY:
+        gdc_launch_dependents()
+        gdc_wait()

@@ -1,7 +1,7 @@
 """The reference version of every kernel, in plain torch: the specification, fallback and test oracle."""
 
-from freesam.kernels.reference.attention import attention, grid_attention
-from freesam.kernels.reference.linear import int8_matmul, linear, linear_quantize
+from freesam.kernels.reference.attention import attention, grid_attention, window_attention
+from freesam.kernels.reference.linear import int8_matmul, linear, linear_quantize, mlp, norm_linear, stem
 from freesam.kernels.reference.norm import conv_norm, layer_norm
 from freesam.kernels.reference.quantize import quantize
 
@@ -13,5 +13,9 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_quantize",
+    "mlp",
+    "norm_linear",
     "quantize",
+    "stem",
+    "window_attention",
 ]

@@ -1,10 +1,13 @@
-"""Attention with a bias that is the sum of a row term and a column term."""
+"""Attention: plain, in windows, and with a bias that is the sum of a row term and a column term."""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from freesam.kernels.operands import Positions
+from freesam.kernels.reference.linear import max_pooled
 
 _SCORES_AT_ONCE = 1 << 23
 
@@ -81,3 +84,27 @@ def grid_attention(
     q, k, v = to_windows(qkv.float(), positions.window)
     out, _ = attention(q, k, v, scale, bias=position_terms(q, positions))
     return (from_windows(out, positions.window, *qkv.shape[1:3]) + value_bias).to(qkv.dtype)
+
+
+def window_attention(
+    qkv: Tensor,
+    window: tuple[int, int],
+    scale: float,
+    value_bias: Tensor,
+    *,
+    pooled: bool = False,
+    rounded: bool = False,
+    attend: Callable[..., tuple[Tensor, ...]] = attention,
+) -> Tensor:
+    """`grid_attention` without positions. With `pooled`, the queries are `max_pooled`, and the result has
+    half of the grid's height and width. These and the window's must then be even."""
+    step = 2 if pooled else 1
+    queries, small = qkv[:, :, :, :1], (window[0] // step, window[1] // step)
+    (q,), (k, v) = (
+        to_windows(max_pooled(queries) if pooled else queries, small),
+        to_windows(qkv[:, :, :, 1:], window),
+    )
+    out = from_windows(
+        attend(q, k, v, scale, rounded=rounded)[0], small, qkv.shape[1] // step, qkv.shape[2] // step
+    )
+    return out.add_(value_bias)

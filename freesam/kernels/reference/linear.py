@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freesam.kernels.operands import Quantized, Smoothing, Weight
+from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
+from freesam.kernels.reference.norm import layer_norm
 from freesam.kernels.reference.quantize import quantize
 
 EXACT_DEPTH = 512
@@ -52,3 +53,31 @@ def linear_quantize(
 ) -> Quantized:
     """`quantize(gelu(x @ weight.T + bias))`: the first half of an MLP. Each backend picks its group."""
     return quantize(linear(x, weight, bias, dtype=torch.float32, gelu=True), smoothing, group=group)
+
+
+def max_pooled(x: Tensor) -> Tensor:
+    """The maximum of each 2 x 2 patch of x [B, H, W, ...], whose H and W are even."""
+    rows = torch.maximum(x[:, 0::2], x[:, 1::2])
+    return torch.maximum(rows[:, :, 0::2], rows[:, :, 1::2])
+
+
+def norm_linear(x: Tensor, norm: Norm, weight: Weight, bias: Tensor, *, pooled: bool = False) -> Tensor:
+    """`norm(x) @ weight.T + bias` for x [..., K] of the weight's dtype. With `pooled`, `max_pooled` of it."""
+    y = linear(layer_norm(x, norm), weight, bias, dtype=x.dtype)
+    return max_pooled(y) if pooled else y
+
+
+def mlp(x: Tensor, norm: Norm, first: Weight, first_bias: Tensor, second: Weight, bias: Tensor) -> Tensor:
+    """`x + gelu(norm(x) @ first.T + first_bias) @ second.T + bias` for x [..., K] of the weights' dtype."""
+    hidden = linear(layer_norm(x, norm), first, first_bias, dtype=x.dtype, gelu=True)
+    return linear(hidden, second, bias, dtype=x.dtype, residual=x)
+
+
+def stem(images: Tensor, weight: Tensor, added: Tensor) -> Tensor:
+    """A convolution of images [B, 3, 4 H, 4 W] by weight [C, 3, 8, 8], plus `added` [H, W, C]: [B, H, W, C].
+
+    Its stride is 4, and its padding is 4 above and to the left. A 7 x 7 one with padding 3 is the same, with
+    zeros as its first row and column. All tensors have one dtype.
+    """
+    patches = F.pad(images, (4, 0, 4, 0)).unfold(2, 8, 4).unfold(3, 8, 4).permute(0, 2, 3, 1, 4, 5)
+    return (F.linear(patches.flatten(3).float(), weight.flatten(1).float()) + added).to(images.dtype)

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from freesam.kernels import dispatch
 from freesam.kernels.backend import REFERENCE
-from freesam.layers.linear import cast_linears
 from freesam.models.blocks.read import read_block
 from freesam.models.family import Progress
 from freesam.models.sam.architecture import pixel_statistics
 from freesam.models.sam.channels import channels_of
 from freesam.models.sam.geometry import prepare_image
 from freesam.models.sam.modules import FusedImageEncoder, FusedSam
-from freesam.quantize.calibrate import quantize_block
+from freesam.quantize.calibrate import convert_blocks
 from freesam.quantize.synthetic import synthetic_image
 from freesam.torch_state import torch_defaults
 
@@ -52,26 +51,18 @@ def convert_encoder(
 ) -> FusedImageEncoder:
     """Convert `stock` onto `device`, consuming it. Only int8 needs `images`, normalised [B, C, S, S]."""
     encoder, count = FusedImageEncoder(stock, [], precision), len(stock.blocks)
-    if precision == "int8":
+
+    def tokens() -> Tensor:
         assert images is not None
         with dispatch.using(REFERENCE):
-            tokens = torch.cat(
-                [encoder.patch_embed(one.float(), encoder.pos_embed) for one in images.split(1)]
-            )
-        encoder.patch_embed.cache.clear()
-    for done in range(1, count + 1):
-        block = read_block(stock.blocks.pop(0))
-        if precision == "int8":
-            tokens = quantize_block(block.to(device), tokens.to(device), compensate=compensate)
-        else:
-            cast_linears(block, precision)
-        # Weights allocated between the calibration's temporaries would fragment memory permanently.
-        encoder.blocks.append(block.cpu())
+            return torch.cat([encoder.patch_embed(one.float(), encoder.pos_embed) for one in images.split(1)])
+
+    blocks = (read_block(stock.blocks.pop(0)) for _ in range(count))
+    for block in convert_blocks(blocks, tokens, precision, device, compensate):
+        encoder.blocks.append(block)
         if progress is not None:
-            progress(done, count)
-    if precision == "int8" and device.type == "cuda":
-        del tokens
-        torch.cuda.empty_cache()
+            progress(len(encoder.blocks), count)
+    encoder.patch_embed.cache.clear()
     return encoder.to(device)
 
 

@@ -54,8 +54,8 @@ class FusedImageEncoder(Layer, ImageEncoderViT):
             tokens = block(tokens)
         return self.neck(tokens.permute(0, 3, 1, 2))
 
-    def _encode_patches(self, patches: Tensor) -> Tensor:
-        return self._encode(self.patch_embed.embed(patches, self.pos_embed))
+    def _encode_patches(self, patches: Tensor) -> tuple[Tensor]:
+        return (self._encode(self.patch_embed.embed(patches, self.pos_embed)),)
 
     @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ class FusedImageEncoder(Layer, ImageEncoderViT):
         advice = memory.IMAGES if len(x) > 1 else memory.MODEL
         with advice, torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             if (result := replay_each(self, self._encode_patches, patches, dtype)) is not None:
-                return result
+                return result[0]
             # A hook expects the whole batch. Otherwise one image at a time needs least memory.
             parts = [x] if has_hooks(self) else x.split(1)
             return torch.cat(
