@@ -12,6 +12,7 @@ from freesam.kernels import dispatch
 from freesam.kernels.backend import Backend, Shape
 from freesam.layers.attention import FusedAttention
 from freesam.layers.base import Layer, has_hooks
+from freesam.layers.block import FusedBlock
 from freesam.layers.linear import Int8Linear, Linear, precision_of
 from freesam.layers.mlp import FusedMlp
 from freesam.models.family import families
@@ -52,12 +53,15 @@ def explain(model: nn.Module) -> str:
 def _steps(module: nn.Module, parent: nn.Module, kernels: Backend) -> Iterator[tuple[str, str]]:
     if isinstance(module, FusedAttention):
         dtype, head = module.qkv.weight.dtype, module.proj.in_features // module.num_heads
-        if module.rel_pos_h is None:
+        if module.rel_pos_h is None and module.window_size is None:
             yield "attention", kernels.explain("attention", Shape(dtype, head))
         else:
             shape = Shape(dtype, head, window=module.window(), whole_grid=not module.window_size)
             step = "window attention" if module.window_size else "global attention"
-            yield step, kernels.explain("grid_attention", shape)
+            yield (
+                step,
+                kernels.explain("window_attention" if module.rel_pos_h is None else "grid_attention", shape),
+            )
     elif isinstance(module, Int8Linear):
         shape = Shape(torch.int8, module.weight.shape[1], module.out_features)
         if isinstance(parent, FusedMlp) and module is parent.lin2:  # lin1 has quantized its input
@@ -67,9 +71,20 @@ def _steps(module: nn.Module, parent: nn.Module, kernels: Backend) -> Iterator[t
         yield "quantize", kernels.explain("quantize", shape._replace(inputs=module.in_features))
         kernel = "linear_quantize" if isinstance(parent, FusedMlp) else "linear"
         yield "int8 matmul", kernels.explain(kernel, shape)
+    elif isinstance(module, Linear) and _is_fused(module, parent, kernels):
+        kernel, step = ("mlp", "MLP") if isinstance(parent, FusedMlp) else ("norm_linear", "norm and matmul")
+        yield f"{precision_of(module)} {step}", kernels.explain(kernel)
     elif isinstance(module, Linear):
         shape = Shape(module.weight.dtype, module.in_features, module.out_features)
         yield f"{precision_of(module)} matmul", kernels.explain("linear", shape)
+
+
+def _is_fused(layer: Linear, parent: nn.Module, kernels: Backend) -> bool:
+    """Whether a float layer runs in one of the kernels for narrow rows."""
+    if isinstance(parent, FusedMlp):
+        return parent.is_narrow(kernels, layer.weight.dtype)
+    follows_norm = isinstance(parent, FusedBlock) or layer is getattr(parent, "qkv", None)
+    return follows_norm and layer.is_narrow(kernels, layer.weight.dtype)
 
 
 def _ranges(numbers: list[str]) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from decoder_workloads import decoder_workloads
+from hiera_workloads import HIERAS, hiera_workloads
 from mask_workloads import mask_workloads
 from offline import SHARED_MEMORY, compiling_for
 from resize_workloads import resize_workloads
@@ -38,6 +39,9 @@ def calls_for(capability: int) -> Iterator[tuple[str, Callable[[], object]]]:
         for model in ("vit_b", "vit_h") if kernels.name == "Hopper" else ("vit_h",):
             for label, (_, call) in workloads(kernels, model, "meta").items():
                 yield f"{model} {label}", call
+    for model in HIERAS if capability == 90 else ["hiera_t", "hiera_l"]:  # the widest heads, and rows
+        for label, (_, call) in hiera_workloads(backends[-1], model, "meta").items():
+            yield f"{model} {label}", call
     for around_encoder in (resize_workloads, decoder_workloads, mask_workloads):
         yield from around_encoder("meta").items()
 

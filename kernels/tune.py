@@ -17,6 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from hiera_workloads import hiera_workloads
 from offline import compiling_for
 from timing import microseconds
 from workloads import Call, workloads
@@ -24,7 +25,7 @@ from workloads import Call, workloads
 from freesam.kernels.cuda import Portable, launch, tiles
 from freesam.kernels.cuda.tiles import Tile
 
-MODELS = ("vit_b", "vit_h")
+MODELS = {"vit_b": workloads, "vit_h": workloads, "hiera_t": hiera_workloads, "hiera_l": hiera_workloads}
 
 
 def _tiles(
@@ -39,6 +40,7 @@ _MATMULS = [
     *_tiles([(64, 128, 128, 4)], [3], registers=128),
 ]
 _HALF_MATMULS = [tile._replace(k=tile.k // 2) for tile in _MATMULS]
+_NARROW = _tiles([(64, 32, 0, 4), (64, 64, 0, 4), (128, 32, 0, 8), (128, 64, 0, 8), (128, 64, 0, 4)], [2, 3])
 # For grid attention, a tile is m queries, and k rows of n keys.
 CANDIDATES = {
     "norm": _tiles([(2, 0, 0, 2), (4, 0, 0, 4), (8, 0, 0, 4)], [1]),
@@ -65,6 +67,12 @@ CANDIDATES = {
         *_tiles([(64, 16, 4, 2), (128, 16, 4, 4)], [3]),
     ],
     "grid_32": _tiles([(32, 16, 2, 4), (32, 32, 1, 4), (64, 16, 2, 4)], [1, 2]),
+    "windows": _tiles([(64, 32, 0, 4), (64, 64, 0, 4), (128, 64, 0, 8), (64, 128, 0, 4)], [2, 3]),
+    "windows_global": _tiles([(64, 64, 0, 4), (128, 64, 0, 4), (128, 64, 0, 8)], [2, 3]),
+    "windows_32": _tiles([(32, 32, 0, 2), (64, 32, 0, 4)], [1]),
+    "stem_16": _tiles([(64, 0, 0, 4), (128, 0, 0, 8)], [1, 3]),
+    "stem_32": _tiles([(32, 0, 0, 8), (64, 0, 0, 8)], [1]),
+    **{f"{kernel}_{width}": _NARROW for kernel in ("norm_linear", "mlp") for width in (144, 288)},
     "flash_64": _tiles([(64, 64, 0, 4), (128, 64, 0, 4), (128, 64, 0, 8), (64, 128, 0, 4)], [2, 3]),
     "flash_128": _tiles([(64, 64, 0, 4), (64, 32, 0, 4), (128, 64, 0, 8), (128, 128, 0, 8)], [2, 3]),
     "flash_256": _tiles([(64, 32, 0, 4), (128, 32, 0, 8), (128, 64, 0, 8)], [2, 3]),
@@ -78,7 +86,9 @@ CANDIDATES = {
 
 
 def _calls(kind: str, model: str, device: str) -> dict[str, Call]:
-    return {name: call for name, (its, call) in workloads(Portable(), model, device).items() if its == kind}
+    return {
+        name: call for name, (its, call) in MODELS[model](Portable(), model, device).items() if its == kind
+    }
 
 
 def _shared_memory(capability: int, kind: str, tile: Tile, model: str) -> int:

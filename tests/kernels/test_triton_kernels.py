@@ -44,7 +44,7 @@ def test_layer_norm(cuda, width, dtype):
 
 
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize("width", [40, 200, 768, 1280, 5120])
+@pytest.mark.parametrize("width", [40, 200, on_gpu(192), 576, 768, on_gpu(1152), 1280, 5120])
 def test_quantize(cuda, width, normed):
     x, smoothing = randn(9, width, dtype=torch.float16), random_smoothing(width)
     x[:, 3] *= 60

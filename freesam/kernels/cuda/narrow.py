@@ -60,7 +60,7 @@ def _affine(
 ) -> tl.tensor:
     """These columns of a linear layer's output. Those from N on are zero."""
     inside = None
-    if N % column.shape[0] != 0:
+    if tl.constexpr(N) % column.shape[0] != 0:
         inside = column < N
     y = dot_scores(x, load_heads(weight + column * K, inside, K, x[0].shape[1], TAIL), TAIL)
     return y + tl.load(bias + column, column < N, 0.0)[None, :]
@@ -112,7 +112,7 @@ def _add_product(
 ) -> tl.tensor:
     """total + hidden @ weight[START:].T, for pointers to the weight's first row."""
     channel = START + tl.arange(0, total.shape[1])[None, :]
-    if START + total.shape[1] <= K and N % hidden.shape[1] == 0:
+    if START + total.shape[1] <= K and tl.constexpr(N) % hidden.shape[1] == 0:
         weights = tl.load(columns[:, None] + channel * N)
     else:
         weights = tl.load(columns[:, None] + channel * N, inside[:, None] & (channel < K), 0.0)

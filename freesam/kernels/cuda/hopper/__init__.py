@@ -15,10 +15,13 @@ class Hopper(Portable):
     linear = staticmethod(matmul.linear)
     linear_quantize = staticmethod(matmul.linear_quantize)
     grid_attention = staticmethod(grids.grid_attention)
+    window_attention = staticmethod(grids.window_attention)
 
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
         if shape is None or kernel not in vars(Hopper) or kernel in self.failures:
             return super().explain(kernel, shape)
+        if kernel == "window_attention" and not shape.whole_grid:  # one kernel serves every GPU
+            return Portable.name
         reason = shapes.unsupported_reason(kernel, shape)
         return self.name if reason is None else f"{Portable.name}: {reason}"
 

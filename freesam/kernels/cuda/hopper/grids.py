@@ -1,8 +1,9 @@
-"""Sends SAM's two kinds of attention to their kernels."""
+"""Sends each kind of attention over a grid to its kernel."""
 
 from torch import Tensor
 
 from freesam.kernels.backend import Shape
+from freesam.kernels.cuda import plain_windows
 from freesam.kernels.cuda import windows as portable
 from freesam.kernels.cuda.hopper import whole_grid, windows
 from freesam.kernels.cuda.hopper.common import aligned
@@ -21,3 +22,19 @@ def grid_attention(
         return portable.grid_attention(qkv, positions, scale, value_bias)
     attend = windows.window_attention if window == windows.WINDOW else whole_grid.global_attention
     return attend(qkv, positions, scale, value_bias)
+
+
+def window_attention(
+    qkv: Tensor,
+    window: tuple[int, int],
+    scale: float,
+    value_bias: Tensor,
+    *,
+    pooled: bool = False,
+    rounded: bool = False,
+) -> Tensor:
+    qkv = qkv.contiguous()
+    shape = Shape(qkv.dtype, qkv.shape[5], window=window, whole_grid=window == qkv.shape[1:3] and not pooled)
+    if shape.whole_grid and qkv.numel() and aligned(qkv) and is_supported("window_attention", shape):
+        return whole_grid.global_attention(qkv, None, scale, value_bias)
+    return plain_windows.window_attention(qkv, window, scale, value_bias, pooled=pooled)

@@ -1,4 +1,4 @@
-"""Attention heads of 64 or 80 channels, held as a tuple of parts: 64 channels and, for 80, 16 more."""
+"""Attention heads, held as a tuple of parts: 64 channels and, for a larger head, 16 or 32 more."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,34 +14,38 @@ from freesam.kernels.cuda.hopper.common import (
     swizzled,
 )
 
-SIZES = (64, 80)
+SIZES = (64, 80)  # with positions
+PLAIN_SIZES = range(56, 97, 8)
 
 
 @gluon.constexpr_function
 def parts_of(size: int) -> int:
-    return 1 if size == 64 else 2
+    return 1 if size <= 64 else 2
 
 
 @gluon.constexpr_function
-def width_of(part: int) -> int:
-    return 16 if part else 64
+def width_of(part: int, size: int) -> int:
+    return 64 if part == 0 else 16 if size <= 80 else 32
 
 
 @gluon.jit
 def allocate(dtype: gl.constexpr, ROWS: gl.constexpr, D: gl.constexpr) -> gl.tuple:
     parts = ()
     for part in gl.static_range(parts_of(D)):
-        parts += (gl.allocate_shared_memory(dtype, [ROWS, width_of(part)], swizzled(width_of(part))),)
+        parts += (gl.allocate_shared_memory(dtype, [ROWS, width_of(part, D)], swizzled(width_of(part, D))),)
     return parts
 
 
 @gluon.jit
-def copy_rows(into: gl.tuple, source: gl.tensor, PITCH: gl.constexpr) -> None:
-    """Start to copy consecutive rows from memory."""
+def copy_rows(into: gl.tuple, source: gl.tensor, PITCH: gl.constexpr, D: gl.constexpr = 128) -> None:
+    """Start to copy consecutive rows from memory, with zeros after their first D channels."""
     for part in gl.static_range(len(into)):
         rows = rows_of(into[part].shape[0], by_rows(into[part].shape[1]))
         columns = 64 * part + columns_of(into[part].shape[1], by_rows(into[part].shape[1]))
-        async_load(into[part], source + rows * PITCH + columns)
+        inside = None
+        if 64 * part + into[part].shape[1] > D:
+            inside = columns < D
+        async_load(into[part], source + rows * PITCH + columns, inside)
 
 
 @gluon.jit
@@ -67,7 +71,7 @@ def start_scores(q: gl.tuple, k: gl.tuple) -> gl.tensor:
 def zeros(D: gl.constexpr) -> gl.tuple:
     parts = ()
     for part in gl.static_range(parts_of(D)):
-        parts += (gl.zeros((64, width_of(part)), gl.float32, acc_layout(width_of(part))),)
+        parts += (gl.zeros((64, width_of(part, D)), gl.float32, acc_layout(width_of(part, D))),)
     return parts
 
 
@@ -76,7 +80,7 @@ def start_mixing(totals: gl.tuple, weights: gl.tensor, v: gl.tuple, ADDING: gl.c
     """Begin totals += weights @ v."""
     started = ()
     for part in gl.static_range(len(v)):
-        left = gl.convert_layout(weights, left_operand(width_of(part)), True)
+        left = gl.convert_layout(weights, left_operand(v[part].shape[1]), True)
         started += (warpgroup_mma(left, v[part], totals[part], use_acc=ADDING, is_async=True),)
     return started
 

@@ -43,32 +43,38 @@ _LOADED = gl.constexpr(
 
 
 @gluon.jit
-def _merged_affine(norm: gl.tuple, smoothing: gl.tuple, PIECES: gl.constexpr) -> gl.tuple:
+def _load(row: gl.tensor, channel: gl.tensor, PIECE: gl.constexpr, K: gl.constexpr) -> gl.tensor:
+    """A piece's channels, with zeros from K on."""
+    return gl.load(row + channel) if 256 * (PIECE + 1) <= K else gl.load(row + channel, channel < K, 0.0)
+
+
+@gluon.jit
+def _merged_affine(norm: gl.tuple, smoothing: gl.tuple, K: gl.constexpr) -> gl.tuple:
     """The norm's and the smoothing's affine maps, merged into one slope and shift per piece."""
     merged = ()
-    for piece in gl.static_range(PIECES):
+    for piece in gl.static_range((K + 255) // 256):
         channel = piece * 256 + gl.arange(0, 256, gl.BlockedLayout([2], [32], [4], [0]))
-        slope, shift = gl.load(smoothing[0] + channel), gl.load(smoothing[1] + channel)
+        slope, shift = _load(smoothing[0], channel, piece, K), _load(smoothing[1], channel, piece, K)
         if norm[0] is not None:
-            shift += slope * gl.load(norm[1] + channel)
-            slope *= gl.load(norm[0] + channel)
+            shift += slope * _load(norm[1], channel, piece, K)
+            slope *= _load(norm[0], channel, piece, K)
         merged += (slope.to(gl.float16), shift.to(gl.float16))
     return merged
 
 
 @gluon.jit
-def _normalised(pieces: gl.tuple, eps: float, PIECES: gl.constexpr) -> gl.tuple:
+def _normalised(pieces: gl.tuple, eps: float, K: gl.constexpr) -> gl.tuple:
     total = 0.0
     squares = 0.0
-    for piece in gl.static_range(PIECES):
+    for piece in gl.static_range(len(pieces)):
         wide = pieces[piece].to(gl.float32)
         total = wide if piece == 0 else total + wide
         squares = wide * wide if piece == 0 else squares + wide * wide
-    mean = gl.sum(total, 1) * (1 / (256 * PIECES))
-    inverse = gl.rsqrt(gl.maximum(gl.sum(squares, 1) * (1 / (256 * PIECES)) - mean * mean, 0.0) + eps)
+    mean = gl.sum(total, 1) * (1 / K)
+    inverse = gl.rsqrt(gl.maximum(gl.sum(squares, 1) * (1 / K) - mean * mean, 0.0) + eps)
     shift = -mean * inverse
     result = ()
-    for piece in gl.static_range(PIECES):
+    for piece in gl.static_range(len(pieces)):
         result += ((pieces[piece].to(gl.float32) * inverse[:, None] + shift[:, None]).to(gl.float16),)
     return result
 
@@ -85,9 +91,9 @@ def hopper_quantize_kernel(
     matrix: gl.tensor,
     M: int,
     eps: float,
-    PIECES: gl.constexpr,
+    K: gl.constexpr,
 ) -> None:
-    K: gl.constexpr = 256 * PIECES
+    PIECES: gl.constexpr = (K + 255) // 256
     first = gl.program_id(0) * 16
     x += first.to(gl.int64) * K
     out += first.to(gl.int64) * K
@@ -95,15 +101,15 @@ def hopper_quantize_kernel(
     token = gl.minimum(rows_of(16, _LOADED), M - 1 - first)
     pieces = ()
     for piece in gl.static_range(PIECES):
-        pieces += (gl.load(x + token * K + piece * 256 + columns_of(256, _LOADED)),)
-    merged = _merged_affine((norm_weight, norm_bias), (gain, offset), PIECES)
+        pieces += (_load(x + token * K, piece * 256 + columns_of(256, _LOADED), piece, K),)
+    merged = _merged_affine((norm_weight, norm_bias), (gain, offset), K)
     # Issue every load before the first store to shared memory waits for one.
     shared = load_matrix(matrix)
     affine = ()
     for i in gl.static_range(2 * PIECES):
         affine += (gl.allocate_shared_memory(gl.float16, [256], PLAIN, merged[i]),)
     if norm_weight is not None:
-        pieces = _normalised(pieces, eps, PIECES)
+        pieces = _normalised(pieces, eps, K)
 
     rotated = ()
     for piece in gl.static_range(PIECES):
@@ -123,9 +129,10 @@ def hopper_quantize_kernel(
     row = rows_of(64, stored(4))
     out += row // 4 * K + row % 4 * 64 + columns_of(64, stored(4))
     for piece in gl.static_range(PIECES):
-        gl.store(
-            out + piece * 256, to_stored(rotated[piece], factor.to(gl.float16)[:, None]), first + row // 4 < M
-        )
+        inside = first + row // 4 < M
+        if 256 * (piece + 1) > K:
+            inside &= piece * 256 + row % 4 * 64 < K
+        gl.store(out + piece * 256, to_stored(rotated[piece], factor.to(gl.float16)[:, None]), inside)
 
 
 def quantize(x: Tensor, smoothing: Smoothing, norm: Norm | None = None) -> Quantized:
@@ -141,6 +148,6 @@ def quantize(x: Tensor, smoothing: Smoothing, norm: Norm | None = None) -> Quant
         (triton.cdiv(rows, 16),),
         x.device,
         *(x, out.values, out.scales, weight, bias, *smoothing, rotation.matrix(x.device, True), rows, eps),
-        PIECES=width // 256,
+        K=width,
     )
     return out

@@ -7,6 +7,7 @@ import torch
 from freesam.errors import FallbackWarning
 from freesam.kernels.backend import Shape
 from freesam.kernels.cuda.hopper import heads, whole_grid, windows
+from freesam.kernels.operands import ROTATION
 
 GROUP = 256
 """Channels of the MLP's hidden activations that share a scale: the columns of one tile."""
@@ -20,8 +21,8 @@ def unsupported_reason(kernel: str, shape: Shape) -> str | None:
         return "the Hopper kernels have no fp32 version"
     is_global = is_whole_grid and window == whole_grid.GRID
     match kernel:
-        case "quantize" if inputs % 256 or inputs > _WIDEST:
-            needs = f"a width that is a multiple of 256, up to {_WIDEST}, not {inputs}"
+        case "quantize" if inputs % ROTATION or inputs > _WIDEST:
+            needs = f"a width that is a multiple of {ROTATION}, up to {_WIDEST}, not {inputs}"
         case "linear_quantize" if outputs % GROUP:
             needs = f"an MLP width that is a multiple of {GROUP}, not {outputs}"
         case "linear" if grouped and inputs % GROUP:
@@ -32,6 +33,10 @@ def unsupported_reason(kernel: str, shape: Shape) -> str | None:
             needs = f"a head size of {' or '.join(map(str, heads.SIZES))}, not {inputs}"
         case "grid_attention" if window != windows.WINDOW and not is_global:
             needs = f"windows of {windows.WINDOW} or a whole grid of {whole_grid.GRID}, not {window}"
+        case "window_attention" if inputs not in heads.PLAIN_SIZES:
+            needs = f"a head size that is a multiple of 8, from 56 to 96, not {inputs}"
+        case "window_attention" if window and window[0] * window[1] % whole_grid.STEP:
+            needs = f"a grid whose tokens are a multiple of {whole_grid.STEP}, not {window}"
         case _:
             return None
     return f"the Hopper kernels need {needs}"

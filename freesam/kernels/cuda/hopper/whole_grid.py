@@ -1,7 +1,11 @@
-"""Attention over a whole 64 x 64 grid: two warp groups, each with one row of queries, share a ring of keys.
+"""Attention over a whole grid: two warp groups, each with 64 queries, share a ring of keys.
 
-While one group is on the tensor cores the other is in its softmax. A step is two rows of keys, so the
-column terms are the same for every step, and the row terms are two numbers per query.
+While one group is on the tensor cores the other is in its softmax. With positions the grid is 64 x 64, and a
+step is two rows of keys: the column terms are the same for every step, and the row terms are two numbers per
+query.
+
+A head that does not fill its parts needs zeros only in q. The keys' spare channels then count for nothing,
+and the values' are not stored.
 """
 
 import torch
@@ -37,21 +41,21 @@ from freesam.kernels.operands import Positions
 
 GRID = (64, 64)
 _STAGES = gl.constexpr(3)
-_STEPS = gl.constexpr(32)
+STEP = 128  # keys
 
 
 @gluon.jit
-def _feed(source: gl.tuple, ring: gl.tuple, C: gl.constexpr, D: gl.constexpr) -> None:
+def _feed(source: gl.tuple, ring: gl.tuple, STEPS: gl.constexpr, C: gl.constexpr, D: gl.constexpr) -> None:
     """Stage s holds the keys of step s and the values of step s - 1: they are multiplied together."""
     keys, values, ready, free, _ = ring
     follow_previous_kernel()
-    for step in range(_STEPS + 1):
+    for step in range(STEPS + 1):
         stage = step % _STAGES
         mbarrier.wait(free.index(stage), step // _STAGES & 1 ^ 1)
         arrived = ready.index(stage)
-        mbarrier.expect(arrived, 2 * 128 * D * 2)
-        key_row = gl.program_id(2) * 4096 + 128 * gl.minimum(step, _STEPS - 1)
-        value_row = gl.program_id(2) * 4096 + 128 * gl.maximum(step - 1, 0)
+        mbarrier.expect(arrived, 2 * 128 * (64 + (len(keys) - 1) * heads.width_of(1, D)) * 2)
+        key_row = 128 * (gl.program_id(2) * STEPS + gl.minimum(step, STEPS - 1))
+        value_row = 128 * (gl.program_id(2) * STEPS + gl.maximum(step - 1, 0))
         for part in gl.static_range(len(keys)):
             channel = C + gl.program_id(1) * D + 64 * part
             tma_load(source[part], [key_row, channel], arrived, keys[part].index(stage))
@@ -104,6 +108,15 @@ def _position_terms(
 
 
 @gluon.jit
+def _queries(qkv: gl.tensor, C: gl.constexpr, D: gl.constexpr) -> gl.tuple:
+    queries = heads.allocate(qkv.dtype.element_ty, 64, D)
+    heads.copy_rows(queries, qkv, 3 * C, D)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    return heads.to_registers(queries)
+
+
+@gluon.jit
 def _narrowed_now(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """A cast that LLVM cannot move. Otherwise it delays the softmax until this group's tensor-core turn."""
     if dtype == gl.float16:
@@ -117,20 +130,25 @@ def _narrowed_now(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 def _attend(
     ring: gl.tuple,
     pointers: gl.tuple,
+    tables: gl.tensor,
     scale: gl.tensor,
     GROUP: gl.constexpr,
+    STEPS: gl.constexpr,
     C: gl.constexpr,
     D: gl.constexpr,
 ) -> None:
     keys, values, ready, free, order = ring
-    qkv, tables, value_bias, out = pointers
+    qkv, value_bias, out = pointers
     dtype: gl.constexpr = qkv.dtype.element_ty
     rows: gl.constexpr = gl.SliceLayout(1, acc_layout(64))
     row = 2 * gl.program_id(0) + GROUP
-    token = gl.program_id(2).to(gl.int64) * 4096 + 64 * row
+    token = gl.program_id(2).to(gl.int64) * (128 * STEPS) + 64 * row
     channel = gl.program_id(1) * D
     follow_previous_kernel()
-    q, by_column, by_row = _position_terms(qkv + token * (3 * C) + channel, tables, row, C, D)
+    if tables is None:
+        q = _queries(qkv + token * (3 * C) + channel, C, D)
+    else:
+        q, by_column, by_row = _position_terms(qkv + token * (3 * C) + channel, tables, row, C, D)
 
     mbarrier.wait(ready.index(0), 0)
     scores = finished((heads.start_scores(q, _at(keys, 0)),))[0]
@@ -139,15 +157,21 @@ def _attend(
     # Each thread sums its own columns. The threads of a row are reduced once, at the end.
     total = gl.zeros((64, 4), gl.float32, _ONE_EACH)
     mixed = heads.zeros(D)
-    for step in range(1, _STEPS + 1):
-        upper_term = by_row.index(2 * step - 2).load(rows)
-        lower_term = by_row.index(2 * step - 1).load(rows)
+    for step in range(1, STEPS + 1):
         upper, lower = halves(scores)
-        upper = upper * (scale * LOG2E) + by_column
-        lower = lower * (scale * LOG2E) + by_column
-        new_peak = gl.maximum(peak, gl.maximum(gl.max(upper, 1) + upper_term, gl.max(lower, 1) + lower_term))
-        upper = gl.exp2(upper + (upper_term - new_peak)[:, None])
-        lower = gl.exp2(lower + (lower_term - new_peak)[:, None])
+        if tables is None:
+            new_peak = gl.maximum(peak, gl.max(gl.maximum(upper, lower), 1) * (scale * LOG2E))
+            upper = gl.exp2(upper * (scale * LOG2E) - new_peak[:, None])
+            lower = gl.exp2(lower * (scale * LOG2E) - new_peak[:, None])
+        else:
+            upper_term = by_row.index(2 * step - 2).load(rows)
+            lower_term = by_row.index(2 * step - 1).load(rows)
+            upper = upper * (scale * LOG2E) + by_column
+            lower = lower * (scale * LOG2E) + by_column
+            new_peak = gl.maximum(gl.max(upper, 1) + upper_term, gl.max(lower, 1) + lower_term)
+            new_peak = gl.maximum(peak, new_peak)
+            upper = gl.exp2(upper + (upper_term - new_peak)[:, None])
+            lower = gl.exp2(lower + (lower_term - new_peak)[:, None])
         fade = gl.exp2(peak - new_peak)
         peak = new_peak
         own = gl.sum(gl.sum(gl.reshape(upper + lower, (64, 8, 4, 2)), 3), 1)
@@ -171,9 +195,9 @@ def _attend(
     inverse = 1 / gl.sum(total, 1)
     for part in gl.static_range(len(mixed)):
         columns = 64 * part + gl.arange(0, mixed[part].shape[1], gl.SliceLayout(0, mixed[part].type.layout))
-        y = heads.output(mixed[part], inverse, gl.load(value_bias + channel + columns), dtype)
-        place = rows_of(64, by_rows(y.shape[1])) * C + 64 * part + columns_of(y.shape[1], by_rows(y.shape[1]))
-        gl.store(out + token * C + channel + place, y)
+        y = heads.output(mixed[part], inverse, gl.load(value_bias + channel + columns, columns < D), dtype)
+        stored = 64 * part + columns_of(y.shape[1], by_rows(y.shape[1]))
+        gl.store(out + token * C + channel + rows_of(64, by_rows(y.shape[1])) * C + stored, y, stored < D)
 
 
 _ONE_EACH = gl.constexpr(
@@ -192,7 +216,9 @@ def hopper_global_attention_kernel(
     head: gl.tensor,
     tail: gl.tensor,
     pointers: gl.tuple,
+    tables: gl.tensor,
     scale: float,
+    STEPS: gl.constexpr,
     C: gl.constexpr,
     D: gl.constexpr,
 ) -> None:
@@ -206,9 +232,9 @@ def hopper_global_attention_kernel(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_attend, (ring, pointers, scale, gl.constexpr(0), C, D)),
-            (_attend, (ring, pointers, scale, gl.constexpr(1), C, D)),
-            (_feed, (source, ring, C, D)),
+            (_attend, (ring, pointers, tables, scale, gl.constexpr(0), STEPS, C, D)),
+            (_attend, (ring, pointers, tables, scale, gl.constexpr(1), STEPS, C, D)),
+            (_feed, (source, ring, STEPS, C, D)),
         ],
         [4, 1],
         [232, 40],
@@ -216,19 +242,20 @@ def hopper_global_attention_kernel(
     retire(ring[2:])
 
 
-def global_attention(qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor) -> Tensor:
+def global_attention(qkv: Tensor, positions: Positions | None, scale: float, value_bias: Tensor) -> Tensor:
     batch, height, width, _, count, size = qkv.shape
-    if "hopper" not in positions.packed:
+    if positions is not None and "hopper" not in positions.packed:
         tables = [F.pad(table.flip(0), (0, 0, 0, 1)) for table in (positions.height, positions.width)]
         positions.packed["hopper"] = torch.cat(tables)
     out = qkv.new_empty((batch, height, width, count * size))
-    matrix = qkv.flatten(3).flatten(0, 2)
+    matrix, steps = qkv.flatten(3).flatten(0, 2), height * width // STEP
     launch(
         hopper_global_attention_kernel,
-        (height // 2, count, batch),
+        (steps, count, batch),
         qkv.device,
-        *(boxes(matrix, 128, 64), boxes(matrix, 128, size - 64)),
-        *((qkv, positions.packed["hopper"], value_bias, out), scale),
+        *(boxes(matrix, STEP, 64), boxes(matrix, STEP, heads.width_of(1, size)) if size > 64 else None),
+        *((qkv, value_bias, out), None if positions is None else positions.packed["hopper"], scale),
+        STEPS=steps,
         C=count * size,
         D=size,
     )
