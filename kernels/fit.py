@@ -4,6 +4,7 @@ python kernels/fit.py [80 86 89 90 120]
 """
 
 import argparse
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,12 +19,22 @@ from workloads import workloads
 from freesam.kernels.cuda import Portable
 
 
+def shares_a_descriptor(ptx: str) -> bool:
+    """Whether one shared memory address starts the matmul operands of two layouts. Before CUDA 13.1, ptxas
+    can then lose the address, and the kernel reads wrong operands or crashes."""
+    uses = re.findall(r"(?:or\.b64|add\.s64)\s+%rd\d+, (%rd\d+), (-?\d{19});", ptx)
+    layouts = {(address, int(constant) >> 32) for address, constant in uses}
+    return len(layouts) > len({address for address, _ in layouts})
+
+
 def fits(kernel: Any, capability: int, label: str) -> bool:
     needed, limit, code = kernel.metadata.shared, SHARED_MEMORY[capability], kernel.asm["ttgir"]
     faults = ["TOO LARGE"] if needed > limit else []
     # This one corrupts results only while another process uses the GPU: see `retire`.
     if code.count("init_barrier") != code.count("inval_barrier"):
         faults.append("LEAVES A BARRIER")
+    if shares_a_descriptor(kernel.asm["ptx"]):
+        faults.append("SHARES A DESCRIPTOR")
     print(f"sm_{capability} {label} ({kernel.name}): {needed} of {limit} bytes", *faults)
     return not faults
 

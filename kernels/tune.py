@@ -17,6 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from fit import shares_a_descriptor
 from hiera_workloads import hiera_workloads
 from offline import compiling_for
 from timing import microseconds
@@ -96,6 +97,8 @@ def _shared_memory(capability: int, kind: str, tile: Tile, model: str) -> int:
     with compiling_for(capability) as compiled, mock.patch.object(launch, "row_of", lambda _: {kind: tile}):
         for call in _calls(kind, model, "meta").values():
             call()
+    if any(shares_a_descriptor(kernel.asm["ptx"]) for kernel in compiled):
+        raise ValueError(f"ptxas may miscompile {kind} with {tile}")
     return max((kernel.metadata.shared for kernel in compiled), default=0)
 
 

@@ -29,35 +29,6 @@ def _queries(
 
 
 @triton.jit
-def _step(
-    state: tl.tuple,
-    q: tl.tuple,
-    keys: tl.tensor,
-    key: tl.tensor,
-    extent: tl.tuple,
-    scale: float,
-    COUNT: tl.constexpr,
-    OVERHANGS: tl.constexpr,
-    SW: tl.constexpr,
-    W: tl.constexpr,
-    C: tl.constexpr,
-    D: tl.constexpr,
-    HEAD: tl.constexpr,
-    TAIL: tl.constexpr,
-) -> tl.tuple:
-    """Add the window's keys that are numbered `key`. With a COUNT, those from that number on do not exist."""
-    on_grid = None
-    if OVERHANGS or COUNT:
-        on_grid = (key // SW < extent[0]) & (key % SW < extent[1])
-    keys += (key if SW == W else key // SW * W + key % SW) * (3 * C)
-    scores = dot_scores(q, load_heads(keys, on_grid, D, HEAD, TAIL), TAIL)
-    if COUNT:
-        scores = tl.where(key[None, :] < COUNT, scores, float("-inf"))
-    values = load_heads(keys + C, on_grid, D, HEAD, TAIL)
-    return absorb(state, ((scores, tl.zeros_like(state[0]), values),), scale, TAIL)
-
-
-@triton.jit
 def window_attention_kernel(
     qkv: tl.tensor,
     value_bias: tl.tensor,
@@ -74,7 +45,6 @@ def window_attention_kernel(
     TAIL: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
-    LAST: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     # The window is SH x SW, and there is a query for every STRIDE x STRIDE tokens. A token's heads run
@@ -101,12 +71,17 @@ def window_attention_kernel(
     q = _queries(qkv + (row * W + column) * (STRIDE * 3 * C), STRIDE == 2, 3 * C, W, D, HEAD, TAIL)
 
     state = start(BM, HEAD, TAIL)
-    for begin in range(0, SH * SW // BN * BN, BN):
+    for begin in range(0, SH * SW, BN):
         key = begin + tl.arange(0, BN)
-        state = _step(state, q, qkv + C, key, extent, scale, 0, OVERHANGS, SW, W, C, D, HEAD, TAIL)
-    if LAST:
-        rest = SH * SW // BN * BN + tl.arange(0, LAST)
-        state = _step(state, q, qkv + C, rest, extent, scale, SH * SW, OVERHANGS, SW, W, C, D, HEAD, TAIL)
+        on_grid = None
+        if OVERHANGS or SH * SW % BN != 0:
+            on_grid = (key // SW < extent[0]) & (key % SW < extent[1])
+        keys = qkv + C + (key if SW == W else key // SW * W + key % SW) * (3 * C)
+        scores = dot_scores(q, load_heads(keys, on_grid, D, HEAD, TAIL), TAIL)
+        if SH * SW % BN != 0:
+            scores = tl.where(key[None, :] < SH * SW, scores, float("-inf"))
+        values = load_heads(keys + C, on_grid, D, HEAD, TAIL)
+        state = absorb(state, ((scores, tl.zeros_like(state[0]), values),), scale, TAIL)
     token = image // (STRIDE * STRIDE) + (top // STRIDE + row) * (W // STRIDE) + left // STRIDE + column
     finish(
         state, out + token * C + head * D, first + tl.arange(0, BM) < count, value_bias + head * D, D, TAIL
@@ -131,7 +106,8 @@ def window_attention(
     keys, queries = sh * sw, sh * sw // stride**2
     kind = "windows_32" if qkv.dtype == torch.float32 else "windows" if keys <= 256 else "windows_global"
     tile = tile_for(kind, qkv.device)
-    rows, columns = min(tile.m, _at_least_16(queries)), min(tile.n, _at_least_16(keys))
+    # At least two steps, so that k and v have buffers of their own: `kernels/fit.py` has the reason.
+    rows, columns = min(tile.m, _at_least_16(queries)), min(tile.n, _at_least_16((keys + 1) // 2))
     out = qkv.new_empty((batch, height // stride, width // stride, heads * size))
     launch_early(
         window_attention_kernel,
@@ -149,6 +125,5 @@ def window_attention(
         TAIL=tail,
         BM=rows,
         BN=columns,
-        LAST=keys % columns and _at_least_16(keys % columns),
     )
     return out
