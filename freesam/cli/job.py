@@ -45,7 +45,8 @@ WorkersOption = Annotated[
 ]
 RayOption = Annotated[str | None, option(CLUSTER, "ADDRESS", "Run on the Ray cluster at this address.")]
 OverwriteOption = Annotated[
-    bool, typer.Option("--overwrite", help="Delete an earlier job's results in OUT, and start again.")
+    bool,
+    typer.Option("--overwrite", help="Delete an earlier job's unchanged results in OUT, and start again."),
 ]
 
 

@@ -1,6 +1,7 @@
 """Finding input files, and writing files atomically."""
 
 import hashlib
+import logging
 import os
 import uuid
 from collections.abc import Iterable, Iterator
@@ -8,22 +9,61 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from freesam.errors import FreesamError
+from freesam.io.images.suffixes import looks_like_image, readable_suffixes
 
-IMAGE_SUFFIXES = set(".avif .bmp .gif .heic .heif .jpeg .jpg .png .tif .tiff .webp".split())  # noqa: SIM905
+_log = logging.getLogger("freesam")
 
 
 def find_images(inputs: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """The paths given, once each, with a folder replaced by the images directly inside it, sorted."""
     found: dict[str, Path] = {}
     for path in map(Path, inputs):
-        files = [path]
-        if os.path.isdir(path):
-            files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in IMAGE_SUFFIXES)
-            if not files:
-                raise FreesamError(f"{path}: the folder holds no images")
-        for file in files:
+        for file in _images_in(path) if os.path.isdir(path) else [path]:
             found.setdefault(os.path.abspath(file), file)
     return list(found.values())
+
+
+def _images_in(folder: Path) -> list[Path]:
+    groups: dict[str | None, list[Path]] = {}
+    for path in sorted(folder.glob("*")):
+        if is_image_name(path.name):
+            groups.setdefault(reason_to_leave_out(path.name), []).append(path)
+    notes = [left_out(len(paths), reason, paths[0]) for reason, paths in groups.items() if reason]
+    if None not in groups:
+        raise no_images(folder, notes)
+    for note in notes:
+        _log.warning("%s", note)
+    return groups[None]
+
+
+def is_image_name(name: str) -> bool:
+    """macOS keeps the metadata of `a.jpg` in `._a.jpg`."""
+    return looks_like_image(name) and not name.startswith("._")
+
+
+def reason_to_leave_out(inside: str) -> str | None:
+    """Why a folder does not stand for the image at this path inside it."""
+    if "/." in f"/{inside}":
+        return "for being hidden"
+    if os.path.splitext(inside)[1].lower() not in readable_suffixes():
+        return "in a format that freesam does not read"
+    return None
+
+
+def left_out(count: int, reason: str, first: object) -> str:
+    return f"left out {count} image{'s' * (count > 1)} {reason}: {first}{' and others' * (count > 1)}"
+
+
+def no_images(folder: Path, notes: Iterable[str]) -> FreesamError:
+    return FreesamError("; ".join([f"{folder}: the folder holds no images", *notes]))
+
+
+def is_possible_name(name: str) -> bool:
+    """Whether the system can be asked for such a path. The file system may still refuse it."""
+    try:
+        return b"\0" not in os.fsencode(name)
+    except UnicodeError:
+        return False
 
 
 @contextmanager

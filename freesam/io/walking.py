@@ -6,10 +6,15 @@ from pathlib import Path
 
 
 def walk(
-    folder: Path, suffixes: Container[str], skip: Callable[[str], bool] = lambda path: False
+    folder: Path,
+    suffixes: Container[str] | None,
+    skip: Callable[[str], bool] = lambda path: False,
+    *,
+    hidden: bool = False,
 ) -> Iterator[tuple[str, OSError | None]]:
     """Paths inside `folder`, with / and in the disk's order. One with an error is a folder that cannot be
-    listed. Hidden names, symlink cycles, and subfolders that `skip` names are left out."""
+    listed. Symlink cycles, subfolders that `skip` names and, unless asked for, hidden names are left out.
+    Without `suffixes`, every file is listed."""
 
     def below(path: str, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[str, OSError | None]]:
         real = Path(os.path.realpath(path))
@@ -18,12 +23,12 @@ def walk(
         try:
             with os.scandir(path) as entries:
                 for entry in entries:
-                    if entry.name.startswith("."):
+                    if entry.name.startswith(".") and not hidden:
                         continue
                     if os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir():
                         if not skip(entry.path):
                             yield from below(entry.path, f"{prefix}{entry.name}/", (*above, real))
-                    elif os.path.splitext(entry.name)[1].lower() in suffixes:
+                    elif suffixes is None or os.path.splitext(entry.name)[1].lower() in suffixes:
                         yield prefix + entry.name, None
         except OSError as error:
             yield prefix, error

@@ -15,6 +15,7 @@ from freesam.io.prompts import FORMATS as PROMPT_FORMATS
 from freesam.jobs.work import Inputs, Job
 from freesam.masks.records import Box, Point, Prompt
 from freesam.models.family import Model, family_of, hub_ids
+from freesam.segmentation.settings import AutomaticSettings
 
 FORMATS = ("png", "coco", "yolo", "labels")
 # This order is part of a version 1 job's stamps.
@@ -157,13 +158,15 @@ def page(given: Any) -> int | str | None:
 
 
 def generator_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Their ranges are checked by the generator itself."""
     for name, value in given.items():
         if name not in GENERATOR:
             raise FreesamError(f"unknown option {name!r}")
         kind, wanted = (Integral, "a whole number") if GENERATOR[name] is int else (Real, "a number")
         _refuse((not isinstance(value, kind | None), f"{_flag(name)} takes {wanted}, not {value!r}"))
-    return {name: kind(given[name]) for name, kind in GENERATOR.items() if given.get(name) is not None}
+    settings = {name: kind(given[name]) for name, kind in GENERATOR.items() if given.get(name) is not None}
+    if settings:  # before an image is listed or a model is loaded
+        AutomaticSettings.with_grid(**settings)
+    return settings
 
 
 def common_prompts(boxes: Any, points: Any) -> tuple[Prompt, ...]:

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from freesam.checkpoints.sources import identify
 from freesam.io.scratch import Scratch, encode
+from freesam.io.walking import walk
 from freesam.jobs.engine import Engine
 from freesam.jobs.inputs.catalogue import Catalogue
 from freesam.jobs.inputs.reading import with_pixels
-from freesam.jobs.ledger import Ledger, Record
+from freesam.jobs.ledger import Description, Ledger
 from freesam.jobs.options import checking
+from freesam.jobs.records import checksum_of
 from freesam.jobs.rendering import whole_job_files
 from freesam.jobs.report import JobReport, Progress, log, note_error, note_outcome
 from freesam.jobs.work import Inputs, Item, Job, JobPrompts, Outcome, Settings
@@ -25,9 +27,9 @@ _SETTINGS_V1 = ("format", "model", "precision", "polygons", "overlay", "bands", 
 
 def describe(
     settings: Settings, inputs: Inputs, prompts: JobPrompts, page: int | str | None, model: Model = None
-) -> Record:
+) -> Description:
     """The settings as the ledger compares them."""
-    record: Record = {name: getattr(settings, name) for name in _SETTINGS_V1}
+    record: Description = {name: getattr(settings, name) for name in _SETTINGS_V1}
     record["model"] = _model_by_source(settings.model) if model is None else _model_by_weights(model)
     record["page"] = page + 1 if isinstance(page, int) else page
     if isinstance(prompts, Path):  # by name only, so that a correction redoes only the images it changes
@@ -47,8 +49,7 @@ def _model_by_source(source: str) -> str:
     """A file is identified by its content, not its path."""
     if isinstance(found := identify(source, hub_ids()), str):
         return found
-    with found.open("rb") as file:
-        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+    return f"sha256:{checksum_of(found)}"
 
 
 def _model_by_weights(model: Model) -> str:
@@ -69,14 +70,15 @@ def run(job: Job, progress: Progress | None) -> JobReport:
     replace_existing = job.settings.format == "png" and not has_prompt_file and not has_folder
     with checking():
         record = describe(job.settings, job.inputs, job.prompts, job.page, job.model)
-        ledger = Ledger(
-            job.output, record, replace_existing=replace_existing, overwrite=job.overwrite, inputs=files
-        )
+        ledger = Ledger(job.output, record, replace_existing=replace_existing, overwrite=job.overwrite)
     with (
         contextlib.closing(ledger),
-        Catalogue(job.inputs, job.output, job.prompts, job.page, job.prompts_format) as catalogue,
+        Catalogue(
+            job.inputs, job.output, job.prompts, job.page, job.prompts_format, version_1=ledger.version == 1
+        ) as catalogue,
         contextlib.closing(_Parts("CREATE TABLE parts (name PRIMARY KEY, part)")) as parts,
     ):
+        ledger.guard.list_inputs = lambda: _input_files(job, catalogue)
         report = JobReport(total=len(catalogue))
         for problem in catalogue.problems():
             note_error(report, problem)
@@ -98,14 +100,28 @@ def run(job: Job, progress: Progress | None) -> JobReport:
         ) as outcomes:
             for outcome in outcomes:
                 notify(outcome, False)
-        others = sum(not parts.has(name) for name in ledger.earlier_names())
+        if (has_prompt_file or report.errors) and not replace_existing:
+            _point_out_leftovers(job.output, sum(not parts.has(name) for name in ledger.earlier_names()))
         if report.done or report.skipped:
             whole = whole_job_files(job.settings, catalogue.header, lambda: parts.of(catalogue))
             report.files = [ledger.store_whole(name, pieces) for name, pieces in whole]
-    if others and (has_prompt_file or report.errors) and not replace_existing:
-        count = f"{others} image{'s' * (others != 1)} that this run left out or could not use"
-        log.warning("%s still holds earlier results for %s; --overwrite drops them", job.output, count)
     return report
+
+
+def _input_files(job: Job, catalogue: Catalogue) -> Iterator[Path]:
+    if not isinstance(job.inputs, Mapping):
+        yield from catalogue.files()
+    if isinstance(job.prompts, Path):
+        yield job.prompts
+        yield from (job.prompts / name for name, _ in walk(job.prompts, {".txt", ".names"}))
+
+
+def _point_out_leftovers(output: Path, count: int) -> None:
+    if count:
+        images = f"{count} image{'s' * (count != 1)} that this run left out or could not use"
+        log.warning(
+            "%s still holds earlier results for %s; --overwrite drops the unchanged ones", output, images
+        )
 
 
 def _remaining(

@@ -3,13 +3,18 @@
 import importlib
 import math
 import numbers
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
-from segment_anything.utils import amg
 
 from freesam.errors import FreesamError, first_line
+
+# Beyond these, the points or crops of a single image would fill the memory, or take hours on any device.
+_MOST_PER_SIDE = 4096  # four for each pixel of the model's input
+_MOST_LAYERS = 10  # layer n has 4^n crops
+_MOST_POINTS = 100_000_000  # in all the crops of an image
 
 
 @dataclass(frozen=True)
@@ -30,16 +35,22 @@ class AutomaticSettings:
         cls, points_per_side: int = 32, crop_n_points_downscale_factor: int = 1, **rest: Any
     ) -> Self:
         layers, factor = rest.get("crop_n_layers", 0), crop_n_points_downscale_factor
-        _require_number("points_per_side", points_per_side, 1)
-        _require_number("crop_n_layers", layers, 0, whole=True)
+        _require_number("points_per_side", points_per_side, 1, _MOST_PER_SIDE)
+        _require_number("crop_n_layers", layers, 0, _MOST_LAYERS, whole=True)
         _require_number("crop_n_points_downscale_factor", factor)
-        if layers and (factor <= 0 or factor**layers > points_per_side):
+        if layers and (not 0 < factor <= points_per_side or factor**layers > points_per_side):
             raise FreesamError(f"crop_n_points_downscale_factor={factor} leaves a crop layer without points")
+        if points_per_side > _MOST_PER_SIDE * factor**layers:
+            problem = f"gives a crop layer more than {_MOST_PER_SIDE} points per side"
+            raise FreesamError(f"crop_n_points_downscale_factor={factor} {problem}")
+        _require_few_points(int(points_per_side / factor**layer) ** 2 for layer in range(layers + 1))
+        from segment_anything.utils import amg  # only now, as it imports torch
+
         return cls(amg.build_all_layer_point_grids(points_per_side, layers, factor), **rest)
 
     def __post_init__(self) -> None:
         _require_number("points_per_batch", self.points_per_batch, 1, whole=True)
-        _require_number("crop_n_layers", self.crop_n_layers, 0, whole=True)
+        _require_number("crop_n_layers", self.crop_n_layers, 0, _MOST_LAYERS, whole=True)
         for name in (field.name for field in fields(self) if field.type is float):
             _require_number(name, getattr(self, name))
         if self.crop_n_layers and self.crop_overlap_ratio > 1:
@@ -52,6 +63,7 @@ class AutomaticSettings:
             raise FreesamError(problem) from error
         if not all(grid.ndim == 2 and grid.shape[1] == 2 and np.isfinite(grid).all() for grid in grids):
             raise FreesamError("each of point_grids must be N x 2 finite numbers: X and Y from 0 to 1")
+        _require_few_points(map(len, grids))
         if self.min_mask_region_area > 0:
             try:
                 importlib.import_module("cv2")
@@ -60,8 +72,19 @@ class AutomaticSettings:
                 raise FreesamError(f"min_mask_region_area needs {advice}") from error
 
 
-def _require_number(name: str, value: Any, least: int | None = None, *, whole: bool = False) -> None:
-    fits = isinstance(value, numbers.Integral if whole else numbers.Real) and math.isfinite(value)
+def _require_few_points(per_crop: Iterable[int]) -> None:
+    """per_crop: the number of points on each layer."""
+    if (total := sum(count * 4**layer for layer, count in enumerate(per_crop))) > _MOST_POINTS:
+        problem = f"the crops of an image would have {total:,} points, and the limit is {_MOST_POINTS:,}"
+        raise FreesamError(f"{problem}: lower points_per_side or crop_n_layers")
+
+
+def _require_number(
+    name: str, value: Any, least: int | None = None, most: int | None = None, *, whole: bool = False
+) -> None:
+    fits = isinstance(value, numbers.Integral if whole else numbers.Real) and -math.inf < value < math.inf
     if not fits or (least is not None and value < least):
         bound = "" if least is None else f" of at least {least}"
         raise FreesamError(f"{name} must be {'an integer' if whole else 'a number'}{bound}, not {value!r}")
+    if most is not None and value > most:
+        raise FreesamError(f"{name} must be at most {most}, not {value!r}")

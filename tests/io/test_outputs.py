@@ -12,7 +12,6 @@ from pycocotools import mask as coco_mask
 
 from freesam import FreesamError
 from freesam.io.files import atomic_write, find_images
-from freesam.io.outputs.amg import replaceable_results
 from freesam.io.outputs.overlay import draw_overlay
 from freesam.masks.records import Prompt
 from freesam.masks.rle import to_strings
@@ -67,25 +66,6 @@ def test_a_prompt_files_text_stays_text(text):
     assert row[14:] == [shown, "-3", shown, "0.25"]
 
 
-def test_an_earlier_runs_results_are_replaceable_and_nothing_else(tmp_path):
-    assert replaceable_results(tmp_path / "a") == []
-    (tmp_path / "a").mkdir()
-    for name, content in (rendered([EYE], "png", overlay=True).files | {"a/notes.png": b""}).items():
-        (tmp_path / name).write_bytes(content)
-    assert [path.name for path in replaceable_results(tmp_path / "a")] == [
-        "0.png",
-        "overlay.jpg",
-        "metadata.csv",
-    ]
-
-
-@pytest.mark.parametrize("name", ["0001.png", "metadata.csv"])
-def test_someone_elses_files_are_not_replaceable(tmp_path, name):
-    (tmp_path / name).write_text("precious")
-    with pytest.raises(FreesamError, match="not from an earlier run"):
-        replaceable_results(tmp_path)
-
-
 def test_a_failed_write_keeps_the_old_file(tmp_path):
     (tmp_path / "a").write_bytes(b"old")
     with pytest.raises(KeyboardInterrupt), atomic_write(tmp_path / "a") as file:
@@ -95,12 +75,17 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     assert (tmp_path / "a").read_bytes() == b"old"
 
 
-def test_a_folder_stands_for_its_images(tmp_path):
+def test_a_folder_stands_for_its_images(tmp_path, caplog):
     with pytest.raises(FreesamError, match="holds no images"):
         find_images([tmp_path])
-    for name in ["b.PNG", "a.jpg", "._a.jpg", "notes.txt"]:
+    for name in ["b.PNG", "a.jpg", "._a.jpg", "notes.txt", "c.jfif", "d.dcm"]:
         (tmp_path / name).touch()
-    assert find_images([tmp_path, tmp_path / "a.jpg"]) == [tmp_path / "a.jpg", tmp_path / "b.PNG"]
+    assert find_images([tmp_path, tmp_path / "a.jpg"]) == [
+        tmp_path / name for name in ("a.jpg", "b.PNG", "c.jfif")
+    ]
+    assert caplog.messages == [
+        f"left out 1 image in a format that freesam does not read: {tmp_path / 'd.dcm'}"
+    ]
 
 
 @pytest.mark.parametrize("width", [400, 4096])

@@ -118,3 +118,41 @@ def test_iterators_are_independent_and_work_in_other_threads(tmp_path):
 def test_a_folder_without_images_is_refused(tmp_path):
     with pytest.raises(FreesamError, match="holds no images"):
         Catalogue([touch(tmp_path, "a.txt")], tmp_path / "out", None, None)
+
+
+def warnings_of(inputs, output):
+    with Catalogue(inputs, output, None, None) as catalogue:
+        return [item.file_name for item in catalogue], sorted(catalogue.warnings())
+
+
+def test_a_folder_stands_for_every_format_that_is_read(tmp_path):
+    names = ["a.jpg", "b.jfif", "c.mpo", "d.jp2", "e.ppm", "f.TGA"]
+    assert warnings_of([touch(tmp_path, *names, "notes.txt")], tmp_path / "out") == (names, [])
+
+
+def test_what_is_left_out_and_looks_like_an_image_is_counted(tmp_path):
+    touch(tmp_path, "a.jpg", "._a.jpg", ".b.jpg", ".old/c.png", "raw/d.CR2", "e.nii.gz", "f.dcm", "notes.txt")
+    touch(tmp_path, "train/mine.png", "train/mine/0.png", "train/.freesam/done/ab/c.json", "out/g.jpg")
+    (tmp_path / "train/.freesam/done/ab/c.json").write_text(json.dumps({"files": {"mine/0.png": 0}}))
+    expected = [
+        f"left out 2 images for being hidden: {tmp_path / '.b.jpg'} and others",
+        f"left out 2 images for lying in a job's output folder: {tmp_path / 'out/g.jpg'} and others",
+        f"left out 3 images in a format that freesam does not read: {tmp_path / 'e.nii.gz'} and others",
+    ]
+    assert warnings_of([tmp_path], tmp_path / "out") == (["a.jpg"], expected)
+    named = [tmp_path / name for name in ("", ".old", ".b.jpg", "train/mine.png", "out/g.jpg")]
+    assert warnings_of(named, tmp_path / "out")[1] == expected[2:]
+
+
+def test_a_folder_of_unreadable_images_says_so(tmp_path):
+    touch(tmp_path, "good/a.jpg", "good/b.cr2", "scans/c.dcm")
+    with pytest.raises(FreesamError, match=r"holds no images; left out 1 image in a format .*c\.dcm$"):
+        Catalogue([tmp_path / "good", tmp_path / "scans"], tmp_path / "out", None, None)
+
+
+def test_formats_that_version_1_did_not_list_take_no_name_from_its_images(tmp_path):
+    touch(tmp_path, "one/0.ppm", "one/a.jpg", "one/a.png", "one/a-2.jfif", "one/b.jp2", "two/b.jpg")
+    inputs = [tmp_path / "one", tmp_path / "two"]
+    with Catalogue(inputs, tmp_path / "out", None, None, version_1=True) as catalogue:
+        names = [(item.file_name, item.name) for item in catalogue]
+    assert names == [("a.jpg", "a"), ("a.png", "a-2"), ("b.jpg", "b"), ("0.ppm", "0"), ("a-2.jfif", "a-2-2")]

@@ -176,6 +176,12 @@ def test_a_job_that_its_callback_stopped_resumes(sam):
         ({"box": BOX, "points_per_side": 2}, "with no prompt"),
         ({"boxes": [BOX]}, "unknown option 'boxes'"),
         ({"points_per_side": 2.5}, "whole number"),
+        ({"points_per_side": 100_000, "images": "absent"}, "points_per_side must be at most 4096"),
+        ({"points_per_batch": 0, "images": "absent"}, "points_per_batch must be"),
+        ({"prompts_format": "yolo"}, "needs --prompts"),
+        ({"prompts": "boxes.csv", "prompts_format": "excel"}, "unknown --prompts-format 'excel': use coco"),
+        ({"stretch": "9,1"}, "the lower one first"),
+        ({"images": IMAGES, "stretch": "minmax"}, "for image files"),
         ({"page": 0}, "from 1"),
         ({"tile": 8}, "from 32"),
         ({"bands": (1, 2)}, "one or three"),
@@ -185,6 +191,21 @@ def test_a_wrong_option_is_named_and_nothing_is_written(options, cause, sam):
     with pytest.raises(freesam.FreesamError, match=cause):
         freesam.segment(**{"images": "in", "output": "out", "model": sam} | options)
     assert not Path("out").exists()
+
+
+def test_a_folder_of_less_common_formats_is_done_whole(sam):
+    Path("rare").mkdir()
+    formats = {"a.jpg": "JPEG", "b.jfif": "JPEG", "c.mpo": "MPO", "d.jp2": "JPEG2000", "e.ppm": "PPM"}
+    for name, format in formats.items():
+        Image.fromarray(IMAGES["a.png"]).save(Path("rare", name), format)
+    assert counts(freesam.segment("rare", "out", model=sam, box=BOX, format="yolo")) == (5, 0, 0)
+
+
+def test_a_stretch_is_one_of_the_jobs_settings(sam):
+    freesam.embed("in", "out", model=sam, stretch=(0, 255))
+    assert counts(freesam.embed("in", "out", model=sam, stretch="0.0,255")) == (0, 2, 0)
+    with pytest.raises(freesam.FreesamError, match='stretch was "0,255"'):
+        freesam.embed("in", "out", model=sam)
 
 
 def test_new_fields_leave_a_version_1_stamp_as_it_is():

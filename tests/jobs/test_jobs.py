@@ -165,11 +165,8 @@ def test_another_model_under_the_same_name_is_refused():
     assert "model was" in run("embed in -o out").stderr
 
 
-@pytest.mark.parametrize("record", [True, False])
-def test_quick_commands_on_named_files_replace_their_results(record):
+def test_quick_commands_on_named_files_replace_their_results():
     run("segment in/b.jpg -o out --box 1,1,9,9 --box 5,5,20,20")
-    if not record:
-        shutil.rmtree("out/.freesam")
     Path("out/b/notes.png").touch()
     assert run("segment in/b.jpg -o out --point 5,5").exit_code == 0
     assert sorted(os.listdir("out/b")) == ["0.png", "metadata.csv", "notes.png", "overlay.jpg"]
@@ -197,8 +194,8 @@ def test_a_running_job_and_a_newer_record_are_refused():
     running = Ledger(Path("out"), record["settings"], replace_existing=False, overwrite=False)
     assert "another job" in run("embed in -o out").stderr
     running.close()
-    Path("out/.freesam/job.json").write_text(json.dumps(record | {"version": 2}))
-    assert "format version 2" in run("embed in -o out").stderr
+    Path("out/.freesam/job.json").write_text(json.dumps(record | {"version": 3}))
+    assert "format version 3" in run("embed in -o out").stderr
 
 
 def test_the_flags_of_amg_give_its_files():

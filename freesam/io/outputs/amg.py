@@ -3,15 +3,12 @@
 import csv
 import io
 import json
-import re
 import struct
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from freesam.errors import FreesamError
 from freesam.masks.records import Mask, Prompt
 from freesam.masks.rle import to_patch, to_strings
 
@@ -21,18 +18,7 @@ _HEADER = (
     "id,area,bbox_x0,bbox_y0,bbox_w,bbox_h,point_input_x,point_input_y,predicted_iou,stability_score,"
     "crop_box_x0,crop_box_y0,crop_box_w,crop_box_h"
 )
-_OUTPUT_NAME = re.compile(rf"[0-9]+\.png|{re.escape(OVERLAY)}|{re.escape(METADATA)}")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
-
-def replaceable_results(folder: Path) -> list[Path]:
-    """The files of an earlier run in `folder`, the metadata last. Rejects other files with such names."""
-    found = [path for path in folder.glob("*") if _OUTPUT_NAME.fullmatch(path.name)]
-    found.sort(key=lambda path: (path.name == METADATA, path.name))
-    metadata = folder / METADATA
-    if found and not (metadata.is_file() and metadata.read_bytes().startswith(_HEADER.encode())):
-        raise FreesamError(f"{found[0]} is not from an earlier run; choose another output folder")
-    return found
 
 
 def mask_png(mask: Mask, size: tuple[int, int]) -> bytes:

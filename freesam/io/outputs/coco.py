@@ -8,6 +8,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any, TypeGuard
 
 from freesam.io.scratch import Scratch
@@ -43,6 +44,23 @@ def coco_part(masks: Sequence[Mask], size: tuple[int, int], *, polygons: bool) -
         }
         lines.append(_dumps(annotation))
     return "\n".join([_dumps([*size, given]), *lines])
+
+
+def is_part(text: str) -> bool:
+    try:
+        (_, _, given), *annotations = map(json.loads, text.split("\n"))
+        pairs = zip(given, annotations, strict=True)
+        return all(len(ids) == 2 and "segmentation" in annotation for ids, annotation in pairs)
+    except (ValueError, TypeError):
+        return False
+
+
+def has_merged_layout(path: Path) -> bool:
+    """Whether the file starts and ends as `merged` writes it. Other programs lay JSON out otherwise."""
+    with path.open("rb") as file:
+        starts = file.readline().startswith(b'{"info":') and file.readline() == b'"images":[\n'
+        file.seek(max(path.stat().st_size - 4, 0))
+        return starts and file.read() == b"\n]}\n"
 
 
 def merged(header: Mapping[str, Any], parts: Parts) -> Iterator[str]:

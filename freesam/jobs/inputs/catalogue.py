@@ -27,11 +27,13 @@ class Catalogue:
         prompts: JobPrompts,
         page: int | str | None,
         prompts_format: str | None = None,
+        *,
+        version_1: bool = False,
     ) -> None:
-        """`page` counts from 0, or is "all"."""
+        """`page` counts from 0, or is "all". `version_1` is as for `list_files`."""
         self._index, self._length = Index(), 0
         try:
-            list_files(self._index, inputs, output)
+            list_files(self._index, inputs, output, version_1=version_1)
             for item in self._items(prompts, prompts_format, page):
                 self._length += 1
                 self._index.run("INSERT INTO items VALUES (NULL, ?)", pickle.dumps(item))
@@ -53,6 +55,10 @@ class Catalogue:
 
     def __iter__(self) -> Iterator[Item]:
         return (pickle.loads(item) for (item,) in self._index.stream("SELECT item FROM items ORDER BY id"))
+
+    def files(self) -> Iterator[Path]:
+        """Every listed image, with or without prompts."""
+        return (Path(decode(path)) for (path,) in self._index.stream("SELECT path FROM files"))
 
     def problems(self) -> Iterator[str]:
         """One line for each input that the job cannot use."""

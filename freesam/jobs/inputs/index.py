@@ -7,6 +7,7 @@ from freesam.io.scratch import Scratch, encode
 
 _SCHEMA = """
 CREATE TABLE found (place PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE left_out (id INTEGER PRIMARY KEY, absolute UNIQUE, path, inside, reason);
 CREATE TABLE files (id INTEGER PRIMARY KEY, absolute UNIQUE, path, inside, stem);
 CREATE TABLE names (name PRIMARY KEY, next) WITHOUT ROWID;
 CREATE TABLE aliases (kind, alias, file, PRIMARY KEY (kind, alias, file)) WITHOUT ROWID;

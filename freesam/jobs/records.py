@@ -1,0 +1,137 @@
+"""What a job wrote for each image, as docs/jobs.md specifies it, and whether a file is still that."""
+
+import hashlib
+import json
+import os
+import stat
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
+from typing import Any
+
+from freesam.io.files import atomic_write
+from freesam.io.outputs.coco import ANNOTATIONS, has_merged_layout
+
+FOLDER = ".freesam"
+# The most that writing a file is taken to last, where only its time shows whether it was changed afterwards.
+_WRITING_NS, _WRITING_NS_PER_BYTE = 250_000_000, 2000
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str = ""
+    source: str = ""
+    source_checksum: str | None = None
+    source_status: list[int] | None = None
+    stamp: str | None = None
+    files: dict[str, int | None] = field(default_factory=dict)  # their sizes, in writing order
+    checksums: dict[str, str] = field(default_factory=dict)
+    found: list[str] = field(default_factory=list)  # files that were there already, with the right bytes
+    summary: str = ""
+    part: str = ""
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    time: int = 0  # when the record's own file was modified; not stored in it
+
+    @property
+    def written(self) -> list[str]:
+        return [name for name in self.files if name not in self.found]
+
+    def matches(self, output: Path, name: str, *, trust_times: bool = False) -> bool:
+        """Whether the file has the recorded bytes, as far as the record can tell.
+
+        trust_times: do not read a file that is no newer than the record.
+        """
+        path, size = output / name, self.files[name]
+        try:
+            status = path.stat()
+            if not stat.S_ISREG(status.st_mode) or size not in (None, status.st_size):
+                return False
+            if size is None:
+                latest = self.time + _WRITING_NS + _WRITING_NS_PER_BYTE * status.st_size
+                return status.st_mtime_ns <= latest and (name != ANNOTATIONS or has_merged_layout(path))
+            if name not in self.checksums or (trust_times and not self._is_older_than(status)):
+                return True
+            return checksum_of(path) == self.checksums[name]
+        except (OSError, ValueError):
+            return False
+
+    def is_lost(self, output: Path, name: str) -> bool:
+        """Whether the file is missing, or empty as after a power cut. A user may empty YOLO labels too."""
+        try:
+            status = (output / name).lstat()
+        except (OSError, ValueError):
+            return True
+        is_empty = stat.S_ISREG(status.st_mode) and not status.st_size
+        return is_empty and not (name.endswith(".txt") and status.st_mtime_ns > self.time)
+
+    def has_newer_files(self, output: Path) -> bool:
+        return any(self._is_older_than((output / name).stat()) for name in self.checksums)
+
+    def _is_older_than(self, status: os.stat_result) -> bool:
+        return self.time < max(status.st_mtime_ns, status.st_ctime_ns)
+
+
+class Records:
+    """The records of one output folder. A damaged one reads as absent."""
+
+    def __init__(self, output: Path) -> None:
+        self._folder = output / FOLDER / "done"
+
+    def __iter__(self) -> Iterator[Record]:
+        return filter(None, map(read_record, self.paths()))
+
+    def paths(self) -> Iterator[Path]:
+        return self._folder.glob("*/*.json")
+
+    def path(self, name: str) -> Path:
+        key = hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
+        return self._folder / key[:2] / f"{key[2:]}.json"
+
+    def read(self, name: str) -> Record | None:
+        return read_record(self.path(name))
+
+    def before(self, new: Record) -> Record:
+        """The record that `new` replaces. A damaged one is taken to have listed the same files."""
+        try:
+            time = self.path(new.name).stat().st_mtime_ns
+        except OSError:
+            return Record()
+        return self.read(new.name) or replace(new, time=time)
+
+    def write(self, record: Record) -> None:
+        fields = {key: value for key, value in vars(record).items() if key != "time"}
+        with atomic_write(self.path(record.name), resumable=True) as file:
+            file.write_bytes(json.dumps(fields | {"crc32": _crc32(fields)}).encode())
+
+
+def checksum_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_record(path: Path) -> Record | None:
+    try:
+        with path.open("rb") as file:
+            fields, time = json.load(file), os.fstat(file.fileno()).st_mtime_ns
+        is_sound = fields.pop("crc32") == _crc32(fields) if "crc32" in fields else _is_version_1(fields)
+        record = Record(**fields, time=time)
+        leads_out = any(PurePath(name).anchor or ".." in PurePath(name).parts for name in record.files)
+    except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        return None
+    return record if is_sound and not leads_out else None
+
+
+def _crc32(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields).encode())
+
+
+def _is_version_1(fields: dict[str, Any]) -> bool:
+    """Such a record has no checksum of its own, so only its types can be checked."""
+    texts = [fields.get("name", "")]
+    if fields.keys() - {"name", "files"}:
+        texts += [fields[key] for key in ("source", "summary", "part")]
+        texts += fields["errors"] + fields["warnings"]
+    sizes = fields["files"].values()
+    return all(isinstance(text, str) for text in texts) and all(isinstance(n, int | None) for n in sizes)
