@@ -1,5 +1,6 @@
 """A job's model: queueing a batch of images on it, and turning each image's results into files."""
 
+from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from freesam import memory
@@ -16,7 +17,7 @@ from freesam.masks.records import Mask
 from freesam.models.family import Model, family_of, segmenter_of
 from freesam.models.identity import identity_of
 from freesam.models.segmenter import Embedding
-from freesam.segmentation.automatic import find_masks
+from freesam.segmentation.no_data import clipped, find_objects
 from freesam.segmentation.prompted import QueuedMasks
 from freesam.segmentation.settings import AutomaticSettings
 from freesam.segmentation.tiles import Tiling
@@ -78,7 +79,9 @@ class JobModel:
                     files = {f"{one.item.name}.safetensors": embedding_bytes(stored)}
                     return Outcome(one.item, "embedding", files)
             masks = queued.wait() if isinstance(queued, QueuedMasks) else queued
-            return render(one.item, one.pixels, masks, self.settings)
+            masks, warnings = _without_no_data(one, masks)
+            made = render(one.item, one.pixels, masks, self.settings)
+            return replace(made, warnings=warnings + made.warnings)
         except Exception as error:
             return Outcome(one.item, errors=(f"{one.item.path}: {_failure(error)}",))
 
@@ -113,8 +116,24 @@ class JobModel:
             tile, overlap = self.settings.tile, self.settings.tile_overlap
             assert tile is not None and overlap is not None
             tiling = Tiling(self.segmenter, one.pixels, tile, overlap)
-            return tiling.find_masks(self.automatic) if one.prompts is None else tiling.prompted(one.prompts)
-        return find_masks(self.segmenter, one.pixels, self.automatic)
+            if one.prompts is None:
+                return tiling.find_masks(self.automatic, one.no_data)
+            return tiling.prompted(one.prompts)
+        return find_objects(self.segmenter, one.pixels, one.no_data, self.automatic)
+
+
+def _without_no_data(one: Loaded, masks: list[Mask]) -> tuple[list[Mask], tuple[str, ...]]:
+    """Prompted masks without their no-data, and a warning if nothing else is in some."""
+    if one.no_data is None or one.prompts is None:
+        return masks, ()
+    rests = [clipped(mask, one.no_data) for mask in masks]
+    lost = sum(mask.area > 0 and rest.area == 0 for mask, rest in zip(masks, rests, strict=True))
+    subject = (
+        "1 mask is empty because its prompt is"
+        if lost == 1
+        else f"{lost} masks are empty because their prompts are"
+    )
+    return rests, (f"{one.item.path}: {subject} on no-data",) if lost else ()
 
 
 def _failure(error: Exception) -> str:

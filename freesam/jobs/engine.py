@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
-from freesam.jobs.inputs.reading import Loaded, read_item
+from freesam.jobs.inputs.reading import Loaded, item_bytes, read_item
 from freesam.jobs.work import Item, Outcome, RunOptions, Settings
 from freesam.models.family import Model
 
@@ -16,16 +16,23 @@ if TYPE_CHECKING:
     from freesam.jobs.batches import JobModel, Queued
 
 _THREADS = min(4, os.cpu_count() or 1)  # for each of reading and writing; more only fight for the GIL
-_WINDOW = 48  # images in flight on either side of the device
-_WINDOW_BYTES = 256 << 20
+# A queue on either side of the device is full at this many images, or once they are this large when decoded.
+_WINDOW, _WINDOW_BYTES = 48, 256 << 20
 
 Store = Callable[[Outcome], Outcome]
+T = TypeVar("T")
+
+
+class _Queue(deque[tuple[Future[T], int]], Generic[T]):
+    """Work under way, each piece with the bytes of its image."""
+
+    def is_full(self) -> bool:
+        return len(self) > _WINDOW or sum(size for _, size in self) >= _WINDOW_BYTES
 
 
 class Engine:
     def __init__(self, settings: Settings, options: RunOptions, model: Model = None) -> None:
         self.settings, self.options, self._given = settings, options, model
-        self._largest = 0  # bytes, of the latest images
 
     @cached_property
     def model(self) -> "JobModel":
@@ -37,41 +44,47 @@ class Engine:
     def outcomes(self, items: Iterable[Item], store: Store = lambda x: x) -> Generator[Outcome, None, None]:
         """In the items' order. Each passes through `store` on a writing thread."""
         unread, batch_size = iter(items), 1
-        reading: deque[Future[Loaded | Outcome]] = deque()
-        writing: deque[Future[Outcome]] = deque()
+        reading: _Queue[Loaded | Outcome] = _Queue()
+        writing: _Queue[Outcome] = _Queue()
         readers, writers = (ThreadPoolExecutor(_THREADS, "freesam-job") for _ in range(2))
         try:
             while True:
-                window = min(_WINDOW, _WINDOW_BYTES // self._largest) if self._largest else 0
-                while len(reading) <= window and (item := next(unread, None)) is not None:
-                    reading.append(readers.submit(self._read, item))
+                while not reading.is_full() and (item := next(unread, None)) is not None:
+                    job = item, self.settings, self.options.max_pixels
+                    reading.append((readers.submit(read_item, *job), item_bytes(*job)))
 
-                count = min(len(reading), batch_size, 1 + window // 2)
-                batch = [reading.popleft().result() for _ in range(count)]
+                batch = _next_batch(reading, batch_size)
                 queued = {}
-                if readable := [one for one in batch if isinstance(one, Loaded)]:
+                if readable := [one for one, _ in batch if isinstance(one, Loaded)]:
                     queued = dict(zip(readable, self.model.start(readable), strict=True))
                     batch_size = self.model.batch_size
-                for one in batch:
+                for one, size in batch:
                     if isinstance(one, Loaded):
-                        writing.append(writers.submit(self._write, one, queued[one], store))
+                        writing.append((writers.submit(self._write, one, queued[one], store), size))
                     else:
-                        writing.append(writers.submit(store, one))
+                        writing.append((writers.submit(store, one), 0))
 
-                while writing and (not batch or len(writing) > window or writing[0].done()):
-                    yield writing.popleft().result()
+                while writing and (not batch or writing.is_full() or writing[0][0].done()):
+                    yield writing.popleft()[0].result()
                 if not batch:
                     return
         finally:
             readers.shutdown(cancel_futures=True)
             writers.shutdown(cancel_futures=True)
 
-    def _read(self, item: Item) -> Loaded | Outcome:
-        loaded = read_item(item, self.settings, self.options.max_pixels)
-        if isinstance(loaded, Loaded):
-            self._largest = max(loaded.pixels.nbytes, self._largest * 15 // 16)
-        return loaded
-
     def _write(self, one: Loaded, queued: "Queued", store: Store) -> Outcome:
         made = self.model.finish(one, queued)
         return store(replace(made, errors=one.errors + made.errors, warnings=one.warnings + made.warnings))
+
+
+def _next_batch(reading: _Queue[T], most: int) -> list[tuple[T, int]]:
+    """It takes about half of a full queue at most, so that the other half is read while the device works."""
+    batch: list[tuple[T, int]] = []
+    while (
+        reading
+        and len(batch) < min(most, 1 + _WINDOW // 2)
+        and sum(size for _, size in batch) < _WINDOW_BYTES / 2
+    ):
+        future, size = reading.popleft()
+        batch.append((future.result(), size))
+    return batch

@@ -13,7 +13,7 @@ from freesam.masks.records import Box, Mask, Prompt
 from freesam.masks.spans import Rect
 from freesam.models.segmenter import Segmenter
 from freesam.segmentation import seams
-from freesam.segmentation.automatic import find_masks
+from freesam.segmentation.no_data import find_objects
 from freesam.segmentation.prompted import QueuedMasks
 from freesam.segmentation.settings import AutomaticSettings
 
@@ -28,10 +28,11 @@ class Tiling:
         self.segmenter, self.pixels = segmenter, pixels
         self.grid = _Grid((pixels.shape[0], pixels.shape[1]), tile, overlap)
 
-    def find_masks(self, settings: AutomaticSettings) -> list[Mask]:
+    def find_masks(self, settings: AutomaticSettings, no_data: np.ndarray | None = None) -> list[Mask]:
         found = {}
         for rect in self.grid.tiles():
-            masks = find_masks(self.segmenter, _cut_out(self.pixels, rect), settings)
+            missing = None if no_data is None else _cut_out(no_data, rect)
+            masks = find_objects(self.segmenter, _cut_out(self.pixels, rect), missing, settings)
             found[rect] = list(seams.pieces_of(masks, rect, self.grid.size))
         return seams.merge(found, self.grid.size)
 

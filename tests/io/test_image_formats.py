@@ -4,16 +4,15 @@ import os
 import struct
 import sys
 import warnings
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from image_cases import STORED, UPRIGHT, write_deep_png
+from image_cases import STORED, UPRIGHT, png_chunk, write_deep_png
 from PIL import Image, features
 
 from freesam import FreesamError, read_image
-from freesam.io.images import count_pages, pillow, read_page, samples
+from freesam.io.images import count_pages, pillow, read_picture, samples
 from freesam.io.images.quiet import quiet
 
 tifffile = pytest.importorskip("tifffile")
@@ -79,7 +78,8 @@ def test_alpha_is_applied_unless_bands_are_chosen(path, either, dtype):
 def test_a_deep_tiff_is_turned_once(path, either, orientation):
     tags = [(274, "H", 1, orientation)]
     tifffile.imwrite(path, scaled(STORED[orientation], "u2"), photometric="rgb", extratags=tags)
-    np.testing.assert_array_equal(read_image(path), samples.stretch(scaled(UPRIGHT, "u2")))
+    wanted = np.rint((UPRIGHT - UPRIGHT.min()) * (255 / np.ptp(UPRIGHT)))
+    np.testing.assert_array_equal(read_image(path), wanted)
 
 
 @pytest.mark.parametrize(("dtype", "text"), [("i2", "-9999"), ("f4", "-3.40282347e+38"), ("f4", "nan")])
@@ -103,8 +103,7 @@ def test_a_deep_colour_key_is_white(tmp_path, bands):
     data = scaled(LEVELS[..., :bands], "u2")
     data[2] = 301
     write_deep_png(tmp_path / "a.png", data)
-    chunk, png = b"tRNS" + struct.pack(">H", 301) * bands, (tmp_path / "a.png").read_bytes()
-    key = struct.pack(">I", 2 * bands) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    key, png = png_chunk(b"tRNS", struct.pack(">H", 301) * bands), (tmp_path / "a.png").read_bytes()
     (tmp_path / "a.png").write_bytes(png[:33] + key + png[33:])
     wanted = (RGB if bands == 3 else GREY).copy()
     wanted[2] = 255
@@ -112,12 +111,13 @@ def test_a_deep_colour_key_is_white(tmp_path, bands):
 
 
 @pytest.mark.parametrize("size", [5e-324, 1.7e308])
-def test_the_stretch_spans_any_doubles(size):
-    assert samples.stretch(np.array([[-size, size, np.inf, np.nan]])).tolist() == [[0, 255, 255, 0]]
+def test_the_stretch_spans_any_doubles(path, size):
+    tifffile.imwrite(path, np.array([[-size, size, np.inf, np.nan]]))
+    assert read_image(path)[..., 0].tolist() == [[0, 255, 255, 0]]
 
 
 def test_blocks_do_not_change_the_result(tmp_path, monkeypatch):
-    write_deep_png(tmp_path / "a.png", LEVELS[..., :4].astype(int) * 200)
+    write_deep_png(tmp_path / "a.png", LEVELS[..., :4].astype(int) * 257)
     whole = read_image(tmp_path / "a.png")
     monkeypatch.setattr(samples, "BLOCK", 75)
     monkeypatch.setattr(pillow, "BLOCK", 75)
@@ -129,7 +129,7 @@ def test_overviews_are_not_pages(path, either):
         for band in range(2):
             writer.write(LEVELS[::2, ::2, band], subfiletype=1)
             writer.write(LEVELS[..., band])
-    pixels, pages = read_page(path, page=1)
+    pixels, _, pages, _ = read_picture(path, page=1)
     assert pages == count_pages(path) == 2
     np.testing.assert_array_equal(pixels[..., 0], LEVELS[..., 1])
     with pytest.raises(FreesamError, match="only 2 pages"):
@@ -147,7 +147,7 @@ def test_a_stack_is_read_by_plane(path, kind):
 def test_an_animation_is_one_page(tmp_path, suffix):
     path = tmp_path / f"a.{suffix}"
     Image.new("RGB", (8, 8), "red").save(path, save_all=True, append_images=[Image.new("RGB", (8, 8))])
-    pixels, pages = read_page(path)
+    pixels, _, pages, _ = read_picture(path)
     assert (pages, count_pages(path)) == (1, 1) and pixels[..., 0].min() > 240
 
 
@@ -171,7 +171,7 @@ def test_a_heic_starts_with_its_primary_image(tmp_path):
     images = pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (70, 64)))
     images.add_from_pillow(Image.new("RGBA", (67, 80)))
     images.save(tmp_path / "a.heic", primary_index=1)
-    pixels, pages = read_page(tmp_path / "a.heic")
+    pixels, _, pages, _ = read_picture(tmp_path / "a.heic")
     assert (pixels.shape, pages) == ((80, 67, 3), 2) and pixels.min() > 250
     assert read_image(tmp_path / "a.heic", page=1).shape == (64, 70, 3)
     assert ".heic" not in Image.registered_extensions()

@@ -33,6 +33,7 @@ def test_every_orientation_comes_out_upright(tmp_path, orientation, suffix):
         ("CMYK", (255, 0, 0, 0), "tif", (0, 255, 255)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*every pixel is no-data")
 def test_every_mode_becomes_rgb(tmp_path, mode, colour, suffix, wanted):
     Image.new(mode, (3, 2), colour).save(tmp_path / f"a.{suffix}")
     image = read_image(tmp_path / f"a.{suffix}")
@@ -42,7 +43,8 @@ def test_every_mode_becomes_rgb(tmp_path, mode, colour, suffix, wanted):
 
 def test_a_transparent_palette_entry_is_white(tmp_path):
     Image.new("P", (1, 1), (10, 20, 30)).save(tmp_path / "a.png", transparency=0)
-    assert (read_image(tmp_path / "a.png") == 255).all()
+    with pytest.warns(UserWarning, match="every pixel is no-data or transparent"):
+        assert (read_image(tmp_path / "a.png") == 255).all()
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])

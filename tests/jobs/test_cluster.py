@@ -15,6 +15,7 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from image_cases import scene, write_tiff
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -150,6 +151,19 @@ def test_killing_the_driver_and_then_a_worker_changes_no_file(job):
     assert status == 0 and [line for line in errors if not line.startswith("freesam: done")] == []
     assert files(job / "killed") == files(job / "alone")
     assert living(family) == [] and not temporary.exists()
+
+
+@needs_ray
+@pytest.mark.slow
+def test_a_worker_keeps_no_data_out_of_masks_and_reports_the_stretch(job, tmp_path):
+    (tmp_path / "images").mkdir()
+    data = scene(1).astype("f4")
+    data[:16] = -9999
+    write_tiff(tmp_path / "images/a.tif", data)
+    errors, status = finish(start(tmp_path, "out", "--workers", "1", model=str(job / "tiny.safetensors")))
+    assert status == 0 and any("images/a.tif: " in line and "fill value -9999" in line for line in errors)
+    mask = np.asarray(Image.open(tmp_path / "out/a/0.png"))
+    assert mask.any() and not mask[:16].any()
 
 
 @needs_ray

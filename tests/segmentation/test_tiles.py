@@ -57,7 +57,7 @@ def segment(tile, overlap, pixels, prompts, find_all=None, sam=None):
     if prompts is not None:
         return tiling.prompted(prompts)
     find_all = find_all or (lambda pixels: [record(mask) for mask in true_objects(pixels)])
-    with mock.patch.object(tiles, "find_masks", lambda segmenter, pixels, settings: find_all(pixels)):
+    with mock.patch.object(tiles, "find_objects", lambda segmenter, pixels, *settings: find_all(pixels)):
         return tiling.find_masks(None)
 
 

@@ -3,12 +3,14 @@
 import numpy as np
 
 from freesam.errors import FreesamError
-from freesam.io.images.samples import row_blocks, to_rgb
+from freesam.io.images.raster import Picture, Raster, to_picture
+from freesam.io.images.request import Request
+from freesam.io.images.samples import row_blocks
 
 _CHANNELS = (1, 3, 4)
 
 
-def from_array(image: np.ndarray) -> np.ndarray:
+def from_array(image: np.ndarray) -> Picture:
     """Grey is repeated and alpha is composited over white, as for a file. The channel order is kept.
 
     The array is never written to. One that is H x W x 3 uint8 already is not copied.
@@ -23,8 +25,9 @@ def from_array(image: np.ndarray) -> np.ndarray:
             "scale it to one of those"
         )
     if samples.shape[2] == 3:
-        return samples
-    return to_rgb(samples, None, alpha=3 if samples.shape[2] == 4 else None)
+        return Picture(samples)
+    picture = to_picture(Raster(samples, 3 if samples.shape[2] == 4 else None), Request())
+    return picture._replace(warnings=())  # they advise options that only files have
 
 
 def _require_layout(shape: tuple[int, ...]) -> None:

@@ -8,10 +8,12 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import ExifTags, Image
 
+from freesam.errors import FreesamError
+from freesam.io.images.raster import Raster
 from freesam.io.images.request import Request
-from freesam.io.images.samples import BLOCK, over_white, row_blocks, to_rgb
+from freesam.io.images.samples import BLOCK, row_blocks
 
-_TURNS = {
+_TURNS: dict[object, Image.Transpose] = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -32,27 +34,38 @@ def raster_formats() -> list[str]:
     return [name for name in Image.ID if name not in _NOT_RASTER]
 
 
-def read(file: BinaryIO, request: Request) -> np.ndarray:
+def read(file: BinaryIO, request: Request) -> Raster:
     with _open(file, request) as image:
         request.check_size(*image.size)
-        if image.format != "PNG" or not is_deep(image):
-            return convert(image, request.bands)
+        if not is_deep(image):
+            return raster_of(image, request)
         key = image.info.get("transparency")
-        samples = deep_samples(image, _open(file, request))
-        return _keyed(samples, request.bands, key)
+        raster = _keyed(deep_samples(image, _open(file, request)), key, request)
+        return raster._replace(orientation=orientation_of(image))
 
 
-def convert(image: Image.Image, bands: tuple[int, ...] | None = None) -> np.ndarray:
-    """A PIL image as upright H x W x 3 uint8."""
-    image = _upright(image)
+def decoded_bytes(file: BinaryIO, request: Request) -> int:
+    image = _open(file, request)
+    return image.width * image.height * (8 if is_deep(image) else 3 if image.mode == "RGB" else 4)
+
+
+def raster_of(image: Image.Image, request: Request) -> Raster:
+    if image.format in _NOT_RASTER and getattr(image, "tile", None):  # a caller's, and not yet decoded
+        raise FreesamError(f"freesam does not decode {image.format} files: convert the image to PNG first")
+    orientation = orientation_of(image)
+    image, no_data, masked = _upright(image), request.no_data, None
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
-        return _keyed(pixels(image)[..., None], bands, image.info.get("transparency"))
-    if bands is not None:
-        mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-        return to_rgb(np.atleast_3d(pixels(image.convert(mode + "A" * image.has_transparency_data))), bands)
-    if image.has_transparency_data:
-        image = over_white(image)
-    return pixels(image if image.mode == "RGB" else image.convert("RGB"))
+        raster = _keyed(pixels(image)[..., None], image.info.get("transparency"), request)
+        return raster._replace(orientation=orientation)
+    if image.mode in ("P", "PA") and no_data:  # it is an index, not a colour
+        masked = np.atleast_3d(pixels(image))[..., 0] == no_data[0]
+        no_data = ()
+    colours = "L" if image.mode in ("1", "L", "LA") and request.bands is not None else "RGB"
+    mode = colours + "A" * image.has_transparency_data
+    samples = np.atleast_3d(pixels(image if image.mode == mode else image.convert(mode)))
+    alpha = len(colours) if mode != colours else None
+    aerial = image.format == "JPEG2000"
+    return Raster(samples, alpha, no_data=no_data, masked=masked, orientation=orientation, aerial=aerial)
 
 
 def pixels(image: Image.Image) -> np.ndarray:
@@ -70,7 +83,7 @@ def pixels(image: Image.Image) -> np.ndarray:
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Whether a PNG or TIFF that is not yet loaded has several interleaved 16-bit channels."""
+    """Whether Pillow would cut the 16-bit samples of a PNG, TIFF or SGI file that is not yet loaded."""
     return _deep_layout(image) is not None
 
 
@@ -85,7 +98,7 @@ def deep_samples(image: Any, again: Any) -> np.ndarray:
     grey = layout[1] == "LA"
     big_endian = layout[2] == "B" or (layout[2] == "N" and sys.byteorder == "big")
     # Grey with alpha has no reversed layout, but read as RGBA its channels are the four bytes.
-    other = "RGBA" if grey else f"{layout[1]};16{'L' if big_endian else 'B'}"
+    other = "RGBA" if grey else "L;16" if layout[1] == "L" else f"{layout[1]};16{'L' if big_endian else 'B'}"
     again.tile = [
         t._replace(args=other if image.format == "PNG" else (other, *t.args[1:])) for t in again.tile
     ]
@@ -94,23 +107,30 @@ def deep_samples(image: Any, again: Any) -> np.ndarray:
         return low.view(">u2")
     samples = np.left_shift(pixels(_upright(image)), 8, dtype=np.uint16)
     samples |= low
-    return samples
+    return np.atleast_3d(samples)
 
 
 def _deep_layout(image: Any) -> re.Match[str] | None:
-    if not image.tile:
+    if image.format not in ("PNG", "TIFF", "SGI") or not image.tile:
         return None
     args = image.tile[0].args
-    return re.fullmatch(r"(RGB|RGBA|RGBX|LA);16([BLN])", args if isinstance(args, str) else args[0])
+    return re.fullmatch(r"(RGB|RGBA|RGBX|LA|L);16([BLN])", args if isinstance(args, str) else args[0])
 
 
-def _keyed(samples: np.ndarray, bands: tuple[int, ...] | None, key: Any) -> np.ndarray:
-    """A deep PNG's samples as RGB. `key` is the colour that stands for transparent, if there is one."""
+def orientation_of(image: Image.Image) -> object:
+    image.load()  # also rotates a TIFF, and removes its orientation tag
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:  # damaged EXIF: viewers show the image as it is stored
+        return 1
+
+
+def _keyed(samples: np.ndarray, key: Any, request: Request) -> Raster:
+    """Of deep samples. `key` is the colour that stands for transparent, if there is one."""
+    if key is not None and request.bands is None:
+        samples = np.dstack([samples, (samples != key).any(axis=2) * np.uint8(255)])
     count = samples.shape[2]
-    result = to_rgb(samples, bands, alpha=count - 1 if count in (2, 4) else None)
-    if key is not None and bands is None:
-        result[(samples == key).all(axis=2)] = 255
-    return result
+    return Raster(samples, count - 1 if count in (2, 4) else None, no_data=request.no_data)
 
 
 def _open(file: BinaryIO, request: Request) -> Image.Image:
@@ -132,9 +152,5 @@ def _open(file: BinaryIO, request: Request) -> Image.Image:
 
 def _upright(image: Image.Image) -> Image.Image:
     """Not `exif_transpose`, which copies an upright image and fails on EXIF that it cannot write back."""
-    image.load()  # also rotates a TIFF, and removes its orientation tag
-    try:
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # damaged EXIF: viewers show the image as it is stored
-        turn = None
+    turn = _TURNS.get(orientation_of(image))
     return image if turn is None else image.transpose(turn)

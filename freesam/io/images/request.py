@@ -5,12 +5,21 @@ from typing import NamedTuple
 from freesam.errors import FreesamError
 
 MAX_PIXELS = 2**30
+EXTRA = "an extra: pip install 'freesam[tiff]'"  # tifffile and imagecodecs
 
 
 class Request(NamedTuple):
     page: int = 0
     bands: tuple[int, ...] | None = None  # from 1
     max_pixels: int = MAX_PIXELS
+    stretch: str = "auto"  # from `parse_stretch`
+    no_data: tuple[float, ...] = ()  # as in `Raster`
+
+    def check_bands(self, count: int) -> None:
+        if self.bands is not None and max(self.bands) > count:
+            raise FreesamError(
+                f"no band {max(self.bands)}: the image has only {count} band{'s' * (count != 1)}"
+            )
 
     def check_page(self, pages: int) -> None:
         if self.page >= pages:

@@ -1,70 +1,78 @@
-"""Decoded samples of any type and any number of bands, as 8-bit RGB."""
+"""Arrays of samples, worked on in blocks of rows so that no temporary is as large as the image."""
 
 import math
 from collections.abc import Iterator
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from freesam.errors import FreesamError
-
-BLOCK = 1 << 20  # pixels worked on at a time, so that no temporary is as large as the image
+BLOCK = 1 << 20  # pixels
+_TOLERANCE = 2.0**-21  # GDAL's, relative, when it compares a float with the no-data value
 
 
-def to_rgb(
-    samples: np.ndarray,
-    bands: tuple[int, ...] | None,
-    *,
-    alpha: int | None = None,
-    premultiplied: bool = False,
-    no_data: float | None = None,
-) -> np.ndarray:
-    """H x W x bands as H x W x 3 uint8. `alpha` is that band's index; chosen `bands` are taken without it."""
-    count = samples.shape[2]
-    if bands is None:
-        colour = samples[..., : 3 if (alpha or count) >= 3 else 1]
-    elif max(bands) > count:
-        raise FreesamError(f"no band {max(bands)}: the image has only {count} band{'s' * (count != 1)}")
-    else:
-        colour, alpha = samples[..., [band - 1 for band in bands]], None
-    pixels = colour if colour.dtype == np.uint8 else stretch(colour, no_data)
-    if pixels.shape[2] == 1:
-        pixels = np.repeat(pixels, 3, axis=2)
-    pixels = np.require(pixels, requirements=["C", "W"])
-    if alpha is not None:
-        if np.may_share_memory(pixels, samples):  # a single pixel's colours are contiguous
-            pixels = pixels.copy()
-        for rows in row_blocks(*pixels.shape[:2]):
-            layer = np.dstack([pixels[rows], _opacity(samples[rows, :, alpha])])
-            image = Image.frombytes("RGBa" if premultiplied else "RGBA", layer.shape[1::-1], layer.tobytes())
-            pixels[rows] = np.asarray(over_white(image))
-    return pixels
+class Samples(NamedTuple):
+    """The bands that make the picture, and which of their samples hold no data."""
+
+    values: np.ndarray  # H x W x bands
+    no_data: tuple[float, ...] = ()  # a value for each band, or none
+    masked: np.ndarray | None = None  # H x W bool
+
+    def valid_blocks(self) -> Iterator[np.ndarray]:
+        """The finite samples that hold data, as flat arrays that are not empty."""
+        for rows in row_blocks(*self.values.shape[:2]):
+            block, valid = self.values[rows], self.valid(rows)
+            if (block := block.ravel() if valid.all() else block[valid]).size:
+                yield block
+
+    def valid(self, rows: slice) -> np.ndarray:
+        """Whether each sample of these rows is finite and holds data."""
+        valid = np.isfinite(self.values[rows])
+        return valid & ~self._empty(rows) if self.no_data or self.masked is not None else valid
+
+    def empty_pixels(self) -> np.ndarray | None:
+        """H x W bool: where no band holds data. None if there is no such pixel."""
+        if not self.no_data and self.values.dtype.kind != "f":
+            return self.masked if self.masked is not None and self.masked.any() else None
+        result = np.zeros(self.values.shape[:2], bool)
+        for rows in row_blocks(*self.values.shape[:2]):
+            if (empty := self._empty(rows)).any():
+                result[rows] = reduce(np.logical_and, np.moveaxis(empty, 2, 0))  # faster than `all`
+        return result if result.any() else None
+
+    def levels(self, low: float, high: float) -> np.ndarray:
+        """uint8, linear from `low` to `high`. Samples without data become 0, as all do if those are equal."""
+        dtype, table = self.values.dtype, None
+        if dtype.kind in "ui" and dtype.itemsize <= 2:
+            # In bit-pattern order, so that a negative sample indexes its level from the end.
+            every = np.arange(256**dtype.itemsize).astype(f"{dtype.kind}{dtype.itemsize}")
+            table = _levels(every, low, high)
+        result = np.empty(self.values.shape, np.uint8)
+        for rows in row_blocks(*self.values.shape[:2]):
+            result[rows] = (
+                _levels(self.values[rows], low, high) if table is None else table[self.values[rows]]
+            )
+            if self.no_data or self.masked is not None:
+                result[rows] *= ~self._empty(rows)
+        return result
+
+    def _empty(self, rows: slice) -> np.ndarray:
+        values = self.values[rows]
+        if len(set(self.no_data)) > 1:
+            empty = np.dstack([_equals(values[..., band], value) for band, value in enumerate(self.no_data)])
+        else:
+            empty = _equals(values, self.no_data[0]) if self.no_data else np.zeros(values.shape, bool)
+        if values.dtype.kind == "f":
+            empty |= np.isnan(values)
+        if self.masked is not None:
+            for band in np.moveaxis(empty, 2, 0):
+                band |= self.masked[rows]
+        return empty
 
 
-def over_white(image: Image.Image) -> Image.Image:
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-
-
-def stretch(samples: np.ndarray, no_data: float | None = None) -> np.ndarray:
-    """uint8, linear from the lowest to the highest finite sample that is not `no_data`.
-
-    NaN, `no_data` and a constant image become 0.
-    """
-    if samples.dtype.kind not in "buif":
-        raise FreesamError(f"samples of type {samples.dtype} cannot be converted to an RGB image")
-    if no_data is not None and samples.dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            no_data = float(samples.dtype.type(no_data))  # the tag is text, with more digits than a sample
-    low, high = _span(samples, no_data)
-    table = None
-    if samples.dtype.kind in "ui" and samples.itemsize == 2:
-        # In bit-pattern order, so that a negative sample indexes its level from the end.
-        every = np.arange(1 << 16, dtype=np.uint16).view(f"{samples.dtype.kind}2")
-        table = _levels(every, low, high, no_data)
-    result = np.empty(samples.shape, np.uint8)
-    for rows in row_blocks(*samples.shape[:2]):
-        result[rows] = _levels(samples[rows], low, high, no_data) if table is None else table[samples[rows]]
-    return result
+def either(one: np.ndarray | None, other: np.ndarray | None) -> np.ndarray | None:
+    """The union of two bool arrays, where None is an empty one."""
+    return other if one is None else one if other is None else one | other
 
 
 def upright(samples: np.ndarray, orientation: object) -> np.ndarray:
@@ -81,33 +89,20 @@ def row_blocks(height: int, width: int) -> Iterator[slice]:
     return (slice(top, min(top + step, height)) for top in range(0, height, step))
 
 
-def _span(samples: np.ndarray, no_data: float | None) -> tuple[float, float]:
-    low, high = math.inf, -math.inf
-    for rows in row_blocks(*samples.shape[:2]):
-        block = samples[rows]
-        if block.dtype.kind == "f":
-            block = block[np.isfinite(block)]
-        if no_data is not None:
-            block = block[block != no_data]
-        if block.size:
-            low, high = min(low, float(block.min())), max(high, float(block.max()))
-    return (low, high) if low <= high else (0.0, 0.0)
+def _equals(values: np.ndarray, no_data: float) -> np.ndarray:
+    if values.dtype.kind != "f":
+        return values == (int(no_data) if abs(no_data) < 2**53 and no_data % 1 == 0 else no_data)
+    with np.errstate(over="ignore", invalid="ignore"):
+        low, high = sorted(values.dtype.type(no_data * (1 + sign * _TOLERANCE)) for sign in (-1, 1))
+        return (values >= low) & (values <= high)
 
 
-def _levels(samples: np.ndarray, low: float, high: float, no_data: float | None) -> np.ndarray:
+def _levels(samples: np.ndarray, low: float, high: float) -> np.ndarray:
     with np.errstate(invalid="ignore"):  # a signalling NaN
         values = samples.astype(np.float64)
     values[np.isnan(values)] = low
-    if no_data is not None:
-        values[values == no_data] = low
-    np.clip(values, low, high, out=values)  # moves only the infinities
+    np.clip(values, low, high, out=values)
     # A power of two changes no rounding, and keeps the span of any two doubles and its inverse finite.
     shift = -math.frexp(max(abs(low), abs(high)))[1]
     low, high = math.ldexp(low, shift), math.ldexp(high, shift)
     return np.rint((np.ldexp(values, shift) - low) * (255 / ((high - low) or 1))).astype(np.uint8)
-
-
-def _opacity(alpha: np.ndarray) -> np.ndarray:
-    if alpha.dtype.kind == "f":
-        return np.rint(np.clip(np.nan_to_num(alpha), 0, 1) * 255).astype(np.uint8)
-    return (np.maximum(alpha, 0) >> (int(np.iinfo(alpha.dtype).max).bit_length() - 8)).astype(np.uint8)

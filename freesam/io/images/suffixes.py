@@ -22,7 +22,7 @@ _UNREADABLE = frozenset(
 
 @cache
 def readable_suffixes() -> frozenset[str]:
-    """In lower case, with the dot. Also those that need an extra, since the error for such a file names it."""
+    """In lower case, with the dot. Also those that need an extra, which their error then names."""
     formats = {*pillow.raster_formats(), "MPO"}  # which the JPEG decoder opens
     registered = (suffix for suffix, name in Image.registered_extensions().items() if name in formats)
     return frozenset((*registered, *tiff.SUFFIXES, *heic.SUFFIXES))

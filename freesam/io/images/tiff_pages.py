@@ -19,6 +19,7 @@ class Page(NamedTuple):
     directory: int  # its place in the file's chain
     offset: int
     plane: int = 0  # ImageJ writes a large stack as one directory, with the planes one after another
+    mask: "Page | None" = None  # the directory that marks which of its pixels hold data
 
 
 def pages(file: BinaryIO) -> list[Page]:
@@ -40,6 +41,11 @@ def tags_of(file: BinaryIO, page: Page) -> ImageFileDirectory_v2:
     return tags
 
 
+def description_of(file: BinaryIO) -> str:
+    """The first directory's, in which microscopes describe the whole file."""
+    return str(tags_of(file, Page(0, _header(file).next)).get(IMAGEDESCRIPTION, ""))
+
+
 def values(tags: ImageFileDirectory_v2, tag: int, *default: int) -> tuple[Any, ...]:
     value = tags.get(tag, default)
     return tuple(value) if isinstance(value, tuple | bytes) else (value,)
@@ -50,21 +56,28 @@ def _walk(file: BinaryIO) -> list[Page]:
     seen: set[int] = set()
     offset = _header(file).next
     first = Page(0, offset)
-    description = str(tags_of(file, first).get(IMAGEDESCRIPTION, ""))
+    description = description_of(file)
     if description.startswith("Aperio"):  # a slide, whose overviews and label are not marked as such
         return [first]
     while offset and offset not in seen:
         tags = _load(file, offset)
         # A damaged directory counts, so that the loss is reported when that page is read.
-        if tags is None or not (
-            values(tags, NEW_SUBFILE_TYPE, 0)[0] & (REDUCED | MASK) or tags.get(SUBFILE_TYPE) == 2
-        ):
+        kind = 0 if tags is None else _kind(tags)
+        if not kind:
             found.append(Page(len(seen), offset))
+        elif kind == MASK and found and found[-1].mask is None:
+            found[-1] = found[-1]._replace(mask=Page(len(seen), offset))
         seen.add(offset)
         offset = 0 if tags is None else tags.next
     if len(seen) == 1 and (stack := re.match(r"ImageJ=.*?\nimages=([1-9]\d{0,6})\n", description, re.S)):
         return [first._replace(plane=plane) for plane in range(int(stack[1]))]
     return found or [first]
+
+
+def _kind(tags: ImageFileDirectory_v2) -> int:
+    if tags.get(SUBFILE_TYPE) == 2:
+        return REDUCED
+    return int(values(tags, NEW_SUBFILE_TYPE, 0)[0] & (REDUCED | MASK))
 
 
 def _header(file: BinaryIO) -> ImageFileDirectory_v2:
