@@ -16,7 +16,8 @@ from scipy.ndimage import distance_transform_edt
 from freesam.errors import FreesamError, first_line, prefixed
 from freesam.io.images import read_image
 from freesam.io.prompts import coco
-from freesam.io.prompts.entries import Image, Note, Row
+from freesam.io.prompts.entries import Image, Note, Row, Source
+from freesam.io.prompts.values import normalized_part, require_size
 
 Rle = dict[str, Any]
 
@@ -31,9 +32,8 @@ class AnnotatedImage:
     def read(self) -> np.ndarray:
         """The H x W x 3 uint8 image. Raises if its size differs from the annotated size."""
         image = read_image(self.path)
-        if image.shape[:2] != self.size:
-            found, wanted = (f"{size[1]} x {size[0]}" for size in (image.shape, self.size))
-            raise FreesamError(f"{self.path}: the upright image is {found}, but annotated as {wanted}")
+        with prefixed(self.path):
+            require_size(image.shape[:2], self.size, "annotated as")
         return image
 
     def mask(self, index: int) -> np.ndarray:
@@ -45,19 +45,19 @@ def read_annotations(path: Path, folder: Path) -> list[AnnotatedImage]:
     """The images that have objects, in the file's order. Crowd regions and empty masks are not objects."""
     images, objects, problems = {}, defaultdict(list), []
     try:
-        for entry in coco.read(path, masks=True):
+        for entry in coco.read(Source(path, path.name), masks=True):
             if isinstance(entry, Image):
                 images[entry.key] = entry
             elif isinstance(entry, Row):
                 objects[entry.key].append(entry)
             elif isinstance(entry, Note) and entry.problem:
-                problems.append(entry.message)
+                problems.append(entry)
     except (OSError, UnicodeError, RecursionError) as error:
         raise FreesamError(f"{path}: cannot read the annotations: {first_line(error)}") from error
     # A bad category, or a bad image that has no objects, does not affect the check.
-    used = tuple(f"{path.name} {origin}" for origin in ("annotation ", *(f"image {key}:" for key in objects)))
-    if problem := next((message for message in problems if message.startswith(used)), None):
-        raise FreesamError(problem)
+    for problem in problems:
+        if problem.kind == "annotation" or (problem.kind == "image" and problem.key in objects):
+            raise FreesamError(problem.message)
     with prefixed(path):
         if problems and not images:
             raise FreesamError("not COCO annotations: it lists no valid image")
@@ -87,6 +87,8 @@ def _annotated(image: Image, rows: list[Row], folder: Path) -> AnnotatedImage:
         raise FreesamError(f"{image.origin}: {path} is missing")
     for row in rows:
         with prefixed(row.prompt.origin):
+            if problem := normalized_part(row.prompt):
+                raise FreesamError(problem)
             x0, y0, x1, y1 = box = row.prompt.box or (0, 0, 0, 0)
             if min(x1, size[1]) <= max(x0, 0) or min(y1, size[0]) <= max(y0, 0):
                 raise FreesamError("its bbox has no area inside the image")

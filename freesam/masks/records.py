@@ -1,6 +1,6 @@
 """The prompt and mask types. Coordinates are pixels of the upright image."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +22,9 @@ class Prompt:
     category: str | None = None
     score: float | None = None  # the detector's
     origin: str = ""  # its place in a prompt file, for messages
+    # What is checked against the image, and does not change the mask:
+    size: tuple[int, int] | None = field(default=None, compare=False)  # the height and width that it states
+    thousands: str = field(default="", compare=False)  # a number of its box, such as 1.234, taken for 1234
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from places import ROOT
+from prompt_cases import write
 
 from freesam.errors import FreesamError
 from freesam.io.prompts import json_stream
@@ -16,12 +17,6 @@ from freesam.jobs.inputs.catalogue import Catalogue
 from freesam.masks.records import Prompt
 
 DOCS = (ROOT / "docs/prompts.md").read_text()
-
-
-def write(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    content = content if isinstance(content, str | bytes) else json.dumps(content)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 @pytest.fixture
@@ -57,7 +52,7 @@ PLAIN = "image,x0,y0,x1,y1,category\na.jpg,10.5,20,1300,40,007\n"
         'file,left,top,width,height,label\nC:\\data\\a.jpg,10.5,20,"1,289.5",20,007\n',
         "filename,width,height,class,xmin,ymin,xmax,ymax\n./a.jpg,2000,50,007,10.5,20,1300,40\n",
         "[Boxes]\n" + PLAIN,
-        '# May\n{"image": "a.jpg", "box": [10.5, 20, 1300, 40], "name": "007"}\n{"image": "a", "box": []}',
+        '{"image": "a.jpg", "box": [10.5, 20, 1300, 40], "name": "007"}\n{"image": "a", "box": []}',
         'image,bbox,name\na,"[10.5, 20, 1289.5, 20]",007\n',
         '{"Image": "a.jpg", "box": [10.5, 20, 1300, 40], "label": "007"}',
         '[{"image": "a.jpg", "box": {"x1": 10.5, "y1": 20, "x2": 1300, "y2": 40}, "name": "007"}]',

@@ -1,97 +1,84 @@
 """COCO annotations."""
 
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 from freesam.errors import FreesamError
-from freesam.io.prompts.entries import Category, Entry, Header, Image, Note, Row
+from freesam.io.prompts.columns import column, fields, first, read_box, stated_layout
+from freesam.io.prompts.entries import Category, Entry, Header, Image, Note, Row, Source, or_note
 from freesam.io.prompts.json_stream import JsonStream
-from freesam.io.prompts.values import box, identifier, integer, number, open_text, shown, text
+from freesam.io.prompts.values import identifier, image_size, integer, need, number, text
 from freesam.masks.records import Prompt
 
-Record = dict[str, Any]
-
+_KINDS = {"images": "image", "annotations": "annotation", "categories": "category"}
 _CROWD = re.compile(r"[1-9]\d*(\.0)?|true", re.IGNORECASE)
 
 
-def read(path: Path, *, masks: bool = False) -> Iterator[Entry]:
-    """masks: whether the rows have their segmentations, in place of their categories and scores."""
-    with open_text(path) as file:
-        yield from _entries(JsonStream(file, path.name), path.name, masks)
-
-
-def _entries(stream: JsonStream, name: str, masks: bool) -> Iterator[Entry]:
-    if stream.peek() == "[":
-        raise FreesamError(f'{name}: not COCO annotations, which have lists of "images" and "annotations"')
-    readers: dict[str, tuple[str, Callable[[Record, str], Entry]]] = {
-        "images": ("image", _image),
-        "annotations": ("annotation", partial(_row, masks=masks)),
-        "categories": ("category", _category),
-    }
-    crowds, annotated = 0, False
-    for key in (key.strip().casefold() for key in stream.keys()):  # noqa: SIM118
-        if key in ("info", "licenses"):
-            yield Header(key, stream.value())
-        elif key not in readers or stream.peek() != "[":
+def recognises(source: Source) -> bool:
+    with source.open() as file:
+        stream = JsonStream(file, source.name)
+        for key in stream.keys() if stream.peek() == "{" else ():
+            if column(key) == "images" and stream.peek() == "[":
+                return True
             stream.skip()
-        else:
-            kind, reader = readers[key]
-            annotated = annotated or kind == "annotation"
-            for place, value in enumerate(stream.elements(), 1):
-                record = (
-                    {k.strip().casefold(): v for k, v in value.items()} if isinstance(value, dict) else {}
-                )
-                origin = f"{kind} {record['id']}" if "id" in record else f"{kind} number {place}"
-                if _CROWD.fullmatch(str(record.get("iscrowd"))):
-                    crowds += 1
-                    continue
-                try:
-                    yield reader(record, origin)
-                except FreesamError as error:
-                    yield Note(f"{name} {origin}: {error}")
-    stream.finish()
-    if not annotated:
-        raise FreesamError(f'{name}: it has COCO\'s "images" but no list of "annotations"')
+    return False
+
+
+def read(source: Source, *, masks: bool = False) -> Iterator[Entry]:
+    """masks: whether the rows have their segmentations, in place of their categories and scores."""
+    name, crowds, kinds = source.name, 0, set()
+    with source.open() as file:
+        stream = JsonStream(file, name)
+        for key in map(column, stream.keys()) if stream.peek() == "{" else ():
+            if key in ("info", "licenses"):
+                yield Header(key, stream.value())
+            elif key in _KINDS and stream.peek() == "[":
+                kinds.add(kind := _KINDS[key])
+                for place, value in enumerate(stream.elements(), 1):
+                    items = value.items() if isinstance(value, dict) else ()
+                    record = {field.strip().casefold(): one for field, one in items}
+                    origin = f"{kind} {record['id']}" if "id" in record else f"{kind} number {place}"
+                    if _CROWD.fullmatch(str(record.get("iscrowd"))):
+                        crowds += 1
+                    else:
+                        entries = _entries(kind, record, origin, masks)
+                        yield from or_note(entries, f"{name} {origin}", kind=kind, key=str(record.get("id")))
+            elif stream.peek() == "[":
+                stream.skip()
+            elif (layout := stated_layout({key: stream.value()})) not in (None, "xywh"):
+                raise FreesamError(f"{name}: it says that its boxes are {layout}, but COCO's are xywh")
+        if "annotation" not in kinds:
+            raise FreesamError(f'{name}: not COCO annotations: it has no list of "annotations"')
+        stream.finish()
     if crowds:
         yield Note(f"{name}: skipped {crowds} crowd region{'s' * (crowds > 1)} (iscrowd)", problem=False)
 
 
-def _need(record: Record, key: str) -> Any:
-    if record.get(key) in (None, "", []):
-        raise FreesamError(f"{key} is missing")
-    return record[key]
-
-
-def _image(record: Record, origin: str) -> Image:
-    key = identifier(_need(record, "id"), "id")
-    file_name = record.get("file_name") or record.get("coco_url") or _need(record, "file_name")
-    if not isinstance(file_name, str):
-        raise FreesamError(f"file_name is {shown(file_name)}, and must be text")
-    size = None
-    if record.get("height") and record.get("width"):
-        size = integer(record["height"], "height"), integer(record["width"], "width")
-    return Image(str(key), file_name, origin, _kept(record["id"]), size, declared=True)
-
-
-def _row(record: Record, origin: str, masks: bool) -> Row:
-    category, score = (None, None) if masks else (record.get("category_id"), record.get("score"))
-    prompt = Prompt(
-        box(_need(record, "bbox"), "xywh", ("x", "y", "width", "height")),
-        id=None if record.get("id") is None else _kept(record["id"]),
-        category_id=None if category is None else integer(category, "category_id"),
-        score=None if score is None else number(score, "score"),
-        origin=origin,
-    )
-    key = str(identifier(_need(record, "image_id"), "image_id"))
-    return Row(key, prompt, segmentation=record.get("segmentation") if masks else None)
-
-
-def _category(record: Record, origin: str) -> Category:
-    key, name = integer(_need(record, "id"), "id"), record.get("name")
-    return Category(record | {"id": key, "name": text(key if name in (None, "") else name, "name")})
+def _entries(kind: str, record: dict[str, Any], origin: str, masks: bool) -> Iterator[Entry]:
+    if kind == "category":
+        category_id, name = integer(need(record, "id"), "id"), first(fields(record.items()), "name", "id")
+        yield Category(record | {"id": category_id, "name": text(name, "name")})
+    elif kind == "image":
+        key = str(identifier(need(record, "id"), "id"))
+        file_name = need({"file_name": record.get("file_name") or record.get("coco_url")}, "file_name", str)
+        size = image_size(record.get("height"), record.get("width"))
+        yield Image(key, file_name, origin, _kept(record["id"]), size, declared=True)
+    else:
+        category, score = (None, None) if masks else (record.get("category_id"), record.get("score"))
+        attributes = record["attributes"] if isinstance(record.get("attributes"), dict) else {}
+        corners, _ = read_box({"rotation": attributes.get("rotation")} | fields(record.items()))  # CVAT's
+        if corners is None:
+            raise FreesamError("bbox is missing")
+        prompt = Prompt(
+            corners,
+            id=None if record.get("id") is None else _kept(record["id"]),
+            category_id=None if category is None else integer(category, "category_id"),
+            score=None if score is None else number(score, "score"),
+            origin=origin,
+        )
+        key = str(identifier(need(record, "image_id"), "image_id"))
+        yield Row(key, prompt, segmentation=record.get("segmentation") if masks else None)
 
 
 def _kept(value: Any) -> int | str:

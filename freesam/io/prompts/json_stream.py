@@ -54,10 +54,7 @@ class JsonStream:
             yield str(key)
 
     def skip(self) -> None:
-        if self.peek() != "[":
-            self.value()
-            return
-        for _ in self.elements():
+        for _ in self.elements() if self.peek() == "[" else [self.value()]:
             pass
 
     def finish(self) -> None:

@@ -1,5 +1,6 @@
 """A job's categories. Prompts may give ids, names or both, and COCO wants both."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -34,12 +35,7 @@ class Categories:
         needs_default = (None, None) in self._seen or not (names or self._records)
         new = sorted((names | {_DEFAULT} if needs_default else names) - set(self._ids))
         for name in new:  # a column of class numbers keeps them as ids
-            if (
-                name.isdecimal()
-                and len(name) < 10
-                and str(int(name)) == name
-                and int(name) not in self._records
-            ):
+            if re.fullmatch("0|[1-9][0-9]{0,8}", name) and int(name) not in self._records:
                 self._add(int(name), name)
         first = max(self._records, default=0) + 1
         for key, name in enumerate([name for name in new if name not in self._ids], first):

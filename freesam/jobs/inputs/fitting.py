@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from freesam.errors import FreesamError
+from freesam.io.prompts.values import normalized_part, require_size
 from freesam.jobs.work import Item, Outcome
 from freesam.masks.records import Prompt
 
@@ -15,45 +17,41 @@ class Fitted(NamedTuple):
 
 def fit_prompts(item: Item, height: int, width: int) -> Fitted | Outcome:
     """An Outcome if the item cannot be used."""
-    if item.size not in (None, (height, width)):
-        made_for = f"{item.size[1]} x {item.size[0]}" if item.size else ""
-        message = f"{item.path}: the upright image is {width} x {height}, but its prompts are for {made_for}"
-        return Outcome(item, errors=(message,))
     prompts, errors = [], []
-    for prompt in item.prompts or ():
-        prompt = _in_pixels(prompt, width, height)
-        if part := _outside(prompt, width, height):
-            source = f" ({prompt.origin})" if prompt.origin else ""
-            size = f"which is {width} pixels wide and {height} high"
-            errors.append(f"{item.path}: {part}{source} is outside the image, {size}")
-            # Command-line prompts are identified by their order, so none may be dropped.
-            if not prompt.origin:
-                return Outcome(item, errors=(errors[-1],))
-        else:
-            prompts.append(prompt)
+    try:
+        require_size((height, width), item.size, "its prompts are for")
+        for prompt in item.prompts or ():
+            require_size((height, width), prompt.size, "its prompts are for")
+            misfit = normalized_part(prompt)
+            prompt = _in_pixels(prompt, width, height) if prompt.relative else prompt
+            if (misfit := misfit or _misfit(prompt, width, height)) is None:
+                prompts.append(prompt)
+            elif prompt.origin:
+                errors.append(f"{item.path}: {misfit}")
+            else:  # command-line prompts are identified by their order, so none may be dropped
+                raise FreesamError(misfit)
+    except FreesamError as error:
+        return Outcome(item, errors=(f"{item.path}: {error}",))
     return Fitted(None if item.prompts is None else prompts, tuple(errors))
 
 
 def _in_pixels(prompt: Prompt, width: int, height: int) -> Prompt:
-    if not prompt.relative:
-        return prompt
-    box = prompt.box and (
-        prompt.box[0] * width,
-        prompt.box[1] * height,
-        prompt.box[2] * width,
-        prompt.box[3] * height,
-    )
+    box = prompt.box
+    box = box and (box[0] * width, box[1] * height, box[2] * width, box[3] * height)
     points = tuple((x * width, y * height, label) for x, y, label in prompt.points)
     return replace(prompt, box=box, points=points, relative=False)
 
 
-def _outside(prompt: Prompt, width: int, height: int) -> str | None:
-    """A point outside the image, or a box that lies wholly outside it."""
+def _misfit(prompt: Prompt, width: int, height: int) -> str | None:
+    source = f" ({prompt.origin})" if prompt.origin else ""
+    outside = f"is outside the image, which is {width} pixels wide and {height} high"
     for x, y, _ in prompt.points:
         if not (0 <= x < width and 0 <= y < height):
-            return f"point {x:g},{y:g}"
-    if prompt.box is not None:
-        x0, y0, x1, y1 = prompt.box
-        if x1 <= 0 or y1 <= 0 or x0 >= width or y0 >= height:
-            return f"box {x0:g},{y0:g},{x1:g},{y1:g}"
-    return None
+            return f"point {x:g},{y:g}{source} {outside}"
+    x0, y0, x1, y1 = prompt.box or (0, 0, 1, 1)
+    box = f"box {x0:g},{y0:g},{x1:g},{y1:g}{source}"
+    if prompt.thousands and max(x1 / width, y1 / height) > 1.25:
+        return f"{box} does not fit: {prompt.thousands} was read as thousands, but may be a fraction"
+    if source and max(x0, y0) > 1 and abs(x1 - x0 - width) + abs(y1 - y0 - height) < 1e-6:
+        return f"{box} may be a point with the image's size: if so, name those image_width and image_height"
+    return f"{box} {outside}" if x1 <= 0 or y1 <= 0 or x0 >= width or y0 >= height else None

@@ -6,6 +6,7 @@ import re
 from enum import IntEnum
 from typing import NamedTuple
 
+from freesam.io.prompts import renaming
 from freesam.io.prompts.entries import Image
 from freesam.io.scratch import decode, encode
 from freesam.jobs.inputs.index import Index, folded
@@ -20,6 +21,8 @@ class _Alias(IntEnum):
     TAIL = 3  # the absolute path from its last part to its first, so that a common ending is a range of keys
     TAIL_BARE = 4
     NUMBER = 5
+    PLAIN = 6  # the words of its stem
+    RENAMED = 7  # or, if a tool renamed the file, those of its original stem
 
 
 class Match(NamedTuple):
@@ -38,6 +41,8 @@ def index_aliases(index: Index) -> None:
             _Alias.TAIL: _tail(absolute.split("/")),
             _Alias.TAIL_BARE: _tail(bare.split("/")),
         }
+        renamed, words = renaming.words(posixpath.basename(bare))
+        aliases[_Alias.RENAMED if renamed else _Alias.PLAIN] = folded(words)
         if number := _NUMBER.fullmatch(posixpath.basename(bare)):
             aliases[_Alias.NUMBER] = encode(number[1])
         for kind, alias in aliases.items():
@@ -45,33 +50,48 @@ def index_aliases(index: Index) -> None:
 
 
 def find(index: Index, image: Image) -> Match:
-    """The first rule that finds any file decides."""
-    path = _normal(_as_utf8(encode(image.reference)) if image.mirrored else image.reference)
+    """An annotation file's own name must not point to another image than the one that it states."""
+    reference = _as_utf8(encode(image.reference)) if image.mirrored else image.reference
+    match = _find(index, reference, image.mirrored)
+    if image.stem and len((own := _find(index, _as_utf8(encode(image.stem)), False)).files) == 1:
+        return Match(sorted({*match.files, *own.files})) if len(match.files) == 1 else own
+    return match
+
+
+def _find(index: Index, reference: str, mirrored: bool) -> Match:
+    """The first spelling, and the first rule, that finds any file decides."""
+    for spelling in renaming.spellings(reference):
+        if (match := _find_path(index, _normal(spelling), mirrored)).files:
+            return match._replace(whole=match.whole and spelling == reference)
+    name = posixpath.basename(_normal(renaming.decoded(reference)))
+    renamed, words = renaming.words(name if mirrored else posixpath.splitext(name)[0])
+    return Match(_files(index, _Alias.PLAIN if renamed else _Alias.RENAMED, folded(words)), whole=False)
+
+
+def _find_path(index: Index, path: str, mirrored: bool) -> Match:
     parts = path.split("/")
 
-    def between(kind: _Alias, low: bytes, high: bytes) -> list[int]:
-        query = "SELECT file FROM aliases WHERE kind = ? AND alias BETWEEN ? AND ? LIMIT 2"
-        return [file for (file,) in index.all(query, int(kind), low, high)]
-
-    def equal(kind: _Alias, alias: bytes) -> list[int]:
-        return between(kind, alias, alias)
-
     def ending(kind: _Alias, parts: list[str]) -> list[int]:
-        return between(kind, tail := _tail(parts), tail + b"\xff")
+        return _files(index, kind, tail := _tail(parts), tail + b"\xff")
 
-    if not image.mirrored:
-        if files := equal(_Alias.EXACT, encode(path)) or equal(_Alias.INSIDE, folded(path)):
+    if not mirrored:
+        if files := _files(index, _Alias.EXACT, encode(path)) or _files(index, _Alias.INSIDE, folded(path)):
             return Match(files)
         for start in range(len(parts)):
             if files := ending(_Alias.TAIL, parts[start:]):
                 return Match(files, whole=start == 0)
-    files = equal(_Alias.INSIDE_BARE, folded(path))
-    if not files and image.mirrored:  # train/labels/a.txt belongs to train/images/a.jpg
+    files = _files(index, _Alias.INSIDE_BARE, folded(path))
+    if not files and mirrored:  # train/labels/a.txt belongs to train/images/a.jpg
         files = ending(_Alias.TAIL_BARE, ["images" if part == "labels" else part for part in parts])
     files = files or ending(_Alias.TAIL_BARE, parts)
-    if not files and not image.mirrored and (number := _NUMBER.fullmatch(path)):
-        files = equal(_Alias.NUMBER, encode(number[1]))
+    if not files and not mirrored and (number := _NUMBER.fullmatch(path)):
+        files = _files(index, _Alias.NUMBER, encode(number[1]))
     return Match(files)
+
+
+def _files(index: Index, kind: _Alias, low: bytes, high: bytes | None = None) -> list[int]:
+    query = "SELECT file FROM aliases WHERE kind = ? AND alias BETWEEN ? AND ? LIMIT 2"
+    return [file for (file,) in index.all(query, int(kind), low, high or low)]
 
 
 def _as_utf8(path: bytes) -> str:

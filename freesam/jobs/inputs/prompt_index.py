@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from freesam.io.prompts import read_prompts
+from freesam.io.prompts import read_prompts, renaming
 from freesam.io.prompts.entries import Category, Header, Image, Note, Row
-from freesam.io.prompts.values import is_undecoded
+from freesam.io.prompts.values import normalized_part
 from freesam.io.scratch import decode, encode
 from freesam.jobs.inputs import matching
 from freesam.jobs.inputs.categories import Categories
@@ -17,100 +17,82 @@ from freesam.masks.records import Prompt
 
 class PromptIndex:
     def __init__(self, index: Index, path: Path, format: str | None = None) -> None:
-        self._index, self._categories, self._is_folder = index, Categories(), path.is_dir()
-        self._name = path.name or str(path)
+        self._index, self._categories, self._name = index, Categories(), path.name or str(path)
+        self._is_yolo = False  # where an image without a label file has no objects
+        self._warned = False
         self.header: dict[str, Any] = {}
         self._load(path, format)
         self.header["categories"] = self._categories.settle()
-        index.run("CREATE INDEX rows_by_key ON rows (key)")
         matching.index_aliases(index)
-        self._match()
+        self._match(order="key" if path.is_dir() or self._is_yolo else "id")
 
     def of(self, file: int, path: str) -> tuple[Image, tuple[Prompt, ...]] | None:
         """None if the prompt file does not name the file."""
         query = "SELECT images.image, whole FROM matches JOIN images ON id = matches.image WHERE file = ?"
-        claims = sorted(
-            ((not whole, pickle.loads(image)) for image, whole in self._index.all(query, file)),
-            key=lambda claim: claim[0],
-        )
+        found = self._index.all(f"{query} ORDER BY whole DESC, id", file)
+        claims = [(not whole, pickle.loads(image)) for image, whole in found]
         images: list[Image] = []
         for loose, image in claims:
             # Table rows may spell one image in two ways, but two COCO images or label files are distinct.
             if len(claims) > 1 and (loose or (images and (image.declared or image.mirrored))):
                 other = next(other for _, other in claims if other is not image)
-                self._complain(
-                    image, f"{image.reference} and {other.reference} ({other.origin}) both match {path}"
-                )
+                both = f"{image.reference} and {other.reference} ({other.origin})"
+                self._complain(image, f"{both} both match {path}")
             else:
                 images.append(image)
         if not images:
-            return (Image("", "", ""), ()) if self._is_folder else None
+            return (Image("", "", ""), ()) if self._is_yolo else None
+        if not self._warned and (caution := renaming.caution(images[0].reference, path)):
+            self._warned = True
+            self._index.note(caution, problem=False)
         query = "SELECT id, row FROM rows WHERE key = ?"
         rows = sorted(row for image in images for row in self._index.all(query, encode(image.key)))
         prompts = self._join([pickle.loads(row) for _, row in rows])
-        return images[0], tuple(map(self._categories.complete, prompts))
+        usable = (prompt for prompt in prompts if self._is_usable(prompt, images[0]))
+        return images[0], tuple(map(self._categories.complete, usable))
 
     def _load(self, path: Path, format: str | None) -> None:
-        index, last, plain = self._index, None, False
+        index, last = self._index, None
+        index.run("CREATE TABLE parts (object, has_category)")  # rows that join
         for entry in read_prompts(path, format):
             match entry:
                 case Row(key, prompt, joins):
-                    # A row that joins another may leave the category to it.
-                    if not joins or prompt.category is not None or prompt.category_id is not None:
+                    has_category = (prompt.category_id, prompt.category) != (None, None)
+                    if has_category or not joins:  # a part may leave the category to another
                         self._categories.see(prompt)
-                    else:
-                        plain = True
+                    if joins:
+                        index.run("INSERT INTO parts VALUES (?, ?)", ascii((key, prompt.id)), has_category)
                     index.run("INSERT INTO rows VALUES (NULL, ?, ?)", encode(key), pickle.dumps(entry))
                 case Image(key) if key != last or entry.declared:
-                    last = key
-                    new = index.run(
-                        "INSERT OR IGNORE INTO images VALUES (NULL, ?, ?)", encode(key), pickle.dumps(entry)
-                    )
-                    if entry.declared and not new:
-                        cause = "has the id of an earlier image, and is left out"
-                        self._complain(entry, f"{entry.reference} {cause}")
+                    last, self._is_yolo = key, entry.mirrored and key != path.name
+                    insert = "INSERT OR IGNORE INTO images VALUES (NULL, ?, ?)"
+                    if not index.run(insert, encode(key), pickle.dumps(entry)) and entry.declared:
+                        self._complain(entry, f"{entry.reference} has an earlier image's id, and is left out")
                 case Category(record):
                     self._categories.declare(record)
                 case Header(key, value):
                     self.header[key] = value
-                case Note(message, problem):
-                    place = message.partition(" line ")[0] if self._is_folder else ""
-                    index.note(message, problem=problem, place=place)
-        if plain:
-            self._see_uncategorised()
-
-    def _see_uncategorised(self) -> None:
-        """Register the default category if some object has no category in any of its rows."""
-        key, named = None, dict[Any, bool]()
-        for row_key, row in self._index.stream("SELECT key, row FROM rows ORDER BY key"):
-            if row_key != key:
-                if not all(named.values()):
-                    break
-                key, named = row_key, {}
-            prompt = pickle.loads(row).prompt
-            named[prompt.id] = named.get(prompt.id) or (prompt.category_id, prompt.category) != (None, None)
-        if not all(named.values()):
+                case Note(message, problem, file):
+                    index.note(message, problem=problem, place=file)
+        index.run("CREATE INDEX rows_by_key ON rows (key)")
+        if index.all("SELECT 1 FROM parts GROUP BY object HAVING NOT max(has_category) LIMIT 1"):
             self._categories.see(Prompt())
 
-    def _match(self) -> None:
+    def _match(self, order: str) -> None:
         index, absent = self._index, 0
-        order = "key" if self._is_folder else "id"
         for number, key, data in index.stream(f"SELECT id, key, image FROM images ORDER BY {order}"):
             image = pickle.loads(data)
             files, whole = matching.find(index, image)
             if len(files) == 1:
                 index.run("INSERT INTO matches VALUES (?, ?, ?)", files[0], number, whole)
             elif files:
-                paths = (
-                    decode(index.all("SELECT path FROM files WHERE id = ?", f)[0][0]) for f in sorted(files)
-                )
-                self._complain(image, f"{image.reference} may be {' or '.join(paths)}: give its whole path")
+                found = index.all("SELECT path FROM files WHERE id IN (?, ?) ORDER BY id", *files)
+                paths = " or ".join(decode(path) for (path,) in found)
+                self._complain(image, f"{image.reference} may be {paths}: give its whole path")
             elif count := index.all("SELECT count(*) FROM rows WHERE key = ?", key)[0][0]:
-                hint = "; if it is there, save the prompts as UTF-8" * is_undecoded(image.reference)
                 skipped = "its prompt is" if count == 1 else f"its {count} prompts are"
-                self._complain(
-                    image, f"image {image.reference} is not among the inputs, so {skipped} skipped{hint}"
-                )
+                cause = f"image {image.reference} is not among the inputs, so {skipped} skipped"
+                self._complain(image, cause)
             else:
                 absent += 1
         if absent:
@@ -127,25 +109,24 @@ class PromptIndex:
             first = prompts.setdefault(key := (prompt.id,) if joins else number, prompt)
             if first is prompt:
                 continue
-            ours = {name: vars(prompt)[name] for name in ("box", "category_id", "category", "score")}
-            new = {
-                name: value
-                for name, value in ours.items()
-                if value is not None and value != vars(first)[name]
-            }
+            ours = {name: vars(prompt)[name] for name in ("box", "category_id", "category", "score", "size")}
+            new = {name: value for name, value in ours.items() if value not in (None, vars(first)[name])}
             if clash := [name for name in new if name != "score" and vars(first)[name] is not None]:
                 cause = f"id {prompt.id} has another {clash[0]} in {first.origin}"
                 self._index.note(f"{prompt.origin}: {cause}: give each object its own id")
+                if (first.category_id, first.category) == (None, None):  # which it left to this row
+                    prompts[key] = replace(first, category_id=prompt.category_id, category=prompt.category)
             else:
                 prompts[key] = replace(first, points=first.points + prompt.points, **new)
-        usable = []
-        for prompt in prompts.values():
-            if prompt.box is not None or any(label for _, _, label in prompt.points):
-                usable.append(prompt)
-            else:
-                cause = "background points need a box or a foreground point with the same id"
-                self._index.note(f"{prompt.origin}: {cause}")
-        return usable
+        return list(prompts.values())
+
+    def _is_usable(self, prompt: Prompt, image: Image) -> bool:
+        cause = normalized_part(prompt)
+        if prompt.box is None and not any(label for _, _, label in prompt.points):
+            cause = "background points need a box or a foreground point with the same id"
+        if cause:
+            self._complain(image._replace(origin=prompt.origin), cause)
+        return not cause
 
     def _complain(self, image: Image, cause: str) -> None:
         self._index.note(f"{f'{self._name} ' * image.declared}{image.origin}: {cause}")
