@@ -7,7 +7,7 @@ from freesam.errors import FreesamError, first_line
 from freesam.io.prompts import folders, formats
 from freesam.io.prompts.entries import Entry, Source
 
-FORMATS = tuple(sorted(formats.READERS))
+FORMATS = tuple(formats.READERS)
 
 
 def read_prompts(path: Path, format: str | None = None) -> Iterator[Entry]:

@@ -9,11 +9,10 @@ from freesam.io.prompts import amg, coco, json_files, json_formats, tables, voc,
 from freesam.io.prompts.entries import Entry, Source
 from freesam.io.prompts.yolo_tasks import YOLO_FORMATS
 
-READERS: dict[str, Callable[[Source], Iterator[Entry]]] = {
-    **{name: partial(json_files.read, entries=one.entries) for name, one in json_formats.MODULES.items()},
-    **{name: partial(yolo.read, format=name) for name in YOLO_FORMATS},
-}
-READERS |= {"amg": amg.read, "coco": coco.read, "csv": tables.read, "voc": voc.read}
+READERS: dict[str, Callable[[Source], Iterator[Entry]]] = {"coco": coco.read, "csv": tables.read}
+READERS |= {name: partial(yolo.read, format=name) for name in YOLO_FORMATS}
+READERS |= {name: partial(json_files.read, entries=one.entries) for name, one in json_formats.MODULES.items()}
+READERS |= {"voc": voc.read, "amg": amg.read}  # amg's records may also be a table
 
 
 def detect(source: Source) -> str:
