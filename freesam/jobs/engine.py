@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from freesam.jobs.inputs.reading import Loaded, item_bytes, read_item
 from freesam.jobs.work import Item, Outcome, RunOptions, Settings
@@ -23,7 +23,7 @@ Store = Callable[[Outcome], Outcome]
 T = TypeVar("T")
 
 
-class _Queue(deque[tuple[Future[T], int]], Generic[T]):
+class _Queue(deque[tuple[Future[T], int]]):
     """Work under way, each piece with the bytes of its image."""
 
     def is_full(self) -> bool:
@@ -50,8 +50,8 @@ class Engine:
         try:
             while True:
                 while not reading.is_full() and (item := next(unread, None)) is not None:
-                    job = item, self.settings, self.options.max_pixels
-                    reading.append((readers.submit(read_item, *job), item_bytes(*job)))
+                    request = item, self.settings, self.options.max_pixels
+                    reading.append((readers.submit(read_item, *request), item_bytes(*request)))
 
                 batch = _next_batch(reading, batch_size)
                 queued = {}
@@ -80,11 +80,9 @@ class Engine:
 def _next_batch(reading: _Queue[T], most: int) -> list[tuple[T, int]]:
     """It takes about half of a full queue at most, so that the other half is read while the device works."""
     batch: list[tuple[T, int]] = []
-    while (
-        reading
-        and len(batch) < min(most, 1 + _WINDOW // 2)
-        and sum(size for _, size in batch) < _WINDOW_BYTES / 2
-    ):
+    most, room = min(most, 1 + _WINDOW // 2), _WINDOW_BYTES // 2
+    while reading and len(batch) < most and room > 0:
         future, size = reading.popleft()
         batch.append((future.result(), size))
+        room -= size
     return batch

@@ -95,17 +95,18 @@ def test_a_mask_that_cannot_be_used_is_named(path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "tifffile", None)
         assert "mask is ignored: that needs an extra" in read_picture(path).warnings[0]
-    for sidecar in ("a.tif.msk", "a.tif.aux.xml"):
-        path.with_name(sidecar).write_text("damaged")
-        with pytest.raises(FreesamError, match=sidecar):
-            read_image(path)
+    path.with_name("a.tif.msk").write_text("damaged")
+    with pytest.raises(FreesamError, match=r"cannot use its mask a\.tif\.msk"):
+        read_image(path)
 
 
 def test_no_data_in_a_sidecar_overrules_the_tag(path):
     bands = (
         f'<PAMRasterBand band="{n}"><NoDataValue>{n}.0E+00</NoDataValue></PAMRasterBand>' for n in (1, 2, 3)
     )
-    path.with_name("a.tif.aux.xml").write_text(f"<PAMDataset>{''.join(bands)}</PAMDataset>")
+    path.with_name("a.tif.aux.xml").write_text(
+        f"<PAMDataset><SRS>°</SRS>{''.join(bands)}</PAMDataset>", "cp1252"
+    )
     assert_hidden(write_tiff(path, filled("u2", (1, 2, 3)), no_data=300))
 
 

@@ -6,15 +6,17 @@ import re
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
-from xml.etree import ElementTree
 
 import numpy as np
 
-from freesam.errors import FreesamError
 from freesam.io.images import jpeg
 
 _METADATA, _NODATA = 42112, 42113
+_BAND_NO_DATA = re.compile(
+    r'<PAMRasterBand band="(\d{1,5})"(?:(?!<PAMRasterBand).)*?<NoDataValue[^>]*>([^<]*)', re.S
+)
 
 
 def tagged_no_data(tags: Mapping[int, object]) -> tuple[float, ...]:
@@ -32,12 +34,10 @@ def no_data_beside(path: str | os.PathLike[str]) -> tuple[float, ...]:
     """Each band's no-data value in the image's .aux.xml, or none. NaN for a band without one."""
     if (sidecar := beside(path, ".aux.xml")) is None:
         return ()
-    try:
-        bands = ElementTree.parse(sidecar).iterfind("PAMRasterBand[@band][NoDataValue]")
-    except (OSError, ElementTree.ParseError) as error:
-        raise FreesamError(f"cannot read {os.path.basename(sidecar)}, which may set its no-data") from error
-    found = {band.attrib["band"]: _number(band.findtext("NoDataValue", "")) for band in bands}
-    return tuple(found.get(str(band + 1), math.nan) for band in range(max(map(int, found), default=0)))
+    # Not by an XML parser: as GDAL does, this accepts text in any encoding.
+    text = Path(sidecar).read_text("latin-1")
+    found = {int(band): _number(value) for band, value in _BAND_NO_DATA.findall(text)}
+    return tuple(found.get(band + 1, math.nan) for band in range(max(found, default=0)))
 
 
 def jpeg_mask(file: BinaryIO, height: int, width: int) -> np.ndarray | None:

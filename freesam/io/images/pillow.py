@@ -30,6 +30,7 @@ _limit_lock = threading.Lock()
 
 def raster_formats() -> list[str]:
     """Pillow's names of the formats that it may decode."""
+    Image.preinit()  # so that the common ones are tried first
     Image.init()
     return [name for name in Image.ID if name not in _NOT_RASTER]
 
@@ -98,7 +99,7 @@ def deep_samples(image: Any, again: Any) -> np.ndarray:
     grey = layout[1] == "LA"
     big_endian = layout[2] == "B" or (layout[2] == "N" and sys.byteorder == "big")
     # Grey with alpha has no reversed layout, but read as RGBA its channels are the four bytes.
-    other = "RGBA" if grey else "L;16" if layout[1] == "L" else f"{layout[1]};16{'L' if big_endian else 'B'}"
+    other = {"LA": "RGBA", "L": "L;16"}.get(layout[1], f"{layout[1]};16{'L' if big_endian else 'B'}")
     again.tile = [
         t._replace(args=other if image.format == "PNG" else (other, *t.args[1:])) for t in again.tile
     ]
