@@ -89,8 +89,9 @@ class Guard:
             return False
         with self._lock:
             if self._inputs is None:
-                self._inputs = Scratch("CREATE TABLE inputs (key, path); CREATE INDEX keys ON inputs (key)")
+                inputs = Scratch("CREATE TABLE inputs (key, path); CREATE INDEX keys ON inputs (key)")
                 for real in map(os.path.realpath, filter(os.path.exists, self.list_inputs())):
-                    self._inputs.run("INSERT INTO inputs VALUES (?, ?)", folded(real), encode(real))
+                    inputs.run("INSERT INTO inputs VALUES (?, ?)", folded(real), encode(real))
+                self._inputs = inputs
             alike = self._inputs.all("SELECT path FROM inputs WHERE key = ?", folded(os.path.realpath(path)))
         return any(os.path.exists(decode(one)) and path.samefile(decode(one)) for (one,) in alike)

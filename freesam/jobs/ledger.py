@@ -8,27 +8,21 @@ import errno
 import hashlib
 import json
 import os
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from filelock import FileLock, Timeout
-
-from freesam import __version__
 from freesam.errors import FreesamError, first_line
 from freesam.io.files import atomic_write, is_possible_name
 from freesam.io.outputs.coco import is_part
+from freesam.jobs.claim import Claim, Description
 from freesam.jobs.guards import Guard
 from freesam.jobs.records import FOLDER, Record, Records, checksum_of, read_record
 from freesam.jobs.report import log
 from freesam.jobs.sources import Status, is_source, status_of, with_source
 from freesam.jobs.work import Item, Outcome
 
-FORMAT_VERSION = 2
-_PATIENCE = 5  # seconds
 # The fields of a prompt that are part of a stamp, in this order.
 _PROMPT_V1 = ("box", "points", "relative", "id", "category_id", "category", "score")
 # What one name or subfolder can cause. Any other error, such as a full disk, ends the job.
@@ -37,77 +31,24 @@ _LOCAL_ERRORS = {
     *(errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP),
 }
 
-Description = dict[str, Any]  # a job's settings, as JSON
-
 
 class Ledger:
     def __init__(
         self, output: Path, settings: Description, *, replace_existing: bool, overwrite: bool
     ) -> None:
-        """With `replace_existing`, runs with any settings may write to one folder, each replacing its images'
-        results. Nothing is created or deleted until there is a result."""
-        self.output, self.guard, self.version = output, Guard(output), FORMAT_VERSION
-        self._home, self._records = output / FOLDER, Records(output)
+        """The arguments are those of `Claim`. Nothing is created or deleted until there is a result."""
+        self.output, self.guard, self._records = output, Guard(output), Records(output)
         self._settings = json.loads(json.dumps(settings))
-        self._replace_existing, self._overwrite = replace_existing, overwrite
-        self._lock = FileLock(
-            self._home / "lock", timeout=_PATIENCE if replace_existing else 0, thread_local=False
-        )
-        self._opening, self._is_open = threading.Lock(), False
+        self.claim = Claim(output, self._settings, replace_existing, self._forget if overwrite else None)
         # The stamp and status of each item in progress, taken before it was read.
         self._started: dict[str, tuple[str | None, Status | None]] = {}
-        self._resumes = self._home.is_dir() and not overwrite
+        self._resumes = (output / FOLDER).is_dir() and not overwrite
         if self._resumes:
-            self.open()
-
-    def open(self) -> None:
-        with self._opening:
-            if self._is_open:
-                return
-            self._home.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire()
-            except Timeout:
-                raise FreesamError(f"another job is writing to {self.output}") from None
-            try:
-                self._claim()
-                self._is_open = True
-            finally:
-                if self._replace_existing or not self._is_open:  # such runs may also run side by side
-                    self._lock.release()
+            self.claim.take()
 
     def close(self) -> None:
         self.guard.close()
-        self._lock.release()
-
-    def _claim(self) -> None:
-        path = self._home / "job.json"
-        match _read_json(path):
-            case {"version": int(version)} if version > FORMAT_VERSION:
-                found = f"{self.output} holds a job of format version {version}"
-                raise FreesamError(
-                    f"{found}, and freesam {__version__} reads up to {FORMAT_VERSION}: upgrade it"
-                )
-            case _ if self._overwrite:
-                self._forget()
-            case {"version": 1 | 2 as version, "casual": bool(casual), "settings": dict(settings)}:
-                self.version = version
-                if not (self._replace_existing and casual):
-                    self._require_same(settings)
-                    self._replace_existing = False
-            case _ if path.exists():
-                raise FreesamError(f"{path} is damaged: delete it to resume, or start again with --overwrite")
-        job = {"version": self.version, "casual": self._replace_existing, "settings": self._settings}
-        with atomic_write(path, resumable=True) as file:
-            file.write_bytes(json.dumps(job, indent=1).encode())
-
-    def _require_same(self, earlier: Description) -> None:
-        for name in {**earlier, **self._settings}:
-            if (was := earlier.get(name)) != (now := self._settings.get(name)):
-                raise FreesamError(
-                    f"{self.output} holds a job with other settings ({name} was {json.dumps(was)}, and is "
-                    f"now {json.dumps(now)}): choose another output folder, or replace it with --overwrite"
-                )
+        self.claim.release()
 
     def _forget(self) -> None:
         count, first = 0, ""
@@ -154,21 +95,24 @@ class Ledger:
             return None
         if self._settings["format"] == "coco" and not record.source_checksum and not is_part(record.part):
             return None
-        if wrong := [
-            name for name in record.files if not record.matches(self.output, name, trust_times=True)
-        ]:
-            for name in wrong:
-                if name not in record.found and not record.is_lost(self.output, name):
-                    return _failure(item, self.guard.refusal(name, recorded=True))
-            return None
-        # Note what had to be read to be sure, so that the next run need not read it.
-        current = record
-        if status and record.source_checksum:
-            current = replace(record, source=os.path.abspath(item.path), source_status=status)
-        if current != record or record.has_newer_files(self.output):
-            with suppress(OSError):
-                self._records.write(current)
+        if not record.is_untouched(self.output):
+            if wrong := [name for name in record.files if not record.matches(self.output, name)]:
+                edited = [
+                    name for name in wrong if name in record.written and not record.is_lost(self.output, name)
+                ]
+                return _failure(item, self.guard.refusal(edited[0], recorded=True)) if edited else None
+            self._renew(record, item, status)
+        elif record.source_checksum and (record.source, record.source_status) != (
+            os.path.abspath(item.path),
+            status,
+        ):
+            self._renew(record, item, status)
         return Outcome(item, record.summary, {}, record.part, tuple(record.errors), tuple(record.warnings))
+
+    def _renew(self, record: Record, item: Item, status: Status | None) -> None:
+        """Note that files were read and found unchanged, so that the next run need not read them."""
+        with suppress(OSError):
+            self._records.write(record if status is None else with_source(record, item.path, status))
 
     def commit(self, outcome: Outcome) -> Outcome:
         """Write an outcome's files, from any thread. Returns it, or a failure if they cannot be written."""
@@ -176,7 +120,7 @@ class Ledger:
         stamp, status = self._started.pop(item.name)
         if outcome.summary is None:
             return outcome
-        self.open()
+        self.claim.take()
         record = Record(
             item.name,
             stamp=stamp,
@@ -222,13 +166,14 @@ class Ledger:
 
     def store_whole(self, name: str, pieces: Iterable[str]) -> Path:
         """Write a file that the whole job makes."""
-        self.open()
-        path, partial = self.output / name, self._home / "whole.partial"
+        self.claim.take()
+        path, partial = self.output / name, self.output / FOLDER / "whole.partial"
         try:
             with partial.open("wb") as file:
                 file.writelines(piece.encode() for piece in pieces)
-            sizes, checksums = {name: partial.stat().st_size}, {name: checksum_of(partial)}
-            new = Record(f"/{name}", files=sizes, checksums=checksums)  # no item has such a name
+            checksums = {name: checksum_of(partial)}
+            # No item has such a name.
+            new = Record(f"/{name}", files={name: partial.stat().st_size}, checksums=checksums)
             old = self._records.read(new.name)
             is_current = old and old.checksums == checksums and old.matches(self.output, name)
             if not is_current and self._reserve(new).written:
@@ -251,7 +196,7 @@ class Ledger:
         is_another = os.path.exists(old.source) and not (
             os.path.exists(new.source) and os.path.samefile(old.source, new.source)
         )
-        if old.files and is_another and not self._replace_existing:
+        if old.files and is_another and not self.claim.is_shared:
             result = self.output / list(old.files)[-1]
             raise FreesamError(f"{result} is a result of {old.source}; choose another output folder")
         new = replace(new, found=self.guard.make_room(old, new))
@@ -261,10 +206,3 @@ class Ledger:
 
 def _failure(item: Item, cause: object) -> Outcome:
     return Outcome(item, errors=(f"{item.path}: {cause}",))
-
-
-def _read_json(path: Path) -> object:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return None

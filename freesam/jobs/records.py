@@ -38,22 +38,28 @@ class Record:
     def written(self) -> list[str]:
         return [name for name in self.files if name not in self.found]
 
-    def matches(self, output: Path, name: str, *, trust_times: bool = False) -> bool:
-        """Whether the file has the recorded bytes, as far as the record can tell.
+    def is_untouched(self, output: Path) -> bool:
+        """Whether every file has its size and is no newer than the record, which spares reading it."""
+        for name, size in self.files.items():
+            try:
+                status = os.stat(os.path.join(output, name))
+            except (OSError, ValueError):
+                return False
+            is_newer = max(status.st_mtime_ns, status.st_ctime_ns) > self.time
+            if status.st_size != size or (is_newer and name in self.checksums):
+                return False
+        return True
 
-        trust_times: do not read a file that is no newer than the record.
-        """
+    def matches(self, output: Path, name: str) -> bool:
+        """Whether the file has the recorded bytes, as far as the record can tell."""
         path, size = output / name, self.files[name]
         try:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode) or size not in (None, status.st_size):
                 return False
             if size is None:
-                latest = self.time + _WRITING_NS + _WRITING_NS_PER_BYTE * status.st_size
-                return status.st_mtime_ns <= latest and (name != ANNOTATIONS or has_merged_layout(path))
-            if name not in self.checksums or (trust_times and not self._is_older_than(status)):
-                return True
-            return checksum_of(path) == self.checksums[name]
+                return self._is_from_then(path, status)
+            return name not in self.checksums or checksum_of(path) == self.checksums[name]
         except (OSError, ValueError):
             return False
 
@@ -66,11 +72,13 @@ class Record:
         is_empty = stat.S_ISREG(status.st_mode) and not status.st_size
         return is_empty and not (name.endswith(".txt") and status.st_mtime_ns > self.time)
 
-    def has_newer_files(self, output: Path) -> bool:
-        return any(self._is_older_than((output / name).stat()) for name in self.checksums)
-
-    def _is_older_than(self, status: os.stat_result) -> bool:
-        return self.time < max(status.st_mtime_ns, status.st_ctime_ns)
+    def _is_from_then(self, path: Path, status: os.stat_result) -> bool:
+        """Version 1 noted only a name before writing a file, and never more for a file of the whole job."""
+        delay, most = status.st_mtime_ns - self.time, _WRITING_NS + _WRITING_NS_PER_BYTE * status.st_size
+        if self.name == f"/{ANNOTATIONS}":
+            return delay <= most and has_merged_layout(path)
+        # An interrupted image may still have its older result. An older classes.txt came from elsewhere.
+        return (abs(delay) if self.name.startswith("/") else delay) <= most
 
 
 class Records:

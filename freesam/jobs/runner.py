@@ -8,11 +8,11 @@ from pathlib import Path
 
 from freesam.checkpoints.sources import identify
 from freesam.io.scratch import Scratch, encode
-from freesam.io.walking import walk
+from freesam.jobs.claim import Description
 from freesam.jobs.engine import Engine
 from freesam.jobs.inputs.catalogue import Catalogue
 from freesam.jobs.inputs.reading import with_pixels
-from freesam.jobs.ledger import Description, Ledger
+from freesam.jobs.ledger import Ledger
 from freesam.jobs.options import checking
 from freesam.jobs.records import checksum_of
 from freesam.jobs.rendering import whole_job_files
@@ -74,7 +74,12 @@ def run(job: Job, progress: Progress | None) -> JobReport:
     with (
         contextlib.closing(ledger),
         Catalogue(
-            job.inputs, job.output, job.prompts, job.page, job.prompts_format, version_1=ledger.version == 1
+            job.inputs,
+            job.output,
+            job.prompts,
+            job.page,
+            job.prompts_format,
+            version_1=ledger.claim.version == 1,
         ) as catalogue,
         contextlib.closing(_Parts("CREATE TABLE parts (name PRIMARY KEY, part)")) as parts,
     ):
@@ -110,10 +115,9 @@ def run(job: Job, progress: Progress | None) -> JobReport:
 
 def _input_files(job: Job, catalogue: Catalogue) -> Iterator[Path]:
     if not isinstance(job.inputs, Mapping):
-        yield from catalogue.files()
+        yield from catalogue.image_files()
     if isinstance(job.prompts, Path):
-        yield job.prompts
-        yield from (job.prompts / name for name, _ in walk(job.prompts, {".txt", ".names"}))
+        yield from catalogue.prompt_files(job.prompts)
 
 
 def _point_out_leftovers(output: Path, count: int) -> None:

@@ -37,6 +37,33 @@ def test_overwriting_keeps_the_labels_that_are_its_prompts(prompts, sam, caplog)
     assert f"kept {Path('out/a.txt')} and 2 more" in caplog.text
 
 
+@pytest.mark.parametrize("prompts", ["out/labels", "out", "data.yaml", "out/labels/a.txt"])
+def test_overwriting_keeps_a_datasets_labels_and_names(prompts, sam):
+    save_image("set/labels/a.bmp")
+    Path("boxes.csv").write_text("image,x0,y0,x1,y1,category\na.bmp,4,4,30,20,cup\n")
+    Path("data.yaml").write_text("path: out\nnames: [none, cup]\n")
+    run_job(sam, "yolo", "set", prompts="boxes.csv")
+    before = files_in("out")
+    assert counts(run_job(sam, "coco", "in/a.bmp", prompts=prompts, overwrite=True)) == (1, 0, 0)
+    assert files_in("out").items() > before.items() and before.keys() == {"labels/a.txt", "classes.txt"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("png", "a/metadata.csv"), ("rle", "a.json"), ("labels", "a.csv")]
+)
+def test_overwriting_keeps_the_mask_records_that_are_its_prompts(kind, name, sam):
+    run_job(sam, kind, "in/a.bmp")
+    before = files_in("out")
+    assert counts(run_job(sam, "yolo", "in/a.bmp", prompts="out", overwrite=True)) == (1, 0, 0)
+    assert files_in("out").keys() == {name, "a.txt"} and files_in("out")[name] == before[name]
+
+
+def test_results_beside_a_datasets_labels_are_not_its_inputs(sam):
+    for width in (0.5, 0.25):
+        write_later("set/labels/a.txt", f"0 0.5 0.5 {width} 0.5".encode())
+        assert counts(run_job(sam, "yolo", "in/a.bmp", "set/masks", prompts="set")) == (1, 0, 0)
+
+
 def test_overwriting_keeps_the_coco_file_that_is_its_prompts(sam):
     run_job(sam, "coco")
     before = files_in("out")

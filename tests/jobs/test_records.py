@@ -53,7 +53,9 @@ def make_version_1():
         return {key: record[key] for key in keys}
 
     for path in list(Records(Path("out")).paths()):
+        status = path.stat()
         change_json(path, reduced)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     change_json("out/.freesam/job.json", lambda job: job | {"version": 1})
 
 
@@ -187,6 +189,19 @@ def test_edited_version_1_annotations_are_kept(edit, sam):
         run_job(sam, "coco")
     run_job(sam, "yolo", overwrite=True)
     assert path.read_bytes() == edited
+
+
+@pytest.mark.parametrize("delay", [-60, 60], ids=["moved here", "edited"])
+def test_other_class_names_in_a_version_1_job_are_kept(delay, sam):
+    Path("boxes.csv").write_text("image,x,y,category\na.bmp,9,9,cup\n")
+    run_job(sam, "yolo", prompts="boxes.csv")
+    make_version_1()
+    Path("out/classes.txt").write_text("mine")
+    time = record_path("/classes.txt").stat().st_mtime + delay
+    os.utime("out/classes.txt", (time, time))
+    with pytest.raises(freesam.FreesamError, match=r"classes\.txt has changed"):
+        run_job(sam, "yolo", prompts="boxes.csv")
+    assert Path("out/classes.txt").read_text() == "mine"
 
 
 def test_a_version_1_job_that_was_killed_while_writing_resumes(sam):

@@ -1,5 +1,6 @@
 """A job's items: its images, the names of their results, and their prompts."""
 
+import os
 import pickle
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from freesam.errors import FreesamError
+from freesam.io.prompts.yolo_dataset import Dataset
 from freesam.io.scratch import decode
 from freesam.jobs.inputs.categories import Categories
 from freesam.jobs.inputs.index import Index
@@ -56,9 +58,24 @@ class Catalogue:
     def __iter__(self) -> Iterator[Item]:
         return (pickle.loads(item) for (item,) in self._index.stream("SELECT item FROM items ORDER BY id"))
 
-    def files(self) -> Iterator[Path]:
+    def image_files(self) -> Iterator[Path]:
         """Every listed image, with or without prompts."""
         return (Path(decode(path)) for (path,) in self._index.stream("SELECT path FROM files"))
+
+    def prompt_files(self, prompts: Path) -> Iterator[Path]:
+        """The prompt file, or those of a folder's files that were read. Some may not exist."""
+        yield prompts
+        labels, is_folder = None, prompts.is_dir()
+        for (data,) in self._index.stream("SELECT image FROM images"):
+            if (image := pickle.loads(data)).mirrored:
+                labels = labels or Dataset(prompts).path
+                yield labels / image.key
+            elif is_folder:
+                yield prompts / image.key
+        if labels is not None:  # YOLO's class names may lie above the labels
+            folder = Path(os.path.abspath(labels))
+            for place in (folder, *folder.parents[:3]):
+                yield from (place / "classes.txt", place / "classes.names")
 
     def problems(self) -> Iterator[str]:
         """One line for each input that the job cannot use."""
