@@ -1,6 +1,7 @@
 """A job's claim on its output folder: the lock, and the settings in job.json."""
 
 import json
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -21,14 +22,28 @@ Description = dict[str, Any]  # a job's settings, as JSON
 
 class Claim:
     def __init__(
-        self, output: Path, settings: Description, is_shared: bool, clear: Callable[[], None] | None
+        self,
+        output: Path,
+        settings: Description,
+        is_shared: bool,
+        clear: Callable[[], None] | None,
+        prompts: Path | None,
     ) -> None:
         """is_shared: runs with any settings may write to the folder, each replacing its images' results.
-        clear: for --overwrite, deletes an earlier job's results."""
+        clear: for --overwrite, deletes an earlier job's results.
+        prompts: the prompt file or folder."""
         self._output, self._home, self._settings, self._clear = output, output / FOLDER, settings, clear
         self.is_shared, self.version = is_shared, FORMAT_VERSION
         self._lock = FileLock(self._home / "lock", timeout=_PATIENCE if is_shared else 0, thread_local=False)
         self._taking, self._is_taken = threading.Lock(), False
+        self._prompt_folder = _place_above(output, prompts)
+
+    def has_written_among_prompts(self) -> bool:
+        """Whether the folder's job read these very prompts, and wrote its results into their folder."""
+        match _read_json(self._home / "job.json"):
+            case {"prompt_folder": str(place)}:
+                return place == self._prompt_folder
+        return False
 
     def take(self) -> None:
         with self._taking:
@@ -50,7 +65,7 @@ class Claim:
         self._lock.release()
 
     def _note_settings(self) -> None:
-        path = self._home / "job.json"
+        path, place = self._home / "job.json", self._prompt_folder
         match _read_json(path):
             case {"version": int(version)} if version > FORMAT_VERSION:
                 found = f"{self._output} holds a job of format version {version}"
@@ -59,14 +74,15 @@ class Claim:
                 )
             case _ if self._clear is not None:
                 self._clear()
-            case {"version": 1 | 2 as version, "casual": bool(casual), "settings": dict(settings)}:
-                self.version = version
+            case {"version": 1 | 2 as version, "casual": bool(casual), "settings": dict(settings), **rest}:
+                self.version, place = version, rest.get("prompt_folder")
                 if not (self.is_shared and casual):
                     self._require_same(settings)
                     self.is_shared = False
             case _ if path.exists():
                 raise FreesamError(f"{path} is damaged: delete it to resume, or start again with --overwrite")
         job = {"version": self.version, "casual": self.is_shared, "settings": self._settings}
+        job |= {"prompt_folder": place} if place else {}
         with atomic_write(path, resumable=True) as file:
             file.write_bytes(json.dumps(job, indent=1).encode())
 
@@ -77,6 +93,14 @@ class Claim:
                     f"{self._output} holds a job with other settings ({name} was {json.dumps(was)}, and is "
                     f"now {json.dumps(now)}): choose another output folder, or replace it with --overwrite"
                 )
+
+
+def _place_above(output: Path, prompts: Path | None) -> str | None:
+    """The path from `output` to `prompts`, if that is the same folder or holds it."""
+    if prompts is None:
+        return None
+    inner, outer = Path(os.path.realpath(output)), os.path.realpath(prompts)
+    return Path(os.path.relpath(outer, inner)).as_posix() if inner.is_relative_to(outer) else None
 
 
 def _read_json(path: Path) -> object:

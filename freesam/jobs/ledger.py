@@ -34,12 +34,21 @@ _LOCAL_ERRORS = {
 
 class Ledger:
     def __init__(
-        self, output: Path, settings: Description, *, replace_existing: bool, overwrite: bool
+        self,
+        output: Path,
+        settings: Description,
+        *,
+        replace_existing: bool,
+        overwrite: bool,
+        prompts: Path | None = None,
     ) -> None:
-        """The arguments are those of `Claim`. Nothing is created or deleted until there is a result."""
+        """See `Claim`, where `replace_existing` is `is_shared`.
+        Nothing is created or deleted until there is a result."""
         self.output, self.guard, self._records = output, Guard(output), Records(output)
         self._settings = json.loads(json.dumps(settings))
-        self.claim = Claim(output, self._settings, replace_existing, self._forget if overwrite else None)
+        self.claim = Claim(
+            output, self._settings, replace_existing, self._forget if overwrite else None, prompts
+        )
         # The stamp and status of each item in progress, taken before it was read.
         self._started: dict[str, tuple[str | None, Status | None]] = {}
         self._resumes = (output / FOLDER).is_dir() and not overwrite

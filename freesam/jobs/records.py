@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import posixpath
 import stat
 import zlib
 from collections.abc import Iterator
@@ -85,7 +86,7 @@ class Records:
     """The records of one output folder. A damaged one reads as absent."""
 
     def __init__(self, output: Path) -> None:
-        self._folder = output / FOLDER / "done"
+        self._folder, self._inside = output / FOLDER / "done", os.path.join(os.path.realpath(output), "")
 
     def __iter__(self) -> Iterator[Record]:
         return filter(None, map(read_record, self.paths()))
@@ -99,6 +100,14 @@ class Records:
 
     def read(self, name: str) -> Record | None:
         return read_record(self.path(name))
+
+    def is_result(self, path: str) -> bool:
+        """Whether a record says that the job wrote this file."""
+        if not (real := os.path.realpath(path)).startswith(self._inside):
+            return False
+        name = real.removeprefix(self._inside).replace(os.sep, "/")
+        owners = posixpath.splitext(name)[0], posixpath.dirname(name), f"/{name}"
+        return any(name in record.written for record in map(self.read, owners) if record)
 
     def before(self, new: Record) -> Record:
         """The record that `new` replaces. A damaged one is taken to have listed the same files."""

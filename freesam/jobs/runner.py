@@ -8,13 +8,14 @@ from pathlib import Path
 
 from freesam.checkpoints.sources import identify
 from freesam.io.scratch import Scratch, encode
-from freesam.jobs.claim import Description
+from freesam.io.walking import ignoring
+from freesam.jobs.claim import Claim, Description
 from freesam.jobs.engine import Engine
 from freesam.jobs.inputs.catalogue import Catalogue
 from freesam.jobs.inputs.reading import with_pixels
 from freesam.jobs.ledger import Ledger
 from freesam.jobs.options import checking
-from freesam.jobs.records import checksum_of
+from freesam.jobs.records import Records, checksum_of
 from freesam.jobs.rendering import whole_job_files
 from freesam.jobs.report import JobReport, Progress, log, note_error, note_outcome
 from freesam.jobs.work import Inputs, Item, Job, JobPrompts, Outcome, Settings
@@ -66,21 +67,19 @@ def _model_by_weights(model: Model) -> str:
 def run(job: Job, progress: Progress | None) -> JobReport:
     files = [] if isinstance(job.inputs, Mapping) else job.inputs
     # Trying new prompts on a few named images should replace their earlier results.
-    has_folder, has_prompt_file = any(map(os.path.isdir, files)), isinstance(job.prompts, Path)
-    replace_existing = job.settings.format == "png" and not has_prompt_file and not has_folder
+    has_folder, prompts = (
+        any(map(os.path.isdir, files)),
+        job.prompts if isinstance(job.prompts, Path) else None,
+    )
+    replace_existing = job.settings.format == "png" and prompts is None and not has_folder
     with checking():
         record = describe(job.settings, job.inputs, job.prompts, job.page, job.model)
-        ledger = Ledger(job.output, record, replace_existing=replace_existing, overwrite=job.overwrite)
+        ledger = Ledger(
+            job.output, record, replace_existing=replace_existing, overwrite=job.overwrite, prompts=prompts
+        )
     with (
         contextlib.closing(ledger),
-        Catalogue(
-            job.inputs,
-            job.output,
-            job.prompts,
-            job.page,
-            job.prompts_format,
-            version_1=ledger.claim.version == 1,
-        ) as catalogue,
+        _catalogue(job, ledger.claim) as catalogue,
         contextlib.closing(_Parts("CREATE TABLE parts (name PRIMARY KEY, part)")) as parts,
     ):
         ledger.guard.list_inputs = lambda: _input_files(job, catalogue)
@@ -105,12 +104,20 @@ def run(job: Job, progress: Progress | None) -> JobReport:
         ) as outcomes:
             for outcome in outcomes:
                 notify(outcome, False)
-        if (has_prompt_file or report.errors) and not replace_existing:
+        if (prompts or report.errors) and not replace_existing:
             _point_out_leftovers(job.output, sum(not parts.has(name) for name in ledger.earlier_names()))
         if report.done or report.skipped:
             whole = whole_job_files(job.settings, catalogue.header, lambda: parts.of(catalogue))
             report.files = [ledger.store_whole(name, pieces) for name, pieces in whole]
     return report
+
+
+def _catalogue(job: Job, claim: Claim) -> Catalogue:
+    with contextlib.ExitStack() as stack:
+        if claim.has_written_among_prompts():  # or else it would now take its results for prompts
+            stack.enter_context(ignoring(Records(job.output).is_result))
+        options = job.prompts, job.page, job.prompts_format
+        return Catalogue(job.inputs, job.output, *options, version_1=claim.version == 1)
 
 
 def _input_files(job: Job, catalogue: Catalogue) -> Iterator[Path]:

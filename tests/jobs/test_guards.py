@@ -1,6 +1,7 @@
 """A job deletes and replaces only what it wrote, unchanged, and never its own inputs."""
 
 import errno
+import json
 import os
 import shutil
 from pathlib import Path
@@ -64,6 +65,19 @@ def test_results_beside_a_datasets_labels_are_not_its_inputs(sam):
         assert counts(run_job(sam, "yolo", "in/a.bmp", "set/masks", prompts="set")) == (1, 0, 0)
 
 
+@pytest.mark.parametrize(
+    ("kind", "output"),
+    [*((kind, "in/out") for kind in FORMATS if kind != "embedding"), ("png", "in"), ("yolo", "in")],
+)
+def test_a_job_in_its_prompt_folder_does_not_take_its_results_for_prompts(kind, output, sam, caplog):
+    for right, overwrite, done in ((30, False, 1), (30, False, 0), (20, False, 1), (20, True, 1)):
+        shape = {"label": "cup", "shape_type": "rectangle", "points": [[4, 4], [right, 20]]}
+        size = {"imageWidth": 40, "imageHeight": 24}
+        Path("in/a.json").write_text(json.dumps({"shapes": [shape], "imagePath": "a.bmp", **size}))
+        report = run_job(sam, kind, "in/a.bmp", output, prompts="in", overwrite=overwrite)
+        assert counts(report) == (done, 1 - done, 0) and not caplog.messages
+
+
 def test_overwriting_keeps_the_coco_file_that_is_its_prompts(sam):
     run_job(sam, "coco")
     before = files_in("out")
@@ -79,8 +93,9 @@ def test_labels_are_not_replaced_by_a_job_that_reads_them(sam):
     run_job(sam, "yolo", "in/a.bmp", prompts="boxes/out")
     before = files_in("out")
     save_image("in/a.bmp", 3)
-    report = run_job(sam, "yolo", "in/a.bmp", prompts="out")
-    assert "is an input of the job" in report.errors[0] and files_in("out") == before
+    for _ in range(2):
+        report = run_job(sam, "yolo", "in/a.bmp", prompts="out")
+        assert "is an input of the job" in report.errors[0] and files_in("out") == before
 
 
 def test_overwriting_keeps_the_masks_in_an_input_folder(sam):
