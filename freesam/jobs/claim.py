@@ -65,7 +65,8 @@ class Claim:
         self._lock.release()
 
     def _note_settings(self) -> None:
-        path, place = self._home / "job.json", self._prompt_folder
+        path = self._home / "job.json"
+        place: object = self._prompt_folder
         match _read_json(path):
             case {"version": int(version)} if version > FORMAT_VERSION:
                 found = f"{self._output} holds a job of format version {version}"

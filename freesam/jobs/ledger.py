@@ -20,7 +20,7 @@ from freesam.jobs.claim import Claim, Description
 from freesam.jobs.guards import Guard
 from freesam.jobs.records import FOLDER, Record, Records, checksum_of, read_record
 from freesam.jobs.report import log
-from freesam.jobs.sources import Status, is_source, status_of, with_source
+from freesam.jobs.sources import Status, is_as_seen, is_source, status_of, with_source
 from freesam.jobs.work import Item, Outcome
 
 # The fields of a prompt that are part of a stamp, in this order.
@@ -111,10 +111,7 @@ class Ledger:
                 ]
                 return _failure(item, self.guard.refusal(edited[0], recorded=True)) if edited else None
             self._renew(record, item, status)
-        elif record.source_checksum and (record.source, record.source_status) != (
-            os.path.abspath(item.path),
-            status,
-        ):
+        elif status and record.source_checksum and not is_as_seen(record, item.path, status):
             self._renew(record, item, status)
         return Outcome(item, record.summary, {}, record.part, tuple(record.errors), tuple(record.warnings))
 

@@ -27,13 +27,16 @@ def with_source(record: Record, path: Path, status: Status) -> Record:
     return replace(record, source=source, stamp=None)
 
 
+def is_as_seen(record: Record, path: Path, status: Status) -> bool:
+    return (record.source, record.source_status) == (os.path.abspath(path), status)
+
+
 def is_source(record: Record, path: Path, status: Status) -> bool:
     """For a file whose name, size and modification time are the recorded ones."""
     source = os.path.abspath(path)
     try:
         if record.source_checksum is not None:
-            is_untouched = (source, status) == (record.source, record.source_status)
-            return is_untouched or _checksum(source, *status) == record.source_checksum
+            return is_as_seen(record, path, status) or _checksum(source, *status) == record.source_checksum
         # Version 1 has no checksum, so only the recorded file can tell, if it is still there.
         other = Path(record.source)
         if not os.path.isfile(other) or other.samefile(path):

@@ -82,7 +82,9 @@ def _require_few_points(per_crop: Iterable[int]) -> None:
 def _require_number(
     name: str, value: Any, least: int | None = None, most: int | None = None, *, whole: bool = False
 ) -> None:
-    fits = isinstance(value, numbers.Integral if whole else numbers.Real) and -math.inf < value < math.inf
+    fits = isinstance(value, numbers.Integral) or (
+        not whole and isinstance(value, numbers.Real) and math.isfinite(value)
+    )
     if not fits or (least is not None and value < least):
         bound = "" if least is None else f" of at least {least}"
         raise FreesamError(f"{name} must be {'an integer' if whole else 'a number'}{bound}, not {value!r}")

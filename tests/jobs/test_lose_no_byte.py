@@ -82,7 +82,7 @@ class User:
     def edit(self):
         if results := sorted((name, content) for name, content in files_in("out").items() if content):
             name, content = self.random.choice(results)
-            if name not in self.own:
+            if name not in self.own and not name.endswith(".partial"):
                 self.write(name, self.random.choice([flipped(content), content + b"\n", b"mine"]))
 
     def add_stray(self):
