@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from freesam.errors import FreesamError
-from freesam.io.images.suffixes import looks_like_image, readable_suffixes
 
 _log = logging.getLogger("freesam")
 
@@ -38,11 +37,15 @@ def _images_in(folder: Path) -> list[Path]:
 
 def is_image_name(name: str) -> bool:
     """macOS keeps the metadata of `a.jpg` in `._a.jpg`."""
+    from freesam.io.images.suffixes import looks_like_image  # not at the top: --help imports no decoders
+
     return looks_like_image(name) and not name.startswith("._")
 
 
 def reason_to_leave_out(inside: str) -> str | None:
     """Why a folder does not stand for the image at this path inside it."""
+    from freesam.io.images.suffixes import readable_suffixes
+
     if "/." in f"/{inside}":
         return "for being hidden"
     if os.path.splitext(inside)[1].lower() not in readable_suffixes():
