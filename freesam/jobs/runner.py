@@ -8,11 +8,14 @@ from pathlib import Path
 
 from freesam.checkpoints.sources import identify
 from freesam.io.scratch import Scratch, encode
+from freesam.io.walking import ignoring
+from freesam.jobs.claim import Claim, Description
 from freesam.jobs.engine import Engine
 from freesam.jobs.inputs.catalogue import Catalogue
 from freesam.jobs.inputs.reading import with_pixels
-from freesam.jobs.ledger import Ledger, Record
+from freesam.jobs.ledger import Ledger
 from freesam.jobs.options import checking
+from freesam.jobs.records import Records, checksum_of
 from freesam.jobs.rendering import whole_job_files
 from freesam.jobs.report import JobReport, Progress, log, note_error, note_outcome
 from freesam.jobs.work import Inputs, Item, Job, JobPrompts, Outcome, Settings
@@ -25,9 +28,9 @@ _SETTINGS_V1 = ("format", "model", "precision", "polygons", "overlay", "bands", 
 
 def describe(
     settings: Settings, inputs: Inputs, prompts: JobPrompts, page: int | str | None, model: Model = None
-) -> Record:
+) -> Description:
     """The settings as the ledger compares them."""
-    record: Record = {name: getattr(settings, name) for name in _SETTINGS_V1}
+    record: Description = {name: getattr(settings, name) for name in _SETTINGS_V1}
     record["model"] = _model_by_source(settings.model) if model is None else _model_by_weights(model)
     record["page"] = page + 1 if isinstance(page, int) else page
     if isinstance(prompts, Path):  # by name only, so that a correction redoes only the images it changes
@@ -47,8 +50,7 @@ def _model_by_source(source: str) -> str:
     """A file is identified by its content, not its path."""
     if isinstance(found := identify(source, hub_ids()), str):
         return found
-    with found.open("rb") as file:
-        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+    return f"sha256:{checksum_of(found)}"
 
 
 def _model_by_weights(model: Model) -> str:
@@ -65,18 +67,22 @@ def _model_by_weights(model: Model) -> str:
 def run(job: Job, progress: Progress | None) -> JobReport:
     files = [] if isinstance(job.inputs, Mapping) else job.inputs
     # Trying new prompts on a few named images should replace their earlier results.
-    has_folder, has_prompt_file = any(map(os.path.isdir, files)), isinstance(job.prompts, Path)
-    replace_existing = job.settings.format == "png" and not has_prompt_file and not has_folder
+    has_folder, prompts = (
+        any(map(os.path.isdir, files)),
+        job.prompts if isinstance(job.prompts, Path) else None,
+    )
+    replace_existing = job.settings.format == "png" and prompts is None and not has_folder
     with checking():
         record = describe(job.settings, job.inputs, job.prompts, job.page, job.model)
         ledger = Ledger(
-            job.output, record, replace_existing=replace_existing, overwrite=job.overwrite, inputs=files
+            job.output, record, replace_existing=replace_existing, overwrite=job.overwrite, prompts=prompts
         )
     with (
         contextlib.closing(ledger),
-        Catalogue(job.inputs, job.output, job.prompts, job.page, job.prompts_format) as catalogue,
+        _catalogue(job, ledger.claim) as catalogue,
         contextlib.closing(_Parts("CREATE TABLE parts (name PRIMARY KEY, part)")) as parts,
     ):
+        ledger.guard.list_inputs = lambda: _input_files(job, catalogue)
         report = JobReport(total=len(catalogue))
         for problem in catalogue.problems():
             note_error(report, problem)
@@ -98,14 +104,35 @@ def run(job: Job, progress: Progress | None) -> JobReport:
         ) as outcomes:
             for outcome in outcomes:
                 notify(outcome, False)
-        others = sum(not parts.has(name) for name in ledger.earlier_names())
+        if (prompts or report.errors) and not replace_existing:
+            _point_out_leftovers(job.output, sum(not parts.has(name) for name in ledger.earlier_names()))
         if report.done or report.skipped:
             whole = whole_job_files(job.settings, catalogue.header, lambda: parts.of(catalogue))
             report.files = [ledger.store_whole(name, pieces) for name, pieces in whole]
-    if others and (has_prompt_file or report.errors) and not replace_existing:
-        count = f"{others} image{'s' * (others != 1)} that this run left out or could not use"
-        log.warning("%s still holds earlier results for %s; --overwrite drops them", job.output, count)
     return report
+
+
+def _catalogue(job: Job, claim: Claim) -> Catalogue:
+    with contextlib.ExitStack() as stack:
+        if claim.has_written_among_prompts():  # or else it would now take its results for prompts
+            stack.enter_context(ignoring(Records(job.output).is_result))
+        options = job.prompts, job.page, job.prompts_format
+        return Catalogue(job.inputs, job.output, *options, version_1=claim.version == 1)
+
+
+def _input_files(job: Job, catalogue: Catalogue) -> Iterator[Path]:
+    if not isinstance(job.inputs, Mapping):
+        yield from catalogue.image_files()
+    if isinstance(job.prompts, Path):
+        yield from catalogue.prompt_files(job.prompts)
+
+
+def _point_out_leftovers(output: Path, count: int) -> None:
+    if count:
+        images = f"{count} image{'s' * (count != 1)} that this run left out or could not use"
+        log.warning(
+            "%s still holds earlier results for %s; --overwrite drops the unchanged ones", output, images
+        )
 
 
 def _remaining(

@@ -1,5 +1,6 @@
 """A job's items: its images, the names of their results, and their prompts."""
 
+import os
 import pickle
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from freesam.errors import FreesamError
+from freesam.io.prompts.yolo_dataset import Dataset
 from freesam.io.scratch import decode
 from freesam.jobs.inputs.categories import Categories
 from freesam.jobs.inputs.index import Index
@@ -27,11 +29,13 @@ class Catalogue:
         prompts: JobPrompts,
         page: int | str | None,
         prompts_format: str | None = None,
+        *,
+        version_1: bool = False,
     ) -> None:
-        """`page` counts from 0, or is "all"."""
+        """`page` counts from 0, or is "all". `version_1` is as for `list_files`."""
         self._index, self._length = Index(), 0
         try:
-            list_files(self._index, inputs, output)
+            list_files(self._index, inputs, output, version_1=version_1)
             for item in self._items(prompts, prompts_format, page):
                 self._length += 1
                 self._index.run("INSERT INTO items VALUES (NULL, ?)", pickle.dumps(item))
@@ -53,6 +57,25 @@ class Catalogue:
 
     def __iter__(self) -> Iterator[Item]:
         return (pickle.loads(item) for (item,) in self._index.stream("SELECT item FROM items ORDER BY id"))
+
+    def image_files(self) -> Iterator[Path]:
+        """Every listed image, with or without prompts."""
+        return (Path(decode(path)) for (path,) in self._index.stream("SELECT path FROM files"))
+
+    def prompt_files(self, prompts: Path) -> Iterator[Path]:
+        """The prompt file, or those of a folder's files that were read. Some may not exist."""
+        yield prompts
+        labels, is_folder = None, prompts.is_dir()
+        for (data,) in self._index.stream("SELECT image FROM images"):
+            if (image := pickle.loads(data)).mirrored:
+                labels = labels or Dataset(prompts).path
+                yield labels / image.key
+            elif is_folder:
+                yield prompts / image.key
+        if labels is not None:  # YOLO's class names may lie above the labels
+            folder = Path(os.path.abspath(labels))
+            for place in (folder, *folder.parents[:3]):
+                yield from (place / "classes.txt", place / "classes.names")
 
     def problems(self) -> Iterator[str]:
         """One line for each input that the job cannot use."""
