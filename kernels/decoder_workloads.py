@@ -26,6 +26,8 @@ def decoder_workloads(device: str, batch: int = 128, tokens: int = 8) -> dict[st
     layers = Upscaling(
         Affine(randn(256, 64, 2, 2), randn(64)), norm(64), Affine(randn(64, 32, 2, 2), randn(32))
     )
+    skipping = layers._replace(skips=(randn(1, 256, 256, 32), randn(1, 128, 128, 64)))
+    masks = randn(batch, 3, 32), randn(batch, 3), -9.0
     return {
         "prompt tokens": partial(Portable.embed, prompts, randn(2, 128), randn(10, 256)),
         "token projection": partial(Portable.project, [wide] * 3, [layer(256, 256)] * 3),
@@ -34,7 +36,6 @@ def decoder_workloads(device: str, batch: int = 128, tokens: int = 8) -> dict[st
         "image to tokens": partial(
             Portable.attend_to_tokens, image, narrow, narrow, prompts, inward, layer(256, 128), norm(256), 8
         ),
-        "upscaling": partial(
-            Portable.upscale, image.tokens, (64, 64), layers, randn(batch, 3, 32), randn(batch, 3), -9.0
-        ),
+        "upscaling": partial(Portable.upscale, image.tokens, (64, 64), layers, *masks),
+        "upscaling with skips": partial(Portable.upscale, image.tokens, (64, 64), skipping, *masks),
     }

@@ -45,6 +45,7 @@ class Backend:
     conv_norm = staticmethod(reference.conv_norm)
 
     encoder_input = staticmethod(resize.encoder_input)
+    stretch = staticmethod(resize.stretch)
     resize = staticmethod(resize.resize)
 
     embed = staticmethod(decoder.embed)

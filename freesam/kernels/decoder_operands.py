@@ -13,7 +13,7 @@ from freesam.kernels.operands import Norm
 # A kind is a row of the table of learned tokens. Kinds below UNPLACED also get their position's encoding.
 UNLABELLED = -1  # the position's encoding alone
 CORNER = 2  # a box's top left, and then its bottom right; 0 and 1 are points off and on the object
-UNPLACED = 4  # "not a point"; then come the score's token and the masks'
+UNPLACED = 4  # "not a point"; then come the score's token, the masks' and SAM 2's presence token
 
 
 class Affine(NamedTuple):
@@ -36,3 +36,5 @@ class Upscaling(NamedTuple):
     first: Affine
     norm: Norm
     second: Affine
+    # SAM 2's features [1, 4 h, 4 w, C / 8] and [1, 2 h, 2 w, C / 4], each added to a convolution's output
+    skips: tuple[Tensor, ...] = ()

@@ -17,6 +17,12 @@ class Frame(NamedTuple):
     side: int
     input_size: tuple[int, int]  # height, width
     size: tuple[int, int]  # of the image itself
+    direct: bool = False  # whether logits go straight to `size`. The image must then fill the square.
+
+    def for_logits(self, logits: Tensor) -> "Frame":
+        """The frame whose two interpolations are the ones to apply to these logits [M, h, w]."""
+        side = logits.shape[-1]
+        return Frame(side, (side, side), self.size) if self.direct else self
 
     def to_input(self, points: np.ndarray) -> np.ndarray:
         """X and Y [..., 2] in the image's pixels, as float32 in the input's."""

@@ -50,6 +50,7 @@ def _axis(low: int, side: int, inner: int, outer: int) -> _Axis:
 
 
 def _prepare(logits: Tensor, frame: Frame) -> tuple[np.ndarray, _Axis, _Axis]:
+    frame = frame.for_logits(logits)
     require_three_taps(logits, frame)
     down, across = (
         _axis(logits.shape[1 + i], frame.side, int(frame.input_size[i]), int(frame.size[i])) for i in (0, 1)

@@ -23,6 +23,7 @@ class Portable(Backend):
     conv_norm = staticmethod(neck.conv_norm)
 
     encoder_input = staticmethod(resize.encoder_input)
+    stretch = staticmethod(resize.stretch)
     resize = staticmethod(resize.resize)
 
     embed = staticmethod(tokens.embed)

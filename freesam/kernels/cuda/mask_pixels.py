@@ -21,6 +21,7 @@ def launch_on(
     kernel: Any, count: int, tile: Tile, logits: Tensor, frame: Frame, *more: Any, **fixed: Any
 ) -> None:
     """Run `count` programs for each mask."""
+    frame = frame.for_logits(logits)
     require_three_taps(logits, frame)
     masks, h, w = logits.shape
     sizes = map(int, (*frame.input_size, *frame.size))

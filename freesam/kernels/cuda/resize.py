@@ -1,6 +1,7 @@
-"""Pillow's antialiased bilinear resize, bit for bit: a pass along each axis, each rounded to uint8.
+"""Antialiased bilinear resizing of bytes. Pillow's is bit for bit: a pass along each axis, each rounded to
+uint8. torch's is one pass in fp32.
 
-The kernel works out the filter's weights itself, so that a new size costs the host nothing.
+The kernels work out the filter's weights themselves, so that a new size costs the host nothing.
 """
 
 import math
@@ -26,6 +27,16 @@ class _Image(NamedTuple):
     data: Tensor  # uint8, from the lowest address on
     size: tuple[int, int]
     strides: tuple[int, ...]  # of a row, a column and a channel; they may be negative
+
+
+@triton.jit
+def _first_byte(
+    row_step: tl.tensor, column_step: tl.tensor, channel_step: tl.tensor, height: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    """The offset of the top left pixel's red from the image's lowest address."""
+    offset = tl.maximum(-row_step, 0).to(tl.int64) * (height - 1)
+    offset += tl.maximum(-column_step, 0).to(tl.int64) * (width - 1)
+    return offset + tl.maximum(-channel_step, 0).to(tl.int64) * 2
 
 
 @triton.jit
@@ -93,9 +104,7 @@ def resize_kernel(
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (row < new_height) & (column < new_width)
-    x += tl.maximum(-row_step, 0).to(tl.int64) * (height - 1)
-    x += tl.maximum(-column_step, 0).to(tl.int64) * (width - 1)
-    x += tl.maximum(-channel_step, 0).to(tl.int64) * 2
+    x += _first_byte(row_step, column_step, channel_step, height, width)
     if vertical != 0:
         columns = x + column.to(tl.int64) * column_step
         red, green, blue = _filter(columns, row, inside, row_step, channel_step, height, new_height, taps)
@@ -111,6 +120,61 @@ def resize_kernel(
             value = tl.where(inside, tl.div_rn(centred, tl.load(std + channel)), 0.0)
         offset = (row + channel * out_height).to(tl.int64) * out_width + column
         tl.store(out + offset, value.to(out.dtype.element_ty), (row < out_height) & (column < out_width))
+
+
+@triton.jit
+def _reach(index: tl.tensor, length: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+    """The first source pixel under a filter, the filter's centre and its slope, and the source's length."""
+    scale = tl.div_rn(length.to(tl.float32), SIDE * 1.0)
+    support, centre = tl.maximum(scale, 1.0), (index.to(tl.float32) + 0.5) * scale
+    return tl.maximum((centre - support + 0.5).to(tl.int32), 0), centre, 1.0 / support, length
+
+
+@triton.jit
+def _tap(reach: tl.tuple, tap: tl.tensor) -> tl.tuple:
+    """A source pixel, which is always inside the image, and its weight."""
+    first, centre, slope, length = reach
+    at = first + tap
+    weight = tl.maximum(1.0 - tl.abs((at.to(tl.float32) - centre + 0.5) * slope), 0.0)
+    return tl.minimum(at, length - 1).to(tl.int64), tl.where(at < length, weight, 0.0)
+
+
+@triton.jit(do_not_specialize=range(2, 11))  # from `mean` to `column_taps`
+def stretch_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    mean: tl.tensor,
+    std: tl.tensor,
+    row_step: int,
+    column_step: int,
+    channel_step: int,
+    height: int,
+    width: int,
+    row_taps: int,
+    column_taps: int,
+    SIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    pixel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = pixel < SIDE * SIDE
+    down = _reach(tl.minimum(pixel // SIDE, SIDE - 1), height, SIDE)
+    across = _reach(pixel % SIDE, width, SIDE)
+    x += _first_byte(row_step, column_step, channel_step, height, width)
+    total = tl.zeros(pixel.shape, tl.float32)
+    red, green, blue = total, total, total
+    for i in range(row_taps):
+        row, row_weight = _tap(down, i)
+        for j in range(column_taps):
+            column, column_weight = _tap(across, j)
+            source, weight = x + row * row_step + column * column_step, row_weight * column_weight
+            total += weight
+            red += tl.load(source).to(tl.float32) * weight
+            green += tl.load(source + channel_step).to(tl.float32) * weight
+            blue += tl.load(source + channel_step + channel_step).to(tl.float32) * weight
+    acc = red, green, blue
+    for channel in tl.static_range(3):
+        value = (acc[channel] / total - tl.load(mean + channel)) / tl.load(std + channel)
+        tl.store(out + channel * SIDE * SIDE + pixel, value, inside)
 
 
 def _upload(pixels: np.ndarray, device: torch.device) -> _Image:
@@ -167,4 +231,18 @@ def encoder_input(pixels: np.ndarray, size: tuple[int, int], mean: Tensor, std: 
     image = _first_pass(pixels, size, mean.device)
     out = mean.new_empty((1, 3, side, side))
     _pass(image, size, out, mean.contiguous(), std.contiguous())
+    return out
+
+
+def stretch(pixels: np.ndarray, mean: Tensor, std: Tensor, side: int) -> Tensor:
+    image, out = _upload(pixels, mean.device), mean.new_empty((1, 3, side, side))
+    taps = (math.ceil(2 * max(length / side, 1)) for length in image.size)
+    launch(
+        stretch_kernel,
+        (triton.cdiv(side * side, _TILE.m * _TILE.n),),
+        _TILE,
+        *(image.data, out, mean.contiguous(), std.contiguous(), *image.strides, *image.size, *taps),
+        SIDE=side,
+        BLOCK=_TILE.m * _TILE.n,
+    )
     return out

@@ -125,7 +125,14 @@ def upscale(
     if wanted:
         some = slice(None) if len(wanted) == len(image_tokens) else wanted
         x = _spread(image_tokens[some], layers.first, matmul)
-        x = F.gelu(_spread(F.gelu(F.layer_norm(x, x.shape[3:], *layers.norm)), layers.second, matmul))
+        if layers.skips:
+            middle = layers.skips[1].view(height, 2, width, 2, -1)
+            x.view(len(x), height, width, 2, 2, -1).add_(middle.permute(0, 2, 1, 3, 4))
+        x = _spread(F.gelu(F.layer_norm(x, x.shape[3:], *layers.norm)), layers.second, matmul)
+        if layers.skips:
+            fine = layers.skips[0].view(height, 2, 2, width, 2, 2, -1)
+            x.view(len(x), height, width, 2, 2, 2, 2, -1).add_(fine.permute(0, 3, 1, 4, 2, 5, 6))
+        x = F.gelu(x)
         pixels = matmul(filters[some], x.flatten(1, 3).mT).reshape(-1, count, height, width, 2, 2, 2, 2)
         logits[some] = pixels.permute(0, 1, 2, 4, 6, 3, 5, 7)
     return logits.view(len(image_tokens), count, 4 * height, 4 * width)

@@ -13,6 +13,7 @@ _PIXELS = 1 << 24  # enlarged at a time
 
 def _pieces(logits: Tensor, frame: Frame) -> Iterator[Tensor]:
     """The enlarged logits, a few masks at a time."""
+    frame = frame.for_logits(logits)
     count = max(1, _PIXELS // max(frame.side**2, frame.size[0] * frame.size[1]))
     height, width = frame.input_size
     for piece in logits.float().split(count):

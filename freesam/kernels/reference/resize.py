@@ -1,10 +1,12 @@
-"""From an image to the encoder's input, using Pillow."""
+"""From an image to the encoder's input."""
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+
+from freesam.kernels.transfer import to_device
 
 
 def resize(pixels: np.ndarray, size: tuple[int, int], device: torch.device) -> Tensor:
@@ -17,3 +19,11 @@ def encoder_input(pixels: np.ndarray, size: tuple[int, int], mean: Tensor, std: 
     """`resize`, normalised by fp32 [3, 1, 1] statistics and padded with zeros to [1, 3, side, side]."""
     normalised = (resize(pixels, size, mean.device) - mean) / std
     return F.pad(normalised, (0, side - size[1], 0, side - size[0]))
+
+
+def stretch(pixels: np.ndarray, mean: Tensor, std: Tensor, side: int) -> Tensor:
+    """H x W x 3 of any strides to [1, 3, side, side], by torch's antialiased bilinear filter, which does not
+    round to bytes. The result is normalised by fp32 [3, 1, 1] statistics, in the pixels' units."""
+    image = to_device(pixels, mean.device).permute(2, 0, 1)[None].float()
+    square = F.interpolate(image, (side, side), mode="bilinear", antialias=True)
+    return ((square - mean) / std).contiguous()

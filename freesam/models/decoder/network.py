@@ -1,4 +1,4 @@
-"""segment-anything's prompt encoder and mask decoder, computed by our kernels.
+"""The prompt encoder and mask decoder of SAM 1 and SAM 2, computed by our kernels.
 
 The parameters are read in place at every call, so a decoder that is being trained is never stale.
 """
@@ -12,6 +12,7 @@ from torch import Tensor
 from freesam.kernels import dispatch
 from freesam.kernels.decoder_operands import Affine, Image, Upscaling
 from freesam.layers.base import norm_of
+from freesam.models.decoder.variants import Wanted, is_sam2
 
 
 def _affine(layer: Any) -> Affine:
@@ -21,7 +22,8 @@ def _affine(layer: Any) -> Affine:
 def embed(sam: Any, prompts: Tensor) -> Tensor:
     encoder, decoder = sam.prompt_encoder, sam.mask_decoder
     learned = *encoder.point_embeddings, encoder.not_a_point_embed, decoder.iou_token, decoder.mask_tokens
-    table = torch.cat([part.weight for part in learned])
+    presence = [decoder.obj_score_token] if is_sam2(decoder) else []
+    table = torch.cat([part.weight for part in (*learned, *presence)])
     frequencies = encoder.pe_layer.positional_encoding_gaussian_matrix
     return dispatch.backend(prompts.device).embed(prompts, frequencies, table)
 
@@ -74,16 +76,22 @@ class _Pass:
         return xs
 
 
-def run(sam: Any, prompts: Tensor, image: Image, *, masks: slice, floor: float) -> tuple[Tensor, Tensor]:
-    """Logits [B, M, 4 h, 4 w] and scores [B, M] of the chosen masks. See `upscale` for `floor`."""
+def run(
+    sam: Any, prompts: Tensor, image: Image, skips: tuple[Tensor, ...], wanted: Wanted, floor: float
+) -> tuple[Tensor, Tensor]:
+    """Logits [B, M, 4 h, 4 w] and scores [B, M]. See `Upscaling` for `skips`, and `upscale` for `floor`."""
+    masks = slice(None) if wanted.fallback else wanted.masks
     decoder, state = sam.mask_decoder, _Pass(prompts, embed(sam, prompts), image)
     transformer, (first, norm, _, second, _) = decoder.transformer, decoder.output_upscaling
     for block in transformer.layers:
         state.block(block)
     state.read_image(transformer.final_attn_token_to_image, transformer.norm_final_attn)
     scores = state.heads([decoder.iou_prediction_head], 0)[0][:, masks]
+    if is_sam2(decoder) and decoder.iou_prediction_head.sigmoid_output:
+        scores = scores.sigmoid()
     mlps = list(decoder.output_hypernetworks_mlps)[masks]
     filters = torch.stack(list(state.heads(mlps, 1 + (masks.start or 0))), 1)
-    layers = Upscaling(_affine(first), norm_of(norm), _affine(second))
+    layers = Upscaling(_affine(first), norm_of(norm), _affine(second), skips)
     grid = sam.prompt_encoder.image_embedding_size
-    return state.kernels.upscale(state.image.tokens, grid, layers, filters, scores, floor), scores
+    logits = state.kernels.upscale(state.image.tokens, grid, layers, filters, scores, floor)
+    return wanted.fallback.choose(logits, scores) if wanted.fallback else (logits, scores)

@@ -10,6 +10,10 @@ from torch import Tensor
 
 from freesam.errors import FreesamError
 from freesam.kernels.decoder_operands import CORNER, UNLABELLED, UNPLACED
+from freesam.models.decoder.variants import is_sam2, own_tokens
+
+_KINDS = {0: 0, 1: 1, -1: UNPLACED}  # by a point's label
+_SAM2_KINDS = _KINDS | {2: CORNER, 3: CORNER + 1}
 
 
 class Prompts(NamedTuple):
@@ -35,6 +39,18 @@ class Prompts(NamedTuple):
         """How many tokens a prompt adds to the decoder's own. Points without a box get a "not a point"."""
         points = 0 if self.points is None else self.points.shape[1]
         return points + (2 if self.boxes is not None else int(self.points is not None))
+
+    def with_boxes_as_points(self) -> "Prompts":
+        """As SAM 2 takes them: a box's corners, labelled 2 and 3, come before the points."""
+        if self.boxes is None:
+            return self
+        device = self.boxes.device
+        points = moved(self.boxes, device).reshape(-1, 2, 2)
+        labels = torch.arange(2, 4, device=device).expand(len(points), 2)
+        if self.points is not None and self.labels is not None:
+            points = torch.cat([points, moved(self.points, device)], 1)
+            labels = torch.cat([labels, moved(self.labels, device)], 1)
+        return Prompts(points, labels, None, self.masks)
 
     def checked(self, mask_size: tuple[int, int]) -> "Prompts":
         """These prompts, if their shapes fit. One prompt with several masks is repeated for each."""
@@ -106,7 +122,7 @@ def _blank(outputs: int, points: int, boxed: bool, used: int, length: int, devic
 def pack(prompts: Prompts, sam: Any, length: int) -> Tensor:
     """[B, length, 4], as `decoder_operands` describes it, on the device of the points or the boxes."""
     points, labels, boxes, _ = prompts
-    first, batch = 1 + sam.mask_decoder.num_mask_tokens, prompts.size()
+    first, batch = own_tokens(sam.mask_decoder), prompts.size()
     device = next((part.device for part in (points, boxes) if part is not None), torch.device("cpu"))
     count = 0 if points is None else points.shape[1]
     blank = _blank(first, count, boxes is not None, first + prompts.tokens(), length, device)
@@ -119,7 +135,8 @@ def pack(prompts: Prompts, sam: Any, length: int) -> Tensor:
     packed = view(result)
     if points is not None and labels is not None:
         packed[:, first : first + count, :2], label = view(points), view(labels)
-        known = [(label == given) * (kind - UNLABELLED) for given, kind in ((0, 0), (1, 1), (-1, UNPLACED))]
+        kinds = _SAM2_KINDS if is_sam2(sam.mask_decoder) else _KINDS
+        known = [(label == given) * (kind - UNLABELLED) for given, kind in kinds.items()]
         packed[:, first : first + count, 2] = sum(known, UNLABELLED)
     if boxes is not None:
         packed[:, first + count : first + count + 2, :2] = view(boxes).reshape(batch, 2, 2)

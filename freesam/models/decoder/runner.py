@@ -17,8 +17,9 @@ from freesam.layers.base import Layer
 from freesam.layers.graph import CAPTURING, GraphCache, can_replay, may_capture
 from freesam.models.decoder import network, suitability
 from freesam.models.decoder.prompts import Prompts, pack, token_centres
+from freesam.models.decoder.variants import StabilityFallback, Wanted, own_tokens
 
-MOST_TOKENS = 64  # in a prompt on a GPU, the decoder's own five included
+MOST_TOKENS = 64  # in a prompt on a GPU, the decoder's own included
 _GRAPH_TOKENS = 128  # in a batch. Past that, the kernels take longer than their launches.
 _GRAPHS = 8
 _PART_TOKENS = 1024  # 128 clicks, which need 1.3 GB
@@ -62,8 +63,9 @@ class Runner:
         self,
         sam: Any,
         features: Tensor,
+        skips: tuple[Tensor, ...],
         prompts: Prompts,
-        masks: slice,
+        wanted: Wanted,
         use: Use[T],
         *,
         capture: bool = False,
@@ -71,7 +73,8 @@ class Runner:
         """`use` of the results of a CUDA graph, or None if there is none for this batch."""
         batch, length, masked = prompts.size(), _padded_length(sam, prompts), prompts.masks is not None
         rounded = _power_of_two(batch)
-        key = rounded, length, masked, _own_masks(prompts) is not None, features.device, features.shape
+        kind = masked, _own_masks(prompts) is not None, wanted.fallback
+        key = rounded, length, kind, features.device, features.shape
         graph = self._cache.graphs.get(key)
         if graph is None and not (capture and may_capture()):
             return None
@@ -82,32 +85,34 @@ class Runner:
         if graph is None:
             examples = (
                 x[:1].to(image.device, torch.float32).expand(_power_of_two(len(x)), *x.shape[1:])
-                for x in (packed, image)
+                for x in (packed, image, *skips)
             )
-            if (graph := self._cache.capture(key, partial(self._run_all, sam), *examples)) is None:
+            run = partial(self._run_all, sam, wanted.fallback)
+            if (graph := self._cache.capture(key, run, *examples)) is None:
                 return None
         with graph.turn():
-            for room, given in zip(graph.inputs, (packed, image), strict=True):
+            for room, given in zip(graph.inputs, (packed, image, *skips), strict=True):
                 # Spare rows keep an earlier prompt, and their results are dropped.
                 (room if len(room) == len(given) else room[: len(given)]).copy_(given, non_blocking=True)
             graph.replay()
             logits, scores = graph.outputs
-            return use(logits[:batch, masks], scores[:batch, masks])
+            return use(logits[:batch, wanted.masks], scores[:batch, wanted.masks])
 
-    def _run_all(self, sam: Any, prompts: Tensor, image: Tensor) -> tuple[Tensor, ...]:
+    def _run_all(
+        self, sam: Any, fallback: StabilityFallback | None, prompts: Tensor, image: Tensor, *skips: Tensor
+    ) -> tuple[Tensor, ...]:
         """image: its tokens, or an embedding that has no mask prompt."""
         image_tokens = image if image.ndim == 3 else _image_tokens(sam, image, None)
-        return network.run(
-            sam, prompts, Image(image_tokens, self.positions(sam)), masks=slice(None), floor=-math.inf
-        )
+        every = Wanted(slice(None), fallback)
+        return network.run(sam, prompts, Image(image_tokens, self.positions(sam)), skips, every, -math.inf)
 
     def decode(
-        self, sam: Any, features: Tensor, prompts: Prompts, masks: slice, floor: float
+        self, sam: Any, features: Tensor, skips: tuple[Tensor, ...], prompts: Prompts, wanted: Wanted, floor: float
     ) -> tuple[Tensor, Tensor]:
         """As `network.run`, for features [1, C, h, w] and one prompt or more."""
         device, batch, positions = features.device, prompts.size(), self.positions(sam)
         triton = dispatch.backend(device).uses_triton
-        if triton and (replayed := self.replay(sam, features, prompts, masks, copies, capture=True)):
+        if triton and (replayed := self.replay(sam, features, skips, prompts, wanted, copies, capture=True)):
             return replayed
         length = _padded_length(sam, prompts) if triton else length_of(sam, prompts)
         # One prompt at a time fits in a CPU's cache, and keeps its matmuls' accumulation order fixed.
@@ -119,7 +124,7 @@ class Runner:
             part = slice(start, start + size)
             image_tokens = shared if own_masks is None else _image_tokens(sam, features, own_masks[part])
             assert image_tokens is not None
-            return network.run(sam, packed[part], Image(image_tokens, positions), masks=masks, floor=floor)
+            return network.run(sam, packed[part], Image(image_tokens, positions), skips, wanted, floor)
 
         if triton and device.type == "cuda" and length not in self._compiled:
             compile_kernels(lambda: run(0), device)
@@ -131,7 +136,7 @@ class Runner:
 
 def length_of(sam: Any, prompts: Prompts) -> int:
     """A prompt's tokens, with the decoder's own."""
-    return 1 + sam.mask_decoder.num_mask_tokens + prompts.tokens()
+    return own_tokens(sam.mask_decoder) + prompts.tokens()
 
 
 def _padded_length(sam: Any, prompts: Prompts) -> int:

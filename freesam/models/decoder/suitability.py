@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from freesam.layers.base import stamp, tensors_of, walk
+from freesam.models.decoder.variants import is_sam2
 from freesam.models.replaced import is_users
 
 _TORCH_PARTS = ("Conv2d", "ConvTranspose2d", "Embedding", "LayerNorm", "Linear", "ModuleList", "Sequential")
@@ -18,6 +19,7 @@ _SAM_PARTS = (
 )
 _PARTS = {("torch", name) for name in (*_TORCH_PARTS, "GELU", "ReLU")}
 _PARTS |= {("segment_anything", name) for name in _SAM_PARTS}
+_PARTS |= {("freesam", "Sam2PromptEncoder"), ("freesam", "Sam2MaskDecoder")}
 _UPSCALING = ["ConvTranspose2d", "LayerNorm2d", "GELU", "ConvTranspose2d", "GELU"]
 _HEADS = 8
 _HOLDERS = itemgetter("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
@@ -72,7 +74,7 @@ class Watch:
 
 
 def unsupported_reason(sam: Any) -> str | None:
-    """Why segment-anything's own code has to decode, or None."""
+    """Why the model's own modules have to decode, or None."""
     if hasattr(sam.mask_decoder, "hf_token"):
         return "it is SAM-HQ's own decoder"
     parts = parts_of(sam)
@@ -94,6 +96,7 @@ def _is_as_released(decoder: Any, encoder: Any) -> bool:
     parts: list[Any] = walk(decoder)
     attentions = [part for part in parts if hasattr(part, "q_proj")]
     sizes = [width, *(attention.internal_dim for attention in attentions)]
+    sigmoid = decoder.iou_prediction_head if is_sam2(decoder) else None
     return (
         32 <= width <= 256
         and len(blocks) > 0
@@ -104,6 +107,6 @@ def _is_as_released(decoder: Any, encoder: Any) -> bool:
         and [type(part).__name__ for part in upscaling] == _UPSCALING
         and all(part.approximate == "none" for part in upscaling[2::2])
         and [part.weight.shape[1:] for part in upscaling[::3]] == [(width // n, 2, 2) for n in (4, 8)]
-        and not any(getattr(part, "sigmoid_output", False) for part in parts)
+        and not any(getattr(part, "sigmoid_output", False) for part in parts if part is not sigmoid)
         and all(getattr(part, "bias", 0) is not None for part in parts)
     )

@@ -1,8 +1,9 @@
-"""Decoding on our kernels, with segment-anything's own code as a fallback that warns."""
+"""Decoding on our kernels, with the model's own modules as a fallback that warns."""
 
 import contextlib
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.decoder.runner import MOST_TOKENS, Use, copies, last_runner, length_of, runner_of
+from freesam.models.decoder.variants import Wanted, is_sam2, own_tokens
 from freesam.models.sam import forks
 
 
@@ -29,18 +31,20 @@ def decode(
     prompts: Prompts,
     multimask_output: bool,
     *,
+    skips: Sequence[Tensor] = (),
     min_score: float = -math.inf,
     use: Use[Any] | None = None,
     **hq: Any,
 ) -> Any:
     """Logits [B, M, 4 h, 4 w] and scores [B, M] for an embedding [1, C, h, w]. The prompts may be on the CPU.
 
+    skips: SAM 2's finer levels, [1, C / 8, 4 h, 4 w] and [1, C / 4, 2 h, 2 w].
     min_score: the logits of a prompt whose scores are all at most this are undefined.
     use: gives the result in their place, and saves copying a graph's outputs. It is called a second time if
         the model turns out to have changed.
     hq: further arguments, for SAM-HQ's decoder.
     """
-    encoder, device = sam.prompt_encoder, sam.device
+    encoder, decoder, device = sam.prompt_encoder, sam.mask_decoder, sam.device
     on_graph_output, on_output = use or copies, use or (lambda *results: results)
     shape = (encoder.embed_dim, *encoder.image_embedding_size)
     if isinstance(features, Tensor) and features.shape == shape:
@@ -49,18 +53,22 @@ def decode(
         given = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
         raise FreesamError(f"the embedding must be a tensor of shape {(1, *shape)}, not {given}")
     prompts = prompts.checked(encoder.mask_input_size)
-    features, masks = features.to(device), slice(1, None) if multimask_output else slice(0, 1)
-    outputs = sam.mask_decoder.num_mask_tokens
+    features, wanted = features.to(device), Wanted.of(decoder, multimask_output)
+    rows: tuple[Tensor, ...] = ()
+    if is_sam2(decoder):
+        features = features.float()
+        prompts, rows = prompts.with_boxes_as_points(), _rows_of(skips, features)
     if multimask_output and not has_candidates(sam):
         raise FreesamError("this decoder's num_multimask_outputs is 0: it needs multimask_output=False")
     if prompts.size() == 0:
-        scores = torch.empty((0, 1 if forks.is_hq(sam) else len(range(outputs)[masks])), device=device)
+        count = 1 if forks.is_hq(sam) else len(range(decoder.num_mask_tokens)[wanted.masks])
+        scores = torch.empty((0, count), device=device)
         return on_output(scores.new_empty((*scores.shape, *encoder.mask_input_size)), scores)
     with memory.PROMPTS:
         # Launch first and check afterwards: scanning the modules then costs no GPU time.
         last = last_runner(sam)
         with _without_autocast(device):
-            replayed = None if last is None else last.replay(sam, features, prompts, masks, on_graph_output)
+            replayed = None if last is None else last.replay(sam, features, rows, prompts, wanted, on_graph_output)
         runner = runner_of(sam)
         if replayed is not None and runner is last:
             return replayed
@@ -68,12 +76,25 @@ def decode(
         if len(features) != 1:
             reason = "the embedding is of several images"
         elif not reason and length_of(sam, prompts) > MOST_TOKENS and dispatch.backend(device).uses_triton:
-            reason = f"a prompt has more than {MOST_TOKENS - outputs - 2} points"
+            reason = f"a prompt has more than {MOST_TOKENS - own_tokens(decoder) - 1} points"
         if reason is None:
             with _without_autocast(device):
-                return on_output(*runner.decode(sam, features, prompts, masks, min_score))
+                return on_output(*runner.decode(sam, features, rows, prompts, wanted, min_score))
         warnings.warn(f"running segment-anything's slower decoder: {reason}", FallbackWarning, stacklevel=2)
-        return on_output(*forks.run_decoder(sam, features, prompts, multimask_output, hq))
+        if not rows:
+            return on_output(*forks.run_decoder(sam, features, prompts, multimask_output, hq))
+        with _without_autocast(device):
+            skips = [level.permute(0, 3, 1, 2) for level in rows]
+            return on_output(*sam.run_decoder(features, skips, prompts, multimask_output))
+
+
+def _rows_of(skips: Sequence[Tensor], features: Tensor) -> tuple[Tensor, ...]:
+    """As the kernels take them. The encoder's own are not copied."""
+    batch, width, *grid = features.shape
+    shapes = [(batch, width // (2 * n), n * grid[0], n * grid[1]) for n in (4, 2)]
+    if (given := [tuple(getattr(level, "shape", ())) for level in skips]) != shapes:
+        raise FreesamError(f"the embedding's finer levels must have the shapes {shapes}, not {given}")
+    return tuple(torch.as_tensor(level).to(features).permute(0, 2, 3, 1).contiguous() for level in skips)
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -25,6 +25,8 @@ def upscale_kernel(
     eps: float,
     second: tl.tensor,
     second_bias: tl.tensor,
+    fine_skip: tl.tensor | None,
+    middle_skip: tl.tensor | None,
     filters: tl.tensor,
     scores: tl.tensor,
     floor: float,
@@ -53,15 +55,23 @@ def upscale_kernel(
         x = split_dot(split(tl.load(image_tokens + start)), load_split(first + start, 4 * MIDDLE * C), x)
     columns, real = middle[None, :], middle[None, :] < C // 4
     x += tl.load(first_bias + columns, real, 0.0)
+    if middle_skip is not None:
+        place = (token // W * 2 + quarter // 2) * 2 * W + token % W * 2 + quarter % 2
+        x += tl.load(middle_skip + place * (C // 4) + columns, real & (token < H * W), 0.0)
     x = tl.where(real, x - tl.sum(x, 1, keep_dims=True) / (C // 4), 0.0)
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / (C // 4) + eps)
     x = gelu(x * tl.load(norm_weight + columns, real, 0.0) + tl.load(norm_bias + columns, real, 0.0), True)
     last = tl.arange(0, C // 2)[None, :]  # four pixels of C / 8 channels
     right = load_split(second + last * MIDDLE + middle[:, None], C // 2 * MIDDLE)
     y = split_dot(split(x), right, tl.zeros((BLOCK, C // 2), tl.float32))
-    y = gelu(y + tl.load(second_bias + last % (C // 8)), True)
+    y += tl.load(second_bias + last % (C // 8))
+    top, left = token // W * 4 + quarter // 2 * 2, token % W * 4 + quarter % 2 * 2
+    if fine_skip is not None:  # two pixels side by side are C / 4 adjacent values
+        starts = ((top + last // (C // 4)) * 4 * W + left) * (C // 8)
+        y += tl.load(fine_skip + starts + last % (C // 4), token < H * W, 0.0)
+    y = gelu(y, True)
     pixel = tl.arange(0, 4)[None, :]
-    row, column = token // W * 4 + quarter // 2 * 2 + pixel // 2, token % W * 4 + quarter % 2 * 2 + pixel % 2
+    row, column = top + pixel // 2, left + pixel % 2
     for mask in range(M):
         index = prompt * M + mask
         terms = y * tl.load(filters + index * (C // 8) + last % (C // 8))
@@ -87,7 +97,8 @@ def upscale(
         (4, triton.cdiv(n, _TILE.m), batch),
         _TILE,
         *(image_tokens, split_tensor(first), layers.first.bias, *layers.norm),
-        *(split_tensor(second), layers.second.bias, filters, scores.contiguous(), floor, out, count),
+        *(split_tensor(second), layers.second.bias, *(layers.skips or (None, None))),
+        *(filters, scores.contiguous(), floor, out, count),
         H=grid[0],
         W=grid[1],
         C=width,
