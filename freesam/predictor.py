@@ -20,7 +20,7 @@ from freesam.models.replaced import replaced_method, replaced_resize
 from freesam.models.sam import forks
 from freesam.models.sam.channels import as_channels, channels_of
 from freesam.models.sam.decoding import decode
-from freesam.models.sam.geometry import frame_for, full_size
+from freesam.models.sam.geometry import frame_of, full_size
 from freesam.models.sam.segmenter import SamSegmenter
 
 _PillowResize = ResizeLongestSide  # its name in pickles from version 0.1.0
@@ -50,7 +50,7 @@ class SamPredictor(segment_anything.SamPredictor):
                 f"BGR is an order of 3 channels: give the model's {pixels.shape[2]} in its order"
             )
         if method := replaced_method(self, "set_torch_image") or replaced_resize(self):
-            frame_for(self.model, pixels)  # refuses an image that is too narrow
+            frame_of(self.model, pixels.shape[:2])  # refuses an image that is too narrow
             warnings.warn(f"{method} is replaced, so the image takes a slower path", FallbackWarning, 2)
             with memory.MODEL:
                 super().set_image(pixels, order)

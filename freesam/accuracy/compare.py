@@ -24,8 +24,8 @@ from freesam.data import SAMPLE_IMAGE
 from freesam.errors import FreesamError
 from freesam.io.files import find_images
 from freesam.io.images import ImageLike, as_array
-from freesam.loader import checkpoint_of, load
-from freesam.models.family import Model
+from freesam.loader import checkpoint_of, load_as
+from freesam.models.family import Model, family_of
 from freesam.models.segmenter import Embedding
 from freesam.torch_state import torch_defaults
 
@@ -187,7 +187,8 @@ def _reference_for(sam: Model, reference: Model | Source | None, device: torch.d
         )
     if isinstance(original, torch.nn.Module):
         return original
-    original = load(original, device=device, precision="fp32" if device.type == "cpu" else "fp16")
+    precision = "fp32" if device.type == "cpu" else "fp16"
+    original = load_as(original, family_of(sam).stated(sam), device=device, precision=precision)
     if hasattr(sam, "image_format"):  # which the user sets, and no checkpoint records
         original.image_format = sam.image_format
     return original

@@ -94,6 +94,22 @@ def require_same_tensors(model: nn.Module, blank: nn.Module) -> None:
     require_match(tensors_of(model), tensors_of(blank))
 
 
+def require_same_modules(model: nn.Module, blank: nn.Module) -> None:
+    """Compare the classes and settings of all parts but the model and its image encoder themselves."""
+    parts = dict(model.named_modules())
+    for name, wanted in blank.named_modules():
+        if name in ("", "image_encoder"):
+            continue
+        if type(found := parts.get(name)) is not type(wanted):
+            raise FreesamError(f"{name} is a {type(found).__name__}, not SAM's {type(wanted).__name__}")
+        for setting, value in vars(wanted).items():
+            plain = (
+                isinstance(value, int | float | str | tuple) and setting[0] != "_" and setting != "training"
+            )
+            if plain and (theirs := getattr(found, setting, None)) != value:
+                raise FreesamError(f"{name}.{setting} is {theirs!r}, and the file can only hold {value!r}")
+
+
 def _read_unmapped(path: Path, mapped: Tensors) -> Tensors:
     """Copies of the file's tensors. Copying from the map would hold the model in memory twice."""
     length, text = header_bytes(path)

@@ -3,6 +3,7 @@
 import json
 import pickle
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeGuard
 
@@ -51,6 +52,16 @@ def require_same_shapes(found: Tensors, wanted: Tensors) -> None:
         if tensor.shape != wanted[name].shape:
             shapes = f"{list(tensor.shape)}, not {list(wanted[name].shape)}"
             raise FreesamError(f"wrongly shaped tensor {name}: {shapes}")
+
+
+def as_fp32(tensors: Tensors, stays_mapped: Callable[[str], bool]) -> Tensors:
+    """Finite fp32 tensors. All are copies, except fp32 ones whose names `stays_mapped` accepts."""
+    refuse_any("non-float tensor", [name for name, x in tensors.items() if not x.is_floating_point()])
+    result = {name: x.detach().to(torch.float32, copy=not stays_mapped(name)) for name, x in tensors.items()}
+    for name, tensor in result.items():
+        if not tensor.sum().isfinite():  # one pass, and no temporary as large as the tensor
+            raise FreesamError(f"{name} holds NaN or infinity: the weights are damaged")
+    return result
 
 
 def refuse_any(problem: str, names: list[str]) -> None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from freesam.errors import FreesamError
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import numpy as np
     import torch
 
@@ -36,6 +38,13 @@ REGISTRY = {
             "vit_h": "facebook/sam-vit-huge",
         },
     ),
+    "sam2": Row(
+        "freesam.models.sam2.family:Sam2Family",
+        {
+            f"sam2.1_hiera_{size}": f"facebook/sam2.1-hiera-{size.replace('_', '-')}"
+            for size in ("tiny", "small", "base_plus", "large")
+        },
+    ),
 }
 
 
@@ -47,6 +56,18 @@ class Family(Protocol):
 
     def read(self, tensors: dict[str, torch.Tensor]) -> Model:
         """The checkpoint's fp32 model, on the CPU and in eval mode. The tensors may be mapped from a file."""
+
+    def read_as(self, tensors: dict[str, torch.Tensor], stated: Mapping[str, Any]) -> Model:
+        """As `read`, with facts that the weights do not reveal, such as `image_size`."""
+        raise FreesamError(f"this model's weights decide its shape: leave out {', '.join(stated)}")
+
+    def stated(self, model: Model) -> dict[str, Any]:
+        """What `read_as` needs to give a model of this one's shape."""
+        return {}
+
+    def stated_beside(self, checkpoint: Path) -> dict[str, Any]:
+        """What a configuration file beside a checkpoint states. The checkpoint may be another family's."""
+        return {}
 
     def convert(
         self,

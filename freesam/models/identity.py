@@ -28,13 +28,15 @@ _known: weakref.WeakKeyDictionary[nn.Module, tuple[object, str, np.ndarray]] = w
 
 def identity_of(model: Model) -> ModelIdentity:
     """The first call reads all of the encoder's weights. Later ones do only if a weight has changed."""
-    encoder = segmenter_of(model).encoder
-    encoder = getattr(encoder, "_orig_mod", encoder)  # out of torch.compile's wrapper
+    segmenter = segmenter_of(model)
+    beside = segmenter.weights_beside_encoder()
+    encoder = getattr(segmenter.encoder, "_orig_mod", segmenter.encoder)  # out of torch.compile's wrapper
     # The weak reference distinguishes a new tensor from a freed one at the same address.
-    stamps = [(weakref.ref(tensor.untyped_storage()), stamp(tensor)) for tensor in tensors_of(walk(encoder))]
+    tensors = *tensors_of(walk(encoder)), *beside.values()
+    stamps = [(weakref.ref(tensor.untyped_storage()), stamp(tensor)) for tensor in tensors]
     entry = _known.get(encoder)
     if entry is None or entry[0] != stamps:
-        entry = _known[encoder] = (stamps, *_fingerprint(encoder))
+        entry = _known[encoder] = (stamps, *_fingerprint(encoder, beside))
     return ModelIdentity(_source(model), precision_of(encoder), *entry[1:])
 
 
@@ -54,10 +56,10 @@ def _source(model: Model) -> str | None:
 
 
 @torch.no_grad()
-def _fingerprint(encoder: nn.Module) -> tuple[str, np.ndarray]:
+def _fingerprint(encoder: nn.Module, beside: dict[str, Tensor]) -> tuple[str, np.ndarray]:
     layers = {name: layer for name, layer in encoder.named_modules() if isinstance(layer, Linear | nn.Linear)}
     digest = hashlib.sha256()
-    for name, tensor in sorted(encoder.state_dict().items()):
+    for name, tensor in sorted((encoder.state_dict() | beside).items()):
         owner, _, kind = name.rpartition(".")
         if owner in layers and kind != "bias":
             continue

@@ -36,6 +36,13 @@ class Segmenter(Protocol):
     def device(self) -> torch.device:
         return next(self.encoder.parameters()).device
 
+    def frame(self, size: tuple[int, int]) -> Frame:
+        """The frame that `embed` gives an image of this height and width."""
+
+    def weights_beside_encoder(self) -> dict[str, Tensor]:
+        """Any others that an embedding depends on. They are part of the model's identity."""
+        return {}
+
     def embed(self, images: Sequence[np.ndarray]) -> list[Embedding]:
         """Of one or more H x W x 3 uint8 RGB images, which may be overwritten as soon as this returns."""
 

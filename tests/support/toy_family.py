@@ -48,12 +48,15 @@ class ToySegmenter(Segmenter):
     def __init__(self, toy):
         self.encoder = toy.toy_encoder
 
+    def frame(self, size):
+        return Frame(SIDE, (SIDE, SIDE), size)
+
     def embed(self, images):
         embeddings = []
         for image in images:
             pixels = torch.tensor(image.copy(), device=self.device).permute(2, 0, 1)[None] / 255
             square = F.interpolate(pixels, (SIDE, SIDE), mode="nearest-exact").permute(0, 2, 3, 1)
-            embeddings.append(Embedding(self.encoder(square), Frame(SIDE, (SIDE, SIDE), image.shape[:2])))
+            embeddings.append(Embedding(self.encoder(square), self.frame(image.shape[:2])))
         return embeddings
 
     def decode(self, embeddings, prompts, multimask, min_score=-math.inf):

@@ -107,7 +107,13 @@ class Runner:
         return network.run(sam, prompts, Image(image_tokens, self.positions(sam)), skips, every, -math.inf)
 
     def decode(
-        self, sam: Any, features: Tensor, skips: tuple[Tensor, ...], prompts: Prompts, wanted: Wanted, floor: float
+        self,
+        sam: Any,
+        features: Tensor,
+        skips: tuple[Tensor, ...],
+        prompts: Prompts,
+        wanted: Wanted,
+        floor: float,
     ) -> tuple[Tensor, Tensor]:
         """As `network.run`, for features [1, C, h, w] and one prompt or more."""
         device, batch, positions = features.device, prompts.size(), self.positions(sam)

@@ -19,7 +19,7 @@ _SAM_PARTS = (
 )
 _PARTS = {("torch", name) for name in (*_TORCH_PARTS, "GELU", "ReLU")}
 _PARTS |= {("segment_anything", name) for name in _SAM_PARTS}
-_PARTS |= {("freesam", "Sam2PromptEncoder"), ("freesam", "Sam2MaskDecoder")}
+_PARTS |= {("freesam", name) for name in ("Sam2MaskDecoder", "Sam2Mlp", "Sam2PromptEncoder")}
 _UPSCALING = ["ConvTranspose2d", "LayerNorm2d", "GELU", "ConvTranspose2d", "GELU"]
 _HEADS = 8
 _HOLDERS = itemgetter("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")

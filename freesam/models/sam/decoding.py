@@ -17,6 +17,9 @@ from freesam.models.decoder.prompts import Prompts
 from freesam.models.decoder.runner import MOST_TOKENS, Use, copies, last_runner, length_of, runner_of
 from freesam.models.decoder.variants import Wanted, is_sam2, own_tokens
 from freesam.models.sam import forks
+from freesam.models.segmenter import Decoded
+
+_STOCK_BATCH = 64  # prompts at a time in segment-anything's own decoder, which needs four times the memory
 
 
 def has_candidates(sam: Sam) -> bool:
@@ -68,7 +71,9 @@ def decode(
         # Launch first and check afterwards: scanning the modules then costs no GPU time.
         last = last_runner(sam)
         with _without_autocast(device):
-            replayed = None if last is None else last.replay(sam, features, rows, prompts, wanted, on_graph_output)
+            replayed = (
+                None if last is None else last.replay(sam, features, rows, prompts, wanted, on_graph_output)
+            )
         runner = runner_of(sam)
         if replayed is not None and runner is last:
             return replayed
@@ -86,6 +91,15 @@ def decode(
         with _without_autocast(device):
             skips = [level.permute(0, 3, 1, 2) for level in rows]
             return on_output(*sam.run_decoder(features, skips, prompts, multimask_output))
+
+
+def decode_in_parts(sam: Sam, features: Tensor, prompts: Prompts, multimask: bool, **options: Any) -> Decoded:
+    """As `decode`, but the model's own modules never get many prompts at once."""
+    is_split = prompts.size() > _STOCK_BATCH and runner_of(sam).unsupported_reason
+    parts = prompts.split(_STOCK_BATCH) if is_split else [prompts]
+    results = [decode(sam, features, part, multimask, **options) for part in parts]
+    logits, scores = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
+    return Decoded(logits, scores, sam.mask_threshold)
 
 
 def _rows_of(skips: Sequence[Tensor], features: Tensor) -> tuple[Tensor, ...]:

@@ -17,8 +17,8 @@ from freesam.models.replaced import replaced_method
 from freesam.models.sam.channels import channels_of, resize_channels
 
 
-def frame_for(sam: Sam, pixels: np.ndarray) -> Frame:
-    (height, width), side = pixels.shape[:2], sam.image_encoder.img_size
+def frame_of(sam: Sam, size: Sequence[int]) -> Frame:
+    (height, width), side = size, sam.image_encoder.img_size
     input_size = ResizeLongestSide.get_preprocess_shape(height, width, side)
     if 0 in input_size:
         raise FreesamError(f"an image of {width} x {height} pixels is too narrow for a {side}-pixel model")
@@ -30,7 +30,7 @@ def prepare_image(sam: Sam, pixels: np.ndarray) -> tuple[Tensor, Frame]:
 
     A model of C channels gets [1, C, S, S], from RGB if C is 1, and otherwise from H x W x C.
     """
-    frame, device, statistics = frame_for(sam, pixels), sam.device, (sam.pixel_mean, sam.pixel_std)
+    frame, device, statistics = frame_of(sam, pixels.shape[:2]), sam.device, (sam.pixel_mean, sam.pixel_std)
     if (channels := channels_of(sam)) != 3:
         with memory.IMAGE:
             return sam.preprocess(resize_channels(pixels, channels, frame.input_size).to(device)), frame

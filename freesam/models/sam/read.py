@@ -3,7 +3,7 @@
 import torch
 from segment_anything.modeling import Sam
 
-from freesam.checkpoints.tensors import Tensors, refuse_any, require_same_shapes
+from freesam.checkpoints.tensors import Tensors, as_fp32, require_same_shapes
 from freesam.errors import FreesamError
 from freesam.models.sam.architecture import build, pixel_statistics
 from freesam.models.sam.layouts import to_stock_names
@@ -22,12 +22,9 @@ def read_sam(tensors: Tensors) -> Sam:
     sam = build(architecture_in(tensors))
     _take_pixel_statistics(tensors, sam)
     require_same_shapes(tensors, sam.state_dict())
-    refuse_any("non-float tensor", [name for name, x in tensors.items() if not x.is_floating_point()])
-    for name, tensor in tensors.items():
-        mapped = name.startswith("image_encoder.") and name.endswith(_BLOCK_MATRICES)
-        tensor = tensors[name] = tensor.detach().to(torch.float32, copy=not mapped)
-        if not tensor.sum().isfinite():  # one pass, and no temporary as large as the tensor
-            raise FreesamError(f"{name} holds NaN or infinity: the weights are damaged")
+    tensors = as_fp32(
+        tensors, lambda name: name.startswith("image_encoder.") and name.endswith(_BLOCK_MATRICES)
+    )
     sam.load_state_dict(tensors, strict=True, assign=True)
     return sam
 

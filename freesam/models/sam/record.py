@@ -4,10 +4,9 @@ from dataclasses import asdict
 
 import torch
 from segment_anything.modeling import Sam
-from torch import nn
 
 from freesam.checkpoints.converted import Record
-from freesam.checkpoints.converted_io import blank_linear, require_same_tensors
+from freesam.checkpoints.converted_io import blank_linear, require_same_modules, require_same_tensors
 from freesam.errors import FreesamError, first_line
 from freesam.layers.linear import swap_linears
 from freesam.models.blocks.read import read_block
@@ -49,10 +48,8 @@ def architecture_of(model: Sam) -> Record:
         architecture = asdict(_measure(model))
     except (AttributeError, IndexError, TypeError) as error:
         raise FreesamError(f"its parts are not segment-anything's: {first_line(error)}") from error
-    blank, parts = blank_sam(architecture, model.image_encoder.precision), dict(model.named_modules())
-    for name, wanted in blank.named_modules():
-        if wanted is not blank and wanted is not blank.image_encoder:
-            _require_same_module(name, parts.get(name), wanted)
+    blank = blank_sam(architecture, model.image_encoder.precision)
+    require_same_modules(model, blank)
     require_same_tensors(model, blank)
     return architecture
 
@@ -93,12 +90,3 @@ def _measure(sam: Sam) -> Architecture:
         decoder=masks,
         mask_threshold=float(sam.mask_threshold),
     )
-
-
-def _require_same_module(name: str, found: nn.Module | None, wanted: nn.Module) -> None:
-    if type(found) is not type(wanted):
-        raise FreesamError(f"{name} is a {type(found).__name__}, not SAM's {type(wanted).__name__}")
-    for setting, value in vars(wanted).items():
-        plain = isinstance(value, int | float | str | tuple) and setting[0] != "_" and setting != "training"
-        if plain and (theirs := getattr(found, setting, None)) != value:
-            raise FreesamError(f"{name}.{setting} is {theirs!r}, and the file can only hold {value!r}")

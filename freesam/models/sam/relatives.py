@@ -11,7 +11,7 @@ _OTHER_ENCODER = "whose image encoder is not SAM's ViT: freesam cannot load it"
 _RELATIVES = {
     r"(detector|detector_model)\.(backbone|vision_encoder)\.": f"SAM 3 checkpoint, {_OTHER_ENCODER}",
     r"image_encoder\.trunk\.|vision_encoder\.backbone\.|memory_attention\.|sam_mask_decoder\.": (
-        f"SAM 2 checkpoint, {_OTHER_ENCODER}"
+        "SAM 2 checkpoint, which is no Sam: if it has a Hiera encoder, give it to freesam.load"
     ),
     r"image_encoder\.(patch_embed\.seq|layers\.\d+\.blocks)\.": (
         f"MobileSAM (TinyViT) checkpoint, {_OTHER_ENCODER}"

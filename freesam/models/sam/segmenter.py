@@ -8,14 +8,12 @@ import torch
 from segment_anything.modeling import Sam
 
 from freesam import memory
+from freesam.kernels.mask_frame import Frame
 from freesam.models.decoder.prompts import Prompts
-from freesam.models.decoder.runner import runner_of
 from freesam.models.sam import forks
-from freesam.models.sam.decoding import decode, has_candidates
-from freesam.models.sam.geometry import prepare_image
+from freesam.models.sam.decoding import decode_in_parts, has_candidates
+from freesam.models.sam.geometry import frame_of, prepare_image
 from freesam.models.segmenter import Decoded, Embedding, Segmenter
-
-_STOCK_BATCH = 64  # prompts at a time in segment-anything's own decoder, which needs four times the memory
 
 
 class SamSegmenter(Segmenter):
@@ -27,6 +25,9 @@ class SamSegmenter(Segmenter):
     @property
     def device(self) -> torch.device:
         return self.sam.device  # the encoder may wrap another runtime, and have no parameters
+
+    def frame(self, size: tuple[int, int]) -> Frame:
+        return frame_of(self.sam, size)
 
     @torch.no_grad()
     def embed(self, images: Sequence[np.ndarray]) -> list[Embedding]:
@@ -46,14 +47,9 @@ class SamSegmenter(Segmenter):
         min_score: float = -math.inf,
     ) -> list[Decoded]:
         multimask = multimask and has_candidates(self.sam)
-        return [self._decode(*pair, multimask, min_score) for pair in zip(embeddings, prompts, strict=True)]
-
-    def _decode(self, embedding: Embedding, prompts: Prompts, multimask: bool, min_score: float) -> Decoded:
-        sam, (features, *inner) = self.sam, embedding.levels
-        is_split = prompts.size() > _STOCK_BATCH and runner_of(sam).unsupported_reason
-        results = [
-            decode(sam, features, part, multimask, min_score=min_score, interm_embeddings=inner)
-            for part in (prompts.split(_STOCK_BATCH) if is_split else [prompts])
+        return [
+            decode_in_parts(
+                self.sam, features, batch, multimask, min_score=min_score, interm_embeddings=inner
+            )
+            for ((features, *inner), _), batch in zip(embeddings, prompts, strict=True)
         ]
-        logits, scores = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
-        return Decoded(logits, scores, sam.mask_threshold)

@@ -1,0 +1,69 @@
+"""SAM 2 behind the model interface."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from freesam import memory
+from freesam.kernels import dispatch
+from freesam.kernels.backend import REFERENCE
+from freesam.kernels.mask_frame import Frame
+from freesam.models.decoder.prompts import Prompts
+from freesam.models.sam.architecture import pixel_statistics
+from freesam.models.sam.decoding import decode_in_parts
+from freesam.models.sam2.model import Sam2
+from freesam.models.segmenter import Decoded, Embedding, Segmenter
+
+
+class Sam2Segmenter(Segmenter):
+    """An embedding's levels are Meta's `image_embed`, and then its two `high_res_feats`."""
+
+    def __init__(self, model: Sam2) -> None:
+        self.model, self.encoder = model, model.image_encoder
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def frame(self, size: tuple[int, int]) -> Frame:
+        side = self.model.image_size
+        return Frame(side, (side, side), size, direct=True)
+
+    def weights_beside_encoder(self) -> dict[str, Tensor]:
+        return {"no_mem_embed": self.model.no_mem_embed}
+
+    def prepare(self, images: Sequence[np.ndarray]) -> Tensor:
+        """The encoder's input. Besides uint8, an image may be float32 from 0 to 255."""
+        device, side = self.device, self.model.image_size
+        statistics = self.model.derived(device, lambda: [x.to(device) for x in pixel_statistics(3).values()])
+        with memory.IMAGE:
+            kernels = [dispatch.backend(device) if x.dtype == np.uint8 else REFERENCE for x in images]
+            squares = [one.stretch(x, *statistics, side) for one, x in zip(kernels, images, strict=True)]
+        return squares[0] if len(squares) == 1 else torch.cat(squares)
+
+    @torch.no_grad()
+    def levels(self, images: Sequence[np.ndarray]) -> tuple[Tensor, Tensor, Tensor]:
+        """Of all the images together, each [B, C, H, W]."""
+        squares = self.prepare(images)
+        with memory.MODEL:
+            fine, middle, coarse = self.encoder(squares)
+            return coarse + self.model.no_mem_embed.view(-1, 1, 1), fine, middle
+
+    def embed(self, images: Sequence[np.ndarray]) -> list[Embedding]:
+        each = zip(*(level.split(1) for level in self.levels(images)), strict=True)
+        return list(map(Embedding, each, (self.frame(image.shape[:2]) for image in images)))
+
+    def decode(
+        self,
+        embeddings: Sequence[Embedding],
+        prompts: Sequence[Prompts],
+        multimask: bool,
+        min_score: float = -math.inf,
+    ) -> list[Decoded]:
+        return [
+            decode_in_parts(self.model, levels[0], batch, multimask, min_score=min_score, skips=levels[1:])
+            for (levels, _), batch in zip(embeddings, prompts, strict=True)
+        ]
