@@ -31,6 +31,7 @@ def decoder_workloads(device: str, batch: int = 128, tokens: int = 8) -> dict[st
     return {
         "prompt tokens": partial(Portable.embed, prompts, randn(2, 128), randn(10, 256)),
         "token projection": partial(Portable.project, [wide] * 3, [layer(256, 256)] * 3),
+        "mask patches": partial(Portable.project, [randn(batch, 128, 128, 4)], [layer(4, 4)]),
         "among tokens": partial(Portable.attend_among_tokens, wide, wide, wide, prompts, 8),
         "tokens to image": partial(Portable.attend_to_image, narrow, image, inward, inward, 8),
         "image to tokens": partial(

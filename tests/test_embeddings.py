@@ -114,7 +114,7 @@ def test_a_merged_lora_on_one_block_is_another_model(stored, int8):
 
 def test_the_weights_are_read_again_only_after_a_change(monkeypatch, stored):
     calls, fingerprint = [], identity._fingerprint
-    monkeypatch.setattr(identity, "_fingerprint", lambda encoder: calls.append(1) or fingerprint(encoder))
+    monkeypatch.setattr(identity, "_fingerprint", lambda *parts: calls.append(1) or fingerprint(*parts))
     predictor = freesam.SamPredictor(decisive_sam())
     for _ in range(2):
         freesam.load_embedding(predictor, stored)
@@ -126,7 +126,8 @@ def test_the_weights_are_read_again_only_after_a_change(monkeypatch, stored):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"freesam.embedding_version": "2"}, "format version 2.* upgrade"),
+        ({"freesam.embedding_version": "3"}, "format version 3.* upgrade"),
+        ({"freesam.embedding_version": "2"}, "'features_1' is missing"),
         ({"freesam.embedding_version": None}, "not an embedding"),
         ({"freesam.model": None}, "freesam.model' is missing"),
         ({"freesam.model": "[]"}, "header is damaged"),

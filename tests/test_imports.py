@@ -17,7 +17,7 @@ from freesam import moved
 ORDER = [
     "__main__",
     "cli",
-    "patching registry automatic_mask_generator predictor embeddings modeling utils",
+    "patching sam2 registry automatic_mask_generator predictor embeddings modeling utils",
     "freesam int8_ops explanation",
     "server",
     "jobs",

@@ -1,6 +1,8 @@
-"""`freesam.patch`, for libraries that import segment-anything themselves."""
+"""`freesam.patch`, for libraries that import segment-anything or sam2 themselves."""
 
 import importlib
+import importlib.util
+import subprocess
 import sys
 import types
 import warnings
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 import segment_anything
 import torch
+from places import ROOT
 from segment_anything import SamPredictor as StockPredictor
 from segment_anything.modeling import Sam
 from tiny import tiny_sam
@@ -22,6 +25,11 @@ HOMES = {
     "SamPredictor": "predictor",
     **dict.fromkeys(("sam_model_registry", *BUILDERS), "build_sam"),
 }
+SAM2_HOMES = {
+    "SAM2AutomaticMaskGenerator": "sam2.automatic_mask_generator",
+    "SAM2ImagePredictor": "sam2.sam2_image_predictor",
+    **dict.fromkeys(("build_sam2", "build_sam2_hf"), "sam2.build_sam"),
+}
 LIBRARY = """
 from segment_anything import SamPredictor, sam_model_registry
 from segment_anything.utils.transforms import ResizeLongestSide
@@ -34,7 +42,7 @@ def predictor(checkpoint):
     return Predictor(sam_model_registry["vit_b"](checkpoint=checkpoint).to(device="cpu"))
 """
 # Other test modules have imported the originals.
-pytestmark = pytest.mark.filterwarnings("ignore:segment-anything's own, slower names")
+pytestmark = pytest.mark.filterwarnings("ignore:the original, slower names")
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +50,14 @@ def unpatch_afterwards(monkeypatch):
     for name, home in HOMES.items():
         for module in (segment_anything, importlib.import_module(f"segment_anything.{home}")):
             monkeypatch.setattr(module, name, getattr(module, name))
+    if getattr(importlib.util.find_spec("sam2"), "origin", None):  # not the folder tests/sam2
+        for name, home in SAM2_HOMES.items():
+            monkeypatch.setattr(f"{home}.{name}", getattr(importlib.import_module(home), name))
+    before = set(sys.modules)
+    yield
+    for name in sys.modules.keys() - before:
+        if getattr(sys.modules[name], "__name__", None) == f"freesam.{name}":
+            del sys.modules[name]
 
 
 def import_library(name, monkeypatch):
@@ -100,3 +116,35 @@ def test_earlier_imports_are_named_once(monkeypatch):
         warnings.simplefilter("error")
         freesam.patch()
     assert segment_anything.SamPredictor is freesam.SamPredictor
+
+
+def test_metas_sam2_gives_our_names_for_images_and_keeps_its_own_for_video(monkeypatch):
+    metas = pytest.importorskip("sam2.build_sam")
+    monkeypatch.setitem(sys.modules, "an_early_library", early := types.ModuleType("an_early_library"))
+    early.build_sam2, video = metas.build_sam2, metas.build_sam2_video_predictor
+    with pytest.warns(FallbackWarning, match="an_early_library"):
+        freesam.patch()
+    for name, home in SAM2_HOMES.items():
+        assert getattr(importlib.import_module(home), name).__module__ == f"freesam.{home}"
+    assert metas.build_sam2_video_predictor is video
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("missing", ["sam2", "hydra"])
+def test_sam2_can_be_imported_without_metas_package(missing):
+    code = f"""
+import sys
+sys.modules["{missing}"] = None
+import freesam
+freesam.patch()
+freesam.patch()
+import sam2.automatic_mask_generator
+from sam2.build_sam import build_sam2, build_sam2_video_predictor
+from sam2.sam2_image_predictor import SAM2ImagePredictor
+from sam2.utils.transforms import SAM2Transforms
+generator = sam2.automatic_mask_generator.SAM2AutomaticMaskGenerator(build_sam2("sam2_hiera_t.yaml"))
+assert type(generator.predictor) is SAM2ImagePredictor
+assert type(generator.predictor._transforms) is SAM2Transforms
+assert SAM2ImagePredictor.__module__ == "freesam.sam2.sam2_image_predictor"
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

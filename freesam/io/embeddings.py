@@ -14,7 +14,7 @@ from freesam.errors import FreesamError, first_line
 from freesam.io.files import atomic_write, require_writable
 from freesam.io.headers import has_key, header_bytes, read_metadata, with_checksum
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds further levels. An embedding of one level is written as version 1.
 SKETCH_SIDE = 8
 
 _VERSION_KEY = "freesam.embedding_version"
@@ -42,6 +42,7 @@ class StoredEmbedding:
     original_size: tuple[int, int]
     input_size: tuple[int, int]  # after resizing, before padding
     model: ModelIdentity
+    further_levels: tuple[np.ndarray, ...] = ()  # float32, each with a batch axis of 1 and three more
 
 
 def is_embedding(path: Path) -> bool:
@@ -58,16 +59,18 @@ def require_replaceable(path: Path) -> None:
 
 def embedding_bytes(embedding: StoredEmbedding) -> bytes:
     """The file's content, which is deterministic."""
-    model, features = embedding.model, embedding.features
     _require_sound(embedding)
-    tensors = {"features": np.ascontiguousarray(features), "model_sketch": np.ascontiguousarray(model.sketch)}
+    model, further = embedding.model, embedding.further_levels
+    arrays = {"features": embedding.features, "model_sketch": model.sketch}
+    arrays |= {f"features_{number}": level for number, level in enumerate(further, 1)}
+    tensors = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     records = {
         "model": {"source": model.source, "precision": model.precision, "digest": model.digest},
         "checksums": _checksums(tensors),
         **{name: [int(side) for side in getattr(embedding, name)] for name in _SIZES},
     }
     metadata = {f"freesam.{name}": json.dumps(record) for name, record in records.items()}
-    metadata |= {_VERSION_KEY: str(FORMAT_VERSION), "freesam.written_by": __version__}
+    metadata |= {_VERSION_KEY: "2" if further else "1", "freesam.written_by": __version__}
     content = save(tensors, with_checksum(metadata))
     # safetensors writes the metadata in an order that changes from run to run.
     end = 8 + int.from_bytes(content[:8], "little")
@@ -122,7 +125,9 @@ def _parse(metadata: dict[str, str], content: bytes) -> StoredEmbedding:
         identity = ModelIdentity(
             model["source"], str(model["precision"]), str(model["digest"]), tensors["model_sketch"]
         )
-        embedding = StoredEmbedding(tensors["features"], tuple(original), tuple(resized), identity)
+        count = 0 if metadata[_VERSION_KEY] == "1" else max(1, len(tensors) - 2)
+        further = tuple(tensors[f"features_{number}"] for number in range(1, count + 1))
+        embedding = StoredEmbedding(tensors["features"], tuple(original), tuple(resized), identity, further)
     except KeyError as error:
         raise FreesamError(f"the file is damaged: {error} is missing or unknown") from error
     except (TypeError, ValueError) as error:
@@ -133,12 +138,13 @@ def _parse(metadata: dict[str, str], content: bytes) -> StoredEmbedding:
 
 
 def _require_sound(embedding: StoredEmbedding) -> None:
-    features, sketch = embedding.features, embedding.model.sketch
-    if features.dtype != np.float32 or features.ndim != 4 or len(features) != 1:
-        found = f"{features.dtype} of shape {list(features.shape)}"
-        raise FreesamError(f"features must be float32 1 x C x H x W (one image), not {found}")
-    if not np.isfinite(features).all():
-        raise FreesamError("the features hold NaN or infinity")
+    for features in (embedding.features, *embedding.further_levels):
+        if features.dtype != np.float32 or features.ndim != 4 or len(features) != 1:
+            found = f"{features.dtype} of shape {list(features.shape)}"
+            raise FreesamError(f"features must be float32 1 x C x H x W (one image), not {found}")
+        if not np.isfinite(features).all():
+            raise FreesamError("the features hold NaN or infinity")
+    sketch = embedding.model.sketch
     if sketch.dtype != np.float32 or sketch.shape[1:] != (SKETCH_SIDE,) * 2 or not np.isfinite(sketch).all():
         raise FreesamError("the fingerprint of the model's weights is damaged")
     for name in _SIZES:

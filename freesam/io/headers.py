@@ -39,8 +39,8 @@ def _checksum(metadata: dict[str, str]) -> str:
     return str(zlib.crc32("".join(f"{key}\0{metadata[key]}\0" for key in keys).encode()))
 
 
-def read_metadata(path: Path, version_key: str, known: int) -> dict[str, str]:
-    """The file's metadata. Raises if the file is truncated or damaged, or its version is not `known`."""
+def read_metadata(path: Path, version_key: str, newest: int) -> dict[str, str]:
+    """The file's metadata. Raises if the file is truncated or damaged, or its version is past `newest`."""
     length, text = header_bytes(path)
     if len(text) < length:
         raise FreesamError("the file is truncated: it ends inside its header")
@@ -51,10 +51,10 @@ def read_metadata(path: Path, version_key: str, known: int) -> dict[str, str]:
         needed = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
     except (LookupError, TypeError, ValueError) as error:
         raise FreesamError("the file's header is damaged") from error
-    if version != str(known):
+    if version not in map(str, range(1, newest + 1)):
         raise FreesamError(
-            f"the file has format version {version}, and freesam {__version__} reads only version "
-            f"{known}: upgrade to a newer freesam"
+            f"the file has format version {version}, and freesam {__version__} reads only up to version "
+            f"{newest}: upgrade to a newer freesam"
         )
     if metadata.get(_CHECKSUM_KEY, checksum) != checksum:  # files from version 0.1.0 have none
         raise FreesamError("the file's header is damaged: it has the wrong checksum")

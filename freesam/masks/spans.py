@@ -26,7 +26,7 @@ def placed(spans: np.ndarray, crop: Rect, step: int = 1) -> np.ndarray:
     left, top, _, _ = crop
     if step == 1:
         return spans + np.array([left, top, top])
-    span, x = _ranges(spans[:, 0] * step, (spans[:, 0] + 1) * step)
+    span, x = ranges(spans[:, 0] * step, (spans[:, 0] + 1) * step)
     wide = np.column_stack([x + left, spans[span, 1:] * step + top])
     return inside(wide[np.argsort(x, kind="stable")], crop)
 
@@ -63,7 +63,7 @@ def shared(one: np.ndarray, other: np.ndarray) -> int:
 def meetings(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The indices of each pair of spans that have a pixel in common."""
     (starts, ends), (other_starts, other_ends) = _flat(one), _flat(other)
-    return _ranges(
+    return ranges(
         np.asarray(other_ends.searchsorted(starts, "right")), np.asarray(other_starts.searchsorted(ends))
     )
 
@@ -97,7 +97,7 @@ def _flat(spans: np.ndarray) -> np.ndarray:
     return spans[:, 0] * _COLUMN + spans[:, 1:].T
 
 
-def _ranges(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def ranges(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For all the ranges, one after another: which range each value is of, and the values."""
     counts = ends - starts
     which = np.repeat(np.arange(len(counts)), counts)

@@ -19,8 +19,10 @@ def replaced_method(owner: object, *names: str) -> str | None:
     )
 
 
-def replaced_resize(predictor: Any) -> str | None:
-    """What makes the predictor resize an image in another way than `prepare_image` does."""
-    if getattr(predictor.transform, "target_length", None) != predictor.model.image_encoder.img_size:
+def replaced_resize(predictor: Any, side: int | None = None) -> str | None:
+    """What makes the predictor resize an image in another way than its model, whose input has this side."""
+    if getattr(predictor.transform, "target_length", None) != (
+        side or predictor.model.image_encoder.img_size
+    ):
         return "transform.target_length"
     return replaced_method(predictor.transform, "apply_image", "get_preprocess_shape")

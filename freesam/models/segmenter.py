@@ -36,6 +36,14 @@ class Segmenter(Protocol):
     def device(self) -> torch.device:
         return next(self.encoder.parameters()).device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """What `decode` wants an embedding's levels in."""
+        return torch.float32
+
+    def level_shapes(self) -> list[tuple[int, ...]]:
+        """Those of an embedding's levels, without the batch axis. Raises if a file cannot hold them."""
+
     def frame(self, size: tuple[int, int]) -> Frame:
         """The frame that `embed` gives an image of this height and width."""
 

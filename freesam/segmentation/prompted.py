@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from freesam import memory
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch
-from freesam.kernels.mask_frame import Place
+from freesam.kernels.mask_frame import Frame, Place
 from freesam.kernels.transfer import Download, to_numpy
 from freesam.masks.records import Mask, Prompt
 from freesam.masks.rle import run_lengths
@@ -24,6 +25,13 @@ _BATCHES_UNDER_WAY = 8  # each holds its logits on the device
 def require_finite(scores: np.ndarray) -> None:
     if not np.isfinite(scores).all():
         raise FreesamError("the model's output is NaN: its weights may be damaged")
+
+
+def enlarged(logits: Tensor, frame: Frame, threshold: float | None) -> Tensor:
+    """Logits [B, M, h, w] as [B, M, H, W]: bool, or with no threshold the logits."""
+    with memory.PROMPTS:
+        masks = dispatch.backend(logits.device).enlarge(logits.flatten(0, 1), frame, threshold)
+    return masks.view(*logits.shape[:2], *frame.size)
 
 
 def decode_best(

@@ -108,9 +108,9 @@ def test_a_read_only_cache_is_used_but_not_needed(source, cache_folder, conversi
 def test_a_source_that_changes_meanwhile_is_not_cached(source, cache_folder, monkeypatch):
     read = freesam.loader.read_float
 
-    def replace_and_read(path):
+    def replace_and_read(path, stated):
         torch.save(decisive_sam(1).state_dict(), path)
-        return read(path)
+        return read(path, stated)
 
     monkeypatch.setattr(freesam.loader, "read_float", replace_and_read)
     with pytest.warns(UserWarning, match="changed while it was being read"):

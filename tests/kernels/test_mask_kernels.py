@@ -80,6 +80,9 @@ def test_the_reference_is_stock(place):
     [
         (24, Frame(96, (96, 11), (48, 6))),
         (16, Frame(64, (9, 64), (7, 37))),
+        (16, Frame(64, (64, 64), (9, 37), direct=True)),
+        on_gpu(256, Frame(1024, (1024, 1024), (1200, 1800), direct=True)),
+        on_gpu(256, Frame(1024, (1024, 1024), (100, 333), direct=True)),
         on_gpu(12, Frame(12, (12, 7), (5, 3))),
         on_gpu(32, Frame(128, (128, 128), (1, 1))),
         on_gpu(32, Frame(128, (128, 85), (64, 43))),
@@ -103,6 +106,14 @@ def test_cpu_kernels_at_any_size(low, factor, height, width, seed):
     side = low * factor
     inner = tuple(max(1, round(each * side / max(height, width))) for each in (height, width))
     check(cpu, blobs(2, low, seed), Frame(side, inner, (height, width)), seed % 3 - 1, seed % 5 - 1)
+
+
+@given(st.integers(3, 20), st.integers(1, 90), st.integers(1, 90))
+def test_a_direct_frame_is_one_interpolation(low, height, width):
+    logits, frame = blobs(2, low), Frame(4 * low, (4 * low, 4 * low), (height, width), direct=True)
+    wanted = F.interpolate(logits[None], (height, width), mode="bilinear")[0]
+    assert_near(reference.enlarge(logits, frame, None), wanted, 1e-6)
+    check(cpu, logits, frame)
 
 
 def test_logits_on_the_threshold_and_not_finite(backend):

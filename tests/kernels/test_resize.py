@@ -1,4 +1,4 @@
-"""`prepare_image` gives stock's values bit for bit, on every backend."""
+"""`prepare_image` gives stock's values bit for bit, and `stretch` gives torch's, on every backend."""
 
 import importlib
 import math
@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from kernel_cases import DEVICE, backend
+from kernel_cases import DEVICE, backend, on_gpu
 from segment_anything.modeling import Sam
 from segment_anything.utils.transforms import ResizeLongestSide
 from tiny import tiny_sam
@@ -110,6 +110,28 @@ def test_the_models_statistics_apply_after_the_swap(sam, shape):
     pixels = noise(*shape)
     sam.image_format = "BGR"
     assert_same(prepare_image(sam, pixels), stock(sam, pixels[..., ::-1]))
+
+
+def assert_stretched(kernels, pixels, side):
+    mean, std = (torch.tensor(x).view(3, 1, 1) for x in ([120.0, 110, 100], [58.0, 57, 56]))
+    got = kernels.stretch(pixels, mean.to(DEVICE), std.to(DEVICE), side)
+    torch.testing.assert_close(got.cpu(), reference.stretch(pixels, mean, std, side), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_any_layout_is_stretched_as_by_torch(kernels, view):
+    assert_stretched(kernels, VIEWS[view](noise(14, 31)), 16)
+
+
+@pytest.mark.parametrize(
+    ("shape", "side"),
+    [
+        *(((1, 1), 8), ((32, 32), 32), ((64, 5), 32), ((7, 131), 24)),
+        *(on_gpu(shape, 1024) for shape in [(1200, 1800), (480, 640), (3000, 29), (4000, 6000)]),
+    ],
+)
+def test_any_size_is_stretched_as_by_torch(kernels, shape, side):
+    assert_stretched(kernels, noise(*shape), side)
 
 
 class Inverting(Sam):

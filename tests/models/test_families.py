@@ -8,18 +8,22 @@ import torch
 import toy_family
 from PIL import Image
 from pycocotools import mask as coco
+from safetensors import safe_open
 from tiny import decisive_sam
+from tiny_sam2 import TINY, decisive_sam2
 from typer.testing import CliRunner
 
 import freesam
 from freesam.cli.main import app
+from freesam.kernels.backend import REFERENCE
 from freesam.models import family
 from freesam.models.decoder.prompts import Prompts
+from freesam.models.sam2.sizes import SIZES
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
-FLOAT_MODELS = {"sam": decisive_sam, "toy": toy_family.Toy}
-CANDIDATES = {"sam": 3, "toy": 2}
+FLOAT_MODELS = {"sam": decisive_sam, "sam2": decisive_sam2, "toy": toy_family.Toy}
+CANDIDATES = {"sam": 3, "sam2": 3, "toy": 2}
 BOXES = [(16, 12, 96, 60), (168, 30, 272, 84)]
 SCENE = np.full((96, 384, 3), 20, np.uint8)
 for (x0, y0, x1, y1), colour in zip(BOXES, [(230, 40, 40), (40, 60, 240)], strict=True):
@@ -31,6 +35,7 @@ BACKGROUND = ~(SHAPES[0] | SHAPES[1])
 @pytest.fixture(autouse=True)
 def registered(monkeypatch, tmp_path):
     monkeypatch.setitem(family.REGISTRY, "toy", toy_family.ROW)
+    monkeypatch.setitem(SIZES, "for tests", TINY)
     monkeypatch.chdir(tmp_path)
     for name, build in FLOAT_MODELS.items():
         torch.save(build().state_dict(), f"{name}.pth")
@@ -83,6 +88,70 @@ def test_a_saved_model_is_read_back_exactly(name, precision):
         family.segmenter_of(x).embed([SCENE])[0] for x in (model, freesam.load("saved.safetensors"))
     )
     assert all(map(torch.equal, one.levels, other.levels))
+
+
+def test_the_predictor_gives_the_segmenters_masks(name):
+    model = freesam.load(f"{name}.pth")
+    predictor, segmenter = freesam.SamPredictor(model), family.segmenter_of(model)
+    predictor.set_image(SCENE[..., ::-1], "BGR")
+    (embedding,) = segmenter.embed([SCENE])
+    ((logits, scores, threshold),) = segmenter.decode([embedding], [clicks(embedding, (30, 30))], True)
+    full = REFERENCE.enlarge(logits[0], embedding.frame, None).cpu().numpy()
+    masks, *rest = predictor.predict([[30, 30]], [1])
+    assert all(map(np.array_equal, rest, (scores[0].cpu(), logits[0].cpu())))
+    assert masks.dtype == bool and (masks != (full > threshold)).mean() < 1e-4
+    got = predictor.predict([[30, 30]], [1], return_logits=True)[0]
+    np.testing.assert_allclose(got, full, atol=1e-4 * abs(full).max())
+
+    boxes = predictor.transform.apply_boxes_torch(torch.tensor(BOXES), SCENE.shape[:2])
+    masks = predictor.predict_torch(None, None, boxes, multimask_output=False)[0]
+    assert masks.shape == (2, 1, 96, 384) and masks.device == predictor.device
+    assert (masks.cpu().numpy() != predictor.predict(box=BOXES, multimask_output=False)[0]).mean() < 1e-4
+
+
+def test_an_image_that_the_caller_resized(name):
+    predictor = freesam.SamPredictor(freesam.load(f"{name}.pth"))
+    resized = predictor.transform.apply_image(SCENE)
+    predictor.set_image(resized)
+    wanted = predictor.features
+    predictor.set_torch_image(
+        torch.tensor(resized, device=predictor.device).permute(2, 0, 1)[None], (96, 384)
+    )
+    assert torch.equal(predictor.features, wanted)
+    assert predictor.predict([[30, 30]], [1])[0].shape == (CANDIDATES[name], 96, 384)
+
+
+def test_a_saved_embedding_gives_the_same_masks(name):
+    first, second = (freesam.SamPredictor(freesam.load(f"{name}.pth", precision=x)) for x in ("int8", "fp32"))
+    first.set_image(SCENE)
+    freesam.save_embedding(first, "scene.safetensors")
+    freesam.load_embedding(second, "scene.safetensors")
+    assert all(map(np.array_equal, first.predict([[30, 30]], [1]), second.predict([[30, 30]], [1])))
+    with safe_open("scene.safetensors", "np") as file:
+        assert file.metadata()["freesam.embedding_version"] == ("1" if name == "sam" else "2")
+
+
+@pytest.mark.parametrize("tile", [None, 128])
+def test_a_job_segments_from_prompts(name, tile):
+    options = {"box": BOXES[0], "point": (220, 50), "format": "coco", "tile": tile}
+    report = freesam.segment({"scene": SCENE}, "out", model=f"{name}.pth", **options)
+    assert (report.done, report.errors) == (1, [])
+    assert [mask.shape for mask in written()] == [(96, 384)] * 2
+
+
+def test_a_model_is_converted_checked_and_served(name):
+    from freesam.server.app import create_app
+
+    assert "checking" in CliRunner().invoke(app, f"convert {name}.pth -o int8.safetensors".split()).stderr
+    model = freesam.load("int8.safetensors")
+    report = freesam.check(model, SCENE)
+    assert 0 < report.embedding_error < 0.08 and report.model.precision == "int8"
+    client = create_app(model, name, "127.0.0.1").test_client()
+    key = client.post("/sample").json["key"]
+    assert client.post(f"/pictures/{key}/mask", json={"points": [[30, 30, 1]]}).status_code == 200
+    anything = {"pred_iou_thresh": 0, "stability_score_thresh": 0}
+    records = freesam.SamAutomaticMaskGenerator(model, points_per_side=2, **anything).generate(SCENE)
+    assert {record["segmentation"].shape for record in records} == {(96, 384)}
 
 
 def written(folder="out"):

@@ -156,7 +156,7 @@ def test_the_registry_refuses_a_sam_hq_of_another_size(tmp_path, monkeypatch):
         freesam.build_sam_vit_b(saved(other, tmp_path))
 
 
-@pytest.mark.filterwarnings("ignore:segment-anything's own, slower names")
+@pytest.mark.filterwarnings("ignore:the original, slower names")
 def test_patch_keeps_what_only_the_fork_has():
     """Last, since there is no way back."""
     tiny, baseline = fork.sam_model_registry["vit_tiny"], fork.sam_model_registry_baseline

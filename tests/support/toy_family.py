@@ -48,6 +48,9 @@ class ToySegmenter(Segmenter):
     def __init__(self, toy):
         self.encoder = toy.toy_encoder
 
+    def level_shapes(self):
+        return [(64, SIDE, SIDE), (64, SIDE // 4, SIDE // 4)]
+
     def frame(self, size):
         return Frame(SIDE, (SIDE, SIDE), size)
 

@@ -139,7 +139,8 @@ def _tap(reach: tl.tuple, tap: tl.tensor) -> tl.tuple:
     return tl.minimum(at, length - 1).to(tl.int64), tl.where(at < length, weight, 0.0)
 
 
-@triton.jit(do_not_specialize=range(2, 11))  # from `mean` to `column_taps`
+# From `out` to `column_taps`. Aligned stores would put a change of layout inside the loop.
+@triton.jit(do_not_specialize=range(1, 11))
 def stretch_kernel(
     x: tl.tensor,
     out: tl.tensor,

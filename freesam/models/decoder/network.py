@@ -28,6 +28,24 @@ def embed(sam: Any, prompts: Tensor) -> Tensor:
     return dispatch.backend(prompts.device).embed(prompts, frequencies, table)
 
 
+def embed_masks(sam: Any, masks: Tensor) -> Tensor:
+    """Mask prompts [B, 1, 4 h, 4 w] as [B, h w, C]. Unlike torch's convolutions, in full fp32, and with the
+    same result in any batch."""
+    kernels, layers, x = (
+        dispatch.backend(masks.device),
+        sam.prompt_encoder.mask_downscaling,
+        masks.movedim(1, 3),
+    )
+    for layer in layers:
+        if isinstance(layer, torch.nn.Conv2d):
+            side = layer.kernel_size[0]
+            patches = x.unfold(1, side, side).unfold(2, side, side).flatten(3).contiguous()
+            (x,) = kernels.project([patches], [Affine(layer.weight.flatten(1), layer.bias)])
+        else:
+            x = layer(x.reshape(-1, x.shape[3], 1, 1)).view(x.shape)
+    return x.flatten(1, 2)
+
+
 class _Pass:
     """One batch of prompts on its way through the two-way transformer."""
 

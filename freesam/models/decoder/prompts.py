@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from freesam.errors import FreesamError
@@ -86,6 +87,21 @@ class Prompts(NamedTuple):
             wanted = (batch, 1, *mask_size)
             raise FreesamError(f"the masks must have shape {wanted}, not {tuple(masks.shape)}")
         return self
+
+
+def as_numbers(name: str, values: ArrayLike | None) -> np.ndarray | None:
+    """A caller's list, array or tensor as finite float64."""
+    if values is None:
+        return None
+    if isinstance(values, Tensor):  # a detector's boxes
+        values = values.detach().cpu().double().numpy()
+    try:
+        array = np.asarray(values).astype(np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise FreesamError(f"{name} must be an array of numbers") from error
+    if not np.isfinite(array).all():
+        raise FreesamError(f"{name} holds NaN or infinity")
+    return array
 
 
 def batch_of(prompt: Tensor | np.ndarray | None, ndim: int) -> int | None:

@@ -17,7 +17,7 @@ from freesam.layers.base import Layer
 from freesam.layers.graph import CAPTURING, GraphCache, can_replay, may_capture
 from freesam.models.decoder import network, suitability
 from freesam.models.decoder.prompts import Prompts, pack, token_centres
-from freesam.models.decoder.variants import StabilityFallback, Wanted, own_tokens
+from freesam.models.decoder.variants import StabilityFallback, Wanted, is_sam2, own_tokens
 
 MOST_TOKENS = 64  # in a prompt on a GPU, the decoder's own included
 _GRAPH_TOKENS = 128  # in a batch. Past that, the kernels take longer than their launches.
@@ -161,8 +161,10 @@ def _image_tokens(sam: Any, features: Tensor, masks: Tensor | None) -> Tensor:
         dense = encoder.no_mask_embed.weight[None]
     else:
         masks = masks.to(features.device, torch.float32).reshape(-1, 1, *masks.shape[-2:])
-        # One at a time, because the batch size would change the convolutions' algorithm.
-        dense = torch.cat([encoder.mask_downscaling(one) for one in masks.split(1)]).flatten(2).mT
+        if is_sam2(sam.mask_decoder):  # whose generator may give thousands
+            dense = network.embed_masks(sam, masks)
+        else:  # One at a time, because the batch size would change the convolutions' algorithm.
+            dense = torch.cat([encoder.mask_downscaling(one) for one in masks.split(1)]).flatten(2).mT
     rows = features.flatten(2).mT
     return torch.add(rows, dense, out=dense.new_empty((len(dense), *rows.shape[1:])))
 

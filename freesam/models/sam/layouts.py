@@ -12,7 +12,7 @@ _POSITIONS = "prompt_encoder.pe_layer.positional_encoding_gaussian_matrix"
 _HEAD = r"(iou_prediction_head|output_hypernetworks_mlps\.\d+|pred_obj_score_head|obj_ptr_proj)"
 
 # transformers' names in the prompt encoder and the mask decoder, of SAM 2 as well.
-HEAD_NAMES = [
+HEAD_NAMES: list[tuple[str, str]] = [
     (r"^(shared_image_embedding|prompt_encoder\.shared_embedding)\.positional_embedding", _POSITIONS),
     (r"\.point_embed\.", ".point_embeddings."),
     (r"mask_embed\.conv1", "mask_downscaling.0"),

@@ -8,6 +8,7 @@ import torch
 from segment_anything.modeling import Sam
 
 from freesam import memory
+from freesam.errors import FreesamError
 from freesam.kernels.mask_frame import Frame
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.sam import forks
@@ -25,6 +26,16 @@ class SamSegmenter(Segmenter):
     @property
     def device(self) -> torch.device:
         return self.sam.device  # the encoder may wrap another runtime, and have no parameters
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.sam.prompt_encoder.no_mask_embed.weight.dtype
+
+    def level_shapes(self) -> list[tuple[int, ...]]:
+        width, grid = self.sam.prompt_encoder.embed_dim, self.sam.prompt_encoder.image_embedding_size
+        if forks.is_hq(self.sam):
+            raise FreesamError("SAM-HQ also needs intermediate features, which an embedding file cannot hold")
+        return [(width, *grid)]
 
     def frame(self, size: tuple[int, int]) -> Frame:
         return frame_of(self.sam, size)

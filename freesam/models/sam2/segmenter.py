@@ -28,6 +28,10 @@ class Sam2Segmenter(Segmenter):
     def device(self) -> torch.device:
         return self.model.device
 
+    def level_shapes(self) -> list[tuple[int, ...]]:
+        width, side = self.model.hidden_dim, self.model.image_size
+        return [(width // part, side // stride, side // stride) for part, stride in ((1, 16), (8, 4), (4, 8))]
+
     def frame(self, size: tuple[int, int]) -> Frame:
         side = self.model.image_size
         return Frame(side, (side, side), size, direct=True)
@@ -38,22 +42,21 @@ class Sam2Segmenter(Segmenter):
     def prepare(self, images: Sequence[np.ndarray]) -> Tensor:
         """The encoder's input. Besides uint8, an image may be float32 from 0 to 255."""
         device, side = self.device, self.model.image_size
-        statistics = self.model.derived(device, lambda: [x.to(device) for x in pixel_statistics(3).values()])
+        mean, std = self.model.derived(device, lambda: [x.to(device) for x in pixel_statistics(3).values()])
         with memory.IMAGE:
             kernels = [dispatch.backend(device) if x.dtype == np.uint8 else REFERENCE for x in images]
-            squares = [one.stretch(x, *statistics, side) for one, x in zip(kernels, images, strict=True)]
+            squares = [one.stretch(x, mean, std, side) for one, x in zip(kernels, images, strict=True)]
         return squares[0] if len(squares) == 1 else torch.cat(squares)
 
     @torch.no_grad()
-    def levels(self, images: Sequence[np.ndarray]) -> tuple[Tensor, Tensor, Tensor]:
-        """Of all the images together, each [B, C, H, W]."""
-        squares = self.prepare(images)
+    def levels(self, squares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of all the prepared images together, each [B, C, H, W]."""
         with memory.MODEL:
             fine, middle, coarse = self.encoder(squares)
             return coarse + self.model.no_mem_embed.view(-1, 1, 1), fine, middle
 
     def embed(self, images: Sequence[np.ndarray]) -> list[Embedding]:
-        each = zip(*(level.split(1) for level in self.levels(images)), strict=True)
+        each = zip(*(level.split(1) for level in self.levels(self.prepare(images))), strict=True)
         return list(map(Embedding, each, (self.frame(image.shape[:2]) for image in images)))
 
     def decode(

@@ -27,7 +27,8 @@ def shape_from(fields: Mapping[str, Any]) -> HieraShape:
     """From fields as JSON or YAML gives them."""
     fields = {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
     for name, value in fields.items():
-        if not all(type(x) is int and x >= 0 for x in (value if isinstance(value, tuple) else [value])):
+        numbers = value if name in ("stages", "windows", "global_blocks") else (value,)
+        if not isinstance(numbers, tuple) or not all(type(x) is int and x >= 0 for x in numbers):
             raise FreesamError(f"SAM 2's {name} must be in whole numbers, not {value!r}")
     shape = HieraShape(**fields)
     if len(shape.stages) != 4 or len(shape.windows) != 4:

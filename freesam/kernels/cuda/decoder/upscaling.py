@@ -12,6 +12,7 @@ from freesam.kernels.cuda.tiles import Tile
 from freesam.kernels.decoder_operands import Upscaling
 
 _TILE = Tile(64, 0, 32, 4, 2)
+_SKIPS_TILE = _TILE._replace(registers=168)  # as without skips: three programs fit a processor
 _NARROWEST = 16  # for the tensor cores
 
 
@@ -95,7 +96,7 @@ def upscale(
     launch(
         upscale_kernel,
         (4, triton.cdiv(n, _TILE.m), batch),
-        _TILE,
+        _SKIPS_TILE if layers.skips else _TILE,
         *(image_tokens, split_tensor(first), layers.first.bias, *layers.norm),
         *(split_tensor(second), layers.second.bias, *(layers.skips or (None, None))),
         *(filters, scores.contiguous(), floor, out, count),

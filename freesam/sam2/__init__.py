@@ -1,0 +1,1 @@
+"""The names of Meta's `sam2` package, for images: `sam2.` becomes `freesam.sam2.`."""

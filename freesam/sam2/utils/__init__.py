@@ -1,0 +1,1 @@
+"""The names of `sam2.utils`."""
