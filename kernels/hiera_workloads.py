@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from freesam.kernels.cuda import Portable
-from freesam.kernels.operands import Norm, Smoothing, Weight
+from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
 
 # The first stage's width and heads, and the third's window.
 HIERAS = {"hiera_t": (96, 1, 14), "hiera_b+": (112, 2, 14), "hiera_l": (144, 2, 16)}
@@ -16,7 +16,7 @@ Call = Callable[[], object]
 
 
 def hiera_workloads(kernels: Portable, model: str, device: str) -> dict[str, tuple[str, Call]]:
-    """As `workloads`. Stages count from 0, and a label's from 1."""
+    """As `workloads`, with no kind where SAM's shapes choose the tile. Stages count from 0, and a label's from 1."""
     first, heads, third = HIERAS[model]
 
     def randn(*shape: int, dtype: torch.dtype = torch.float16, scale: float = 1.0) -> Tensor:
@@ -51,11 +51,30 @@ def hiera_workloads(kernels: Portable, model: str, device: str) -> dict[str, tup
         calls["shortcut" + at] = kind, partial(linear, *layer(2 * c, c), pooled=True)
         calls["attention" + at] = "windows", attend(stage, window)
         calls["pooling attention" + at] = "windows", attend(stage, window, pooled=True)
+        if kernels.PATCH:
+            for label, wider in {"norm, qkv, attention": 1, "norm, qkv, pooling attention": 2}.items():
+                operands = *layer(3 * c * wider, c), (heads << stage) * wider, window, 0.1, wider == 2
+                calls[label + at] = "", partial(kernels.norm_attention, *rows(stage), *operands)
         mlp = partial(kernels.mlp, *rows(stage), *layer(4 * c, c), *layer(c, 4 * c))
         calls["MLP" + at] = f"mlp_{limit}", mlp
     x, norm = rows(2)
     smoothing = Smoothing(norm.weight, norm.bias)
+    wide, hidden = 4 * first, 16 * first
+
+    def int8(k: int, group: int) -> Quantized:
+        return Quantized(randn(4096, k, dtype=torch.int8, scale=35), vector(4096).repeat(k // group, 1), group)
+
+    def int8_layer(n: int, k: int) -> tuple[Weight, Tensor]:
+        return Weight(randn(n, k, dtype=torch.int8, scale=35), vector(n) / 1e5), vector(n)
+
+    whole = int8(wide, wide)
+    add = partial(kernels.linear, dtype=torch.float16, residual=x.flatten(0, 2))
+    requantize = partial(kernels.linear_quantize, whole, *int8_layer(hidden, wide))
     return calls | {
+        "qkv, stage 3": ("", partial(kernels.linear, whole, *int8_layer(3 * wide, wide), dtype=torch.float16)),
+        "proj, stage 3": ("", partial(add, whole, *int8_layer(wide, wide))),
+        "lin1, stage 3": ("", partial(requantize, Smoothing(vector(hidden), vector(hidden)))),
+        "lin2, stage 3": ("", partial(add, int8(hidden, kernels.group_for(hidden)), *int8_layer(wide, hidden))),
         "norm, quantize": ("quantize", partial(kernels.quantize, x.flatten(0, 2), smoothing, norm)),
         "attention, stage 3": ("windows", attend(2, third)),
         "global attention": ("windows_global", attend(2, 64)),

@@ -23,7 +23,7 @@ from offline import compiling_for
 from timing import microseconds
 from workloads import Call, workloads
 
-from freesam.kernels.cuda import Portable, launch, tiles
+from freesam.kernels.cuda import Portable, launch, matmul, tiles
 from freesam.kernels.cuda.tiles import Tile
 
 MODELS = {"vit_b": workloads, "vit_h": workloads, "hiera_t": hiera_workloads, "hiera_l": hiera_workloads}
@@ -52,7 +52,7 @@ CANDIDATES = {
     "linear_16": _HALF_MATMULS,
     "linear_16_wide": _HALF_MATMULS,
     "linear_32": _tiles([(64, 64, 16, 4), (128, 64, 16, 4), (128, 128, 16, 8)], [2, 3]),
-    "linear_requantize": [tile for tile in _MATMULS if tile.n == Portable.GROUP],
+    "linear_requantize": [tile for tile in _MATMULS if tile.n == matmul.GROUP],
     "linear_grouped": [
         *_tiles([(64, 128, 128, 4), (128, 128, 128, 8), (64, 64, 128, 2)], [3, 4]),
         *_tiles([(64, 64, 128, 4), (64, 128, 128, 8)], [3, 4], registers=128),

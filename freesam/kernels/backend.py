@@ -30,6 +30,7 @@ class Backend:
     prefers_sdpa = False  # whether torch's attention beats `attention`, which also computes the log-sum-exp
     int8_activations = torch.float32  # the dtype that passes between int8 layers
     NARROW = 0  # the widest 16-bit rows for which `norm_linear` and `mlp` beat their steps
+    PATCH = 0  # on such rows, `norm_attention` beats its steps if windows tile squares of this side
 
     # Explicit types mark where the reference takes extra arguments that no other backend needs.
     @staticmethod
@@ -47,6 +48,7 @@ class Backend:
     attention = staticmethod(reference.attention)
     grid_attention = staticmethod(reference.grid_attention)
     window_attention: Callable[..., Tensor] = staticmethod(reference.window_attention)
+    norm_attention: Callable[..., Tensor] = staticmethod(reference.norm_attention)
     conv_norm = staticmethod(reference.conv_norm)
 
     encoder_input = staticmethod(resize.encoder_input)

@@ -1,5 +1,6 @@
 """Self-attention: over a sequence of tokens, or over a grid's windows, with or without relative positions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch
+from freesam.kernels.backend import Backend
 from freesam.kernels.operands import Norm, Positions
 from freesam.layers.base import Layer, frozen
 from freesam.layers.linear import Int8Linear, Linear
@@ -71,11 +73,22 @@ class FusedAttention(Layer):
         """`attention(norm(x)) + residual`. `mask` is as torch's own attention takes it."""
         if self.rel_pos_h is None and self.window_size is None:
             mixed = self._over_sequence(x, norm, mask, causal)
-        elif mask is None and not causal:
-            mixed = self._over_grid(x, norm)
-        else:
+        elif mask is not None or causal:
             raise FreesamError("attention over a grid takes no mask")
+        elif norm is not None and self.is_fused(kernels := dispatch.backend(x.device), x.dtype, x.shape[1:3]):
+            operands = self.qkv.matrix(), self.qkv.bias, self.num_heads, self.window_size, self.scale
+            mixed = kernels.norm_attention(x, norm, *operands, self.pooled)
+        else:
+            mixed = self._over_grid(x, norm)
         return self.proj(mixed if self.out_norm is None else self.out_norm(mixed), residual=residual)
+
+    def is_fused(self, kernels: Backend, dtype: torch.dtype, grid: Sequence[int] = ()) -> bool:
+        """Whether one kernel can run the norm, qkv and the attention."""
+        plain = self.rel_pos_h is None and self.q_norm is None and self.k_norm is None
+        if not (kernels.PATCH and self.window_size and plain and self.qkv.is_narrow(kernels, dtype)):
+            return False
+        fits = kernels.PATCH % self.window_size == 0 and all(side % kernels.PATCH == 0 for side in grid)
+        return fits and not (self.qkv._forward_hooks or self.qkv._forward_pre_hooks)
 
     def _over_sequence(self, x: Tensor, norm: Norm | None, mask: Tensor | None, causal: bool) -> Tensor:
         q, k, v = self.qkv(x, norm=norm).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()

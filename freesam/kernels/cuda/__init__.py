@@ -22,7 +22,6 @@ class Portable(Backend):
     name = "Triton"
     uses_triton = True
     int8_activations = torch.float16
-    GROUP = matmul.GROUP
     NARROW = narrow.WIDEST
 
     quantize = staticmethod(norm.quantize)
@@ -52,6 +51,11 @@ class Portable(Backend):
     enlarge = staticmethod(masks.enlarge)
     measure = staticmethod(masks.measure)
     edges = staticmethod(masks.edges)
+
+    @staticmethod
+    def group_for(n: int) -> int:
+        """How many of the n channels from `linear_quantize` share a scale."""
+        return matmul.GROUP
 
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
         return f"a slower fallback: {self.failures[kernel]}" if kernel in self.failures else Portable.name

@@ -1,5 +1,7 @@
 """The int8 and floating-point matmul, with everything that follows it fused as its epilogue."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -161,7 +163,7 @@ def _run(
         GELU=gelu,
         BM=tile.m,
         BN=tile.n,
-        BK=tile.k,
+        BK=math.gcd(tile.k, group) if group < k else tile.k,
     )
 
 

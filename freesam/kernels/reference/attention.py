@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freesam.kernels.operands import Positions
-from freesam.kernels.reference.linear import max_pooled
+from freesam.kernels.operands import Norm, Positions, Weight
+from freesam.kernels.reference.linear import max_pooled, norm_linear
 
 _SCORES_AT_ONCE = 1 << 23
 
@@ -108,3 +108,19 @@ def window_attention(
         attend(q, k, v, scale, rounded=rounded)[0], small, qkv.shape[1] // step, qkv.shape[2] // step
     )
     return out.add_(value_bias)
+
+
+def norm_attention(
+    x: Tensor,
+    norm: Norm,
+    weight: Weight,
+    bias: Tensor,
+    heads: int,
+    window: int,
+    scale: float,
+    pooled: bool,
+    steps: tuple[Callable[..., Tensor], Callable[..., Tensor]] = (norm_linear, window_attention),
+) -> Tensor:
+    """`norm_linear` of x [B, H, W, K] to qkv, then `window_attention` in square windows that fit the grid."""
+    qkv = steps[0](x, norm, weight, bias).unflatten(3, (3, heads, -1))
+    return steps[1](qkv, (window, window), scale, bias.new_zeros(len(bias) // 3), pooled=pooled)

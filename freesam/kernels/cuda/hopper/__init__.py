@@ -4,24 +4,27 @@ import torch
 
 from freesam.kernels.backend import Shape
 from freesam.kernels.cuda import Portable
-from freesam.kernels.cuda.hopper import grids, matmul, norm, shapes
+from freesam.kernels.cuda.hopper import grids, matmul, mlp, norm, patches, shapes, windows
 
 
 class Hopper(Portable):
     name = "Hopper"
-    GROUP = shapes.GROUP
+    PATCH = patches.SIDE
 
     quantize = staticmethod(norm.quantize)
     linear = staticmethod(matmul.linear)
     linear_quantize = staticmethod(matmul.linear_quantize)
+    group_for = staticmethod(matmul.group_for)
+    mlp = staticmethod(mlp.mlp)
+    norm_attention = staticmethod(patches.norm_attention)
     grid_attention = staticmethod(grids.grid_attention)
     window_attention = staticmethod(grids.window_attention)
 
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
         if shape is None or kernel not in vars(Hopper) or kernel in self.failures:
             return super().explain(kernel, shape)
-        if kernel == "window_attention" and not shape.whole_grid:  # one kernel serves every GPU
-            return Portable.name
+        if kernel == "window_attention" and not (shape.whole_grid or shape.window in windows.PLAIN_WINDOWS):
+            return Portable.name  # one kernel serves every GPU
         reason = shapes.unsupported_reason(kernel, shape)
         return self.name if reason is None else f"{Portable.name}: {reason}"
 

@@ -122,6 +122,16 @@ def end_turn(order: gl.shared_memory_descriptor, GROUP: gl.constexpr) -> None:
 
 
 @gluon.jit
+def narrowed_now(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """A cast that LLVM cannot move. Otherwise it delays the arithmetic before it until this group's turn."""
+    if dtype == gl.float16:
+        y = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", [x], gl.float16, False, 2)
+    else:
+        y = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], gl.bfloat16, False, 2)
+    return y
+
+
+@gluon.jit
 def follow_previous_kernel() -> None:
     """Let the next kernel start to launch, and wait until the one before has written its results.
 

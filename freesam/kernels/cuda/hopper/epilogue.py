@@ -58,14 +58,14 @@ def requantize(
     rows: gl.tensor,
     N: gl.constexpr,
 ) -> None:
-    """GELU, smooth, rotate and round 256 accumulator columns, and store the first `rows` rows as one group.
+    """GELU, smooth, rotate and round the tile, and store the first `rows` rows as one group.
 
     `vectors` is (bias / 6, scales / 6, 3 * gain, offset).
     """
-    quarters = halves(totals[0]) + halves(totals[1])
+    blocks = halves(totals[0]) + (halves(totals[1]) if totals[1].shape[1] == 128 else totals[1:])
     rotated = ()
-    for i in gl.static_range(4):
-        y = gelu_of_six_times(dequantized(quarters[i], row_scale, vectors, 64 * i))
+    for i in gl.static_range(len(blocks)):
+        y = gelu_of_six_times(dequantized(blocks[i], row_scale, vectors, 64 * i))
         operands = [y, spread(vectors[2], 64 * i, y), spread(vectors[3], 64 * i, y)]
         y = gl.inline_asm_elementwise(_NARROW_AND_SMOOTH, "=r,f,f,r,r", operands, gl.float16, True, 2)
         rotated += (rotate(y, matrix),)
@@ -76,5 +76,5 @@ def requantize(
     factor = gl.convert_layout(factor, gl.SliceLayout(1, rotated[0].type.layout), True)[:, None]
     row = rows_of(ROWS, stored(gl.num_warps()))
     out += row * N + columns_of(64, stored(gl.num_warps()))
-    for i in gl.static_range(4):
+    for i in gl.static_range(len(blocks)):
         gl.store(out + 64 * i, to_stored(rotated[i], factor), row < rows)

@@ -35,6 +35,9 @@ def window_attention(
 ) -> Tensor:
     qkv = qkv.contiguous()
     shape = Shape(qkv.dtype, qkv.shape[5], window=window, whole_grid=window == qkv.shape[1:3] and not pooled)
-    if shape.whole_grid and qkv.numel() and aligned(qkv) and is_supported("window_attention", shape):
-        return whole_grid.global_attention(qkv, None, scale, value_bias)
+    large = shape.whole_grid or (window in windows.PLAIN_WINDOWS and not pooled)
+    if large and qkv.numel() and scale > 0 and aligned(qkv) and is_supported("window_attention", shape):
+        if shape.whole_grid:
+            return whole_grid.global_attention(qkv, None, scale, value_bias)
+        return windows.window_attention(qkv, None, scale, value_bias, window[0])
     return plain_windows.window_attention(qkv, window, scale, value_bias, pooled=pooled)

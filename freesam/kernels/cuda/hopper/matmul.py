@@ -13,12 +13,11 @@ from freesam.kernels.cuda import matmul as portable
 from freesam.kernels.cuda.hopper import rotation
 from freesam.kernels.cuda.hopper.common import aligned, boxes, launch
 from freesam.kernels.cuda.hopper.pipeline import hopper_linear_kernel
-from freesam.kernels.cuda.hopper.shapes import GROUP, is_supported
+from freesam.kernels.cuda.hopper.shapes import GROUPS, is_supported
 from freesam.kernels.operands import Quantized, Smoothing, Weight
 
 _ROWS = 128
 _HEAD = 128  # Triton has no int8 matmul of 256 columns
-_STEP_BYTES = 128
 
 
 class Plan(NamedTuple):
@@ -57,6 +56,17 @@ def _choose_tail(m: int, n: int, grouped: bool, processors: int) -> int:
     return min((0, 32, 64) if grouped else (0, 32, 64, 128), key=cost)
 
 
+def group_for(n: int) -> int:
+    """The tile width that wastes least in the last wave. It is chosen for 4096 rows on 132 SMs whatever the
+    call, because it changes the result."""
+    fitting = [group for group in GROUPS if n % group == 0] or GROUPS
+    return min(fitting, key=lambda group: group * triton.cdiv(4096 // _ROWS * n // group, 132))
+
+
+def _step_bytes(group: int, k: int) -> int:
+    return 64 if group < k and group % 128 else 128
+
+
 def _run(
     x: Tensor | Quantized,
     weight: Weight,
@@ -69,12 +79,13 @@ def _run(
     (m, k), n, gpu = a.shape, len(weight.values), device.gpu_of(a.device)
     if isinstance(out, Quantized):
         # With two groups this epilogue would be duplicated, and overflow the instruction cache.
-        groups, tail, plain = 1, GROUP - _HEAD, None
+        groups, tail, plain = 1, out.group - _HEAD, None
         requantized: tuple[Tensor, ...] = (out.values, out.scales, rotation.matrix(a.device, False))
     else:
         groups, tail, plain, requantized = 2, _choose_tail(m, n, group < k, gpu.processors), out, ()
-    rows, columns, depth = _ROWS, _HEAD + tail, _STEP_BYTES // a.element_size()
-    stage_bytes = (rows + columns) * _STEP_BYTES
+    step_bytes = _step_bytes(group, k)
+    rows, columns, depth = _ROWS, _HEAD + tail, step_bytes // a.element_size()
+    stage_bytes = (rows + columns) * step_bytes
     # Beside the ring there are the output tile, or the rotation, and the vectors over the columns.
     spare = gpu.shared_memory - (24 * 1024 if plain is None else 2 * rows * columns + 7 * 1024)
     plan = Plan(
@@ -115,7 +126,7 @@ def _run(
 def _suits(kernel: str, x: Tensor | Quantized, weight: Weight) -> bool:
     a, _, group = x if isinstance(x, Quantized) else (x, None, x.shape[1])
     shape = Shape(a.dtype, a.shape[1], len(weight.values), grouped=group < a.shape[1])
-    whole_groups = not shape.grouped or (group == GROUP and kernel == "linear")
+    whole_groups = not shape.grouped or (group in GROUPS and a.shape[1] % group == 0 and kernel == "linear")
     return a.numel() > 0 and is_supported(kernel, shape) and whole_groups and aligned(a, weight.values)
 
 
@@ -142,6 +153,6 @@ def linear_quantize(x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoot
     if not _suits("linear_quantize", x, weight):
         return portable.linear_quantize(x, weight, bias, smoothing)
     assert weight.scales is not None
-    out = Quantized.empty(len(x.values), n, GROUP, x.values.device)
+    out = Quantized.empty(len(x.values), n, group_for(n), x.values.device)
     _run(x, weight, (bias, weight.scales, *smoothing), out, True)
     return out

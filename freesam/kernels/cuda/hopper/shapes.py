@@ -9,8 +9,8 @@ from freesam.kernels.backend import Shape
 from freesam.kernels.cuda.hopper import heads, whole_grid, windows
 from freesam.kernels.operands import ROTATION
 
-GROUP = 256
-"""Channels of the MLP's hidden activations that share a scale: the columns of one tile."""
+GROUPS = (256, 192)
+"""How many channels of the MLP's hidden activations may share a scale: the columns of one tile."""
 
 _WIDEST = 1280  # the widest row that `quantize` takes: more would not fit in a thread's registers
 
@@ -23,19 +23,23 @@ def unsupported_reason(kernel: str, shape: Shape) -> str | None:
     match kernel:
         case "quantize" if inputs % ROTATION or inputs > _WIDEST:
             needs = f"a width that is a multiple of {ROTATION}, up to {_WIDEST}, not {inputs}"
-        case "linear_quantize" if outputs % GROUP:
-            needs = f"an MLP width that is a multiple of {GROUP}, not {outputs}"
-        case "linear" if grouped and inputs % GROUP:
-            needs = f"an MLP width that is a multiple of {GROUP}, not {inputs}"
+        case "linear_quantize" if all(outputs % group for group in GROUPS):
+            needs = f"an MLP width that is a multiple of 192 or 256, not {outputs}"
+        case "linear" if grouped and all(inputs % group for group in GROUPS):
+            needs = f"an MLP width that is a multiple of 192 or 256, not {inputs}"
         case "linear" if inputs % 8 or outputs % 8:
             needs = f"widths that are multiples of 8, not {inputs} and {outputs}"
         case "grid_attention" if inputs not in heads.SIZES:
             needs = f"a head size of {' or '.join(map(str, heads.SIZES))}, not {inputs}"
         case "grid_attention" if window != windows.WINDOW and not is_global:
             needs = f"windows of {windows.WINDOW} or a whole grid of {whole_grid.GRID}, not {window}"
-        case "window_attention" if inputs not in heads.PLAIN_SIZES:
+        case "mlp" if inputs % 16 or outputs % 64:
+            needs = f"a width and an MLP width that are multiples of 16 and 64, not {inputs} and {outputs}"
+        case "norm_attention" if outputs % 16:
+            needs = f"a width that is a multiple of 16, not {outputs}"
+        case "window_attention" | "norm_attention" if inputs not in heads.PLAIN_SIZES:
             needs = f"a head size that is a multiple of 8, from 56 to 96, not {inputs}"
-        case "window_attention" if window and window[0] * window[1] % whole_grid.STEP:
+        case "window_attention" if is_whole_grid and window and window[0] * window[1] % whole_grid.STEP:
             needs = f"a grid whose tokens are a multiple of {whole_grid.STEP}, not {window}"
         case _:
             return None

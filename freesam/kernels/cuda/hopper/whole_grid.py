@@ -30,6 +30,7 @@ from freesam.kernels.cuda.hopper.common import (
     follow_previous_kernel,
     halves,
     launch,
+    narrowed_now,
     reinterpret,
     retire,
     rows_of,
@@ -117,16 +118,6 @@ def _queries(qkv: gl.tensor, C: gl.constexpr, D: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _narrowed_now(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """A cast that LLVM cannot move. Otherwise it delays the softmax until this group's tensor-core turn."""
-    if dtype == gl.float16:
-        y = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", [x], gl.float16, False, 2)
-    else:
-        y = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], gl.bfloat16, False, 2)
-    return y
-
-
-@gluon.jit
 def _attend(
     ring: gl.tuple,
     pointers: gl.tuple,
@@ -179,7 +170,7 @@ def _attend(
         faded = ()
         for part in gl.static_range(len(mixed)):
             faded += (mixed[part] * heads.per_row(fade, mixed[part]),)
-        both = gl.join(_narrowed_now(upper, dtype), _narrowed_now(lower, dtype))
+        both = gl.join(narrowed_now(upper, dtype), narrowed_now(lower, dtype))
         weights = gl.reshape(gl.permute(both, (0, 2, 1)), (64, 128))
 
         stage = step % _STAGES
