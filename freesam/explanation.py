@@ -55,8 +55,11 @@ def _steps(module: nn.Module, parent: nn.Module, kernels: Backend) -> Iterator[t
         dtype, head = module.qkv.weight.dtype, module.proj.in_features // module.num_heads
         if module.rel_pos_h is None and module.window_size is None:
             yield "attention", kernels.explain("attention", Shape(dtype, head))
+        elif module.is_fused(kernels, dtype):
+            yield "window attention", _fused_attention(module, kernels)
         else:
-            shape = Shape(dtype, head, window=module.window(), whole_grid=not module.window_size)
+            whole = not module.window_size
+            shape = Shape(dtype, head, window=module.window(), whole_grid=whole, pooled=module.pooled)
             step = "window attention" if module.window_size else "global attention"
             yield (
                 step,
@@ -71,20 +74,29 @@ def _steps(module: nn.Module, parent: nn.Module, kernels: Backend) -> Iterator[t
         yield "quantize", kernels.explain("quantize", shape._replace(inputs=module.in_features))
         kernel = "linear_quantize" if isinstance(parent, FusedMlp) else "linear"
         yield "int8 matmul", kernels.explain(kernel, shape)
-    elif isinstance(module, Linear) and _is_fused(module, parent, kernels):
-        kernel, step = ("mlp", "MLP") if isinstance(parent, FusedMlp) else ("norm_linear", "norm and matmul")
-        yield f"{precision_of(module)} {step}", kernels.explain(kernel)
+    elif isinstance(module, Linear) and (fused := _fused_step(module, parent, kernels)):
+        yield f"{precision_of(module)} {fused[0]}", fused[1]
     elif isinstance(module, Linear):
         shape = Shape(module.weight.dtype, module.in_features, module.out_features)
         yield f"{precision_of(module)} matmul", kernels.explain("linear", shape)
 
 
-def _is_fused(layer: Linear, parent: nn.Module, kernels: Backend) -> bool:
-    """Whether a float layer runs in one of the kernels for narrow rows."""
+def _fused_step(layer: Linear, parent: nn.Module, kernels: Backend) -> tuple[str, str] | None:
+    """The step and the kernel, if a float layer runs in one of those for narrow rows."""
+    dtype, is_qkv = layer.weight.dtype, layer is getattr(parent, "qkv", None)
     if isinstance(parent, FusedMlp):
-        return parent.is_narrow(kernels, layer.weight.dtype)
-    follows_norm = isinstance(parent, FusedBlock) or layer is getattr(parent, "qkv", None)
-    return follows_norm and layer.is_narrow(kernels, layer.weight.dtype)
+        shape = Shape(dtype, parent.lin1.in_features, parent.lin1.out_features)
+        return ("MLP", kernels.explain("mlp", shape)) if parent.is_narrow(kernels, dtype) else None
+    if is_qkv and isinstance(parent, FusedAttention) and parent.is_fused(kernels, dtype):
+        return "norm and matmul", _fused_attention(parent, kernels)
+    if (is_qkv or isinstance(parent, FusedBlock)) and layer.is_narrow(kernels, dtype):
+        return "norm and matmul", kernels.explain("norm_linear")
+    return None
+
+
+def _fused_attention(layer: FusedAttention, kernels: Backend) -> str:
+    head = layer.proj.in_features // layer.num_heads
+    return kernels.explain("norm_attention", Shape(layer.qkv.weight.dtype, head, layer.qkv.in_features))
 
 
 def _ranges(numbers: list[str]) -> str:

@@ -20,6 +20,7 @@ class Shape(NamedTuple):
     grouped: bool = False  # whether the input comes from `linear_quantize`
     window: tuple[int, int] | None = None
     whole_grid: bool = False  # whether the window is all of the grid
+    pooled: bool = False  # whether the queries are
 
 
 class Backend:

@@ -64,5 +64,5 @@ class Segmenter(Protocol):
         """Each image's batch of prompts, given on any device and in pixels from `Frame.to_input`.
 
         multimask: whether to give all of the model's candidates for an ambiguous prompt, or one mask.
-        min_score: the caller ignores the logits of a prompt whose scores are all at most this.
+        min_score: the caller ignores the logits of a mask whose score is at most this.
         """

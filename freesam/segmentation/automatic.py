@@ -1,6 +1,7 @@
 """Every object in an image, from a grid of points. No full-size float mask is ever made."""
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from freesam import memory
 from freesam.kernels import dispatch
 from freesam.kernels.mask_frame import Place
-from freesam.kernels.transfer import to_device, to_numpy
+from freesam.kernels.transfer import Download, to_device, to_numpy
 from freesam.masks.records import Mask
 from freesam.masks.rle import run_lengths
 from freesam.models.decoder.prompts import Prompts
@@ -22,8 +23,7 @@ from freesam.segmentation.prompted import require_finite
 from freesam.segmentation.settings import AutomaticSettings
 
 _CROPS_AT_ONCE = 4
-# A point needs a quarter of the GPU memory that it does in stock, and the decoder is fastest with 256.
-_GPU_BATCH_FACTOR = 4
+_GPU_BATCH_FACTOR = 2  # a point needs far less memory than in stock, and the decoder takes 128 at a time
 _HELD_BYTES = 512 << 20  # of logits held for NMS; later masks are held as run lengths
 _ENCODED_COLUMNS = 1 << 21  # at a time: the kernels count edges for each column of each mask
 
@@ -33,6 +33,15 @@ class Crop(NamedTuple):
     image_size: tuple[int, int]
     embedding: Embedding
     grid: np.ndarray  # [N, 2] normalized coordinates
+
+
+class _Batch(NamedTuple):
+    """The candidates of some points, one after another."""
+
+    logits: Tensor
+    threshold: float
+    points: np.ndarray
+    download: Download  # of their measures and scores
 
 
 class _Candidates(NamedTuple):
@@ -109,41 +118,52 @@ def search(segmenter: Segmenter, crop: Crop, settings: AutomaticSettings) -> lis
     ]
 
 
+def _measured(
+    segmenter: Segmenter, embedding: Embedding, points: np.ndarray, settings: AutomaticSettings, least: float
+) -> Iterator[_Batch]:
+    """The batches of points. A GPU is already at work on the next while the host filters one."""
+    frame, device = embedding.frame, segmenter.device
+    clicks, kernels = to_device(frame.to_input(points), device)[:, None], dispatch.backend(device)
+    ahead, factor = (1, _GPU_BATCH_FACTOR) if device.type == "cuda" else (0, 1)
+    step = int(settings.points_per_batch) * factor
+
+    def start(part: slice) -> _Batch:
+        prompts = Prompts(clicks[part], torch.ones_like(clicks[part, :, 0]))
+        ((logits, scores, threshold),) = segmenter.decode([embedding], [prompts], True, least)
+        origins, logits = points[part].repeat(scores.shape[1], 0), logits.flatten(0, 1)
+        scores, offset = scores.flatten().float(), settings.stability_score_offset
+        measures = kernels.measure(logits, frame, threshold, offset, ~(scores <= least))
+        return _Batch(logits, threshold, origins, Download(measures, scores, sleeps=False))
+
+    queued: deque[_Batch] = deque()
+    for first in range(0, len(points), step):
+        queued.append(start(slice(first, first + step)))
+        if len(queued) > ahead:
+            yield queued.popleft()
+    yield from queued
+
+
 def _candidates(
     segmenter: Segmenter, crop: Crop, settings: AutomaticSettings
 ) -> Iterator[tuple[Tensor, float, _Candidates]]:
     """For each batch of points, the logits of the masks that pass, their threshold, and their measures."""
-    frame, device = crop.embedding.frame, segmenter.device
-    points = crop.grid * np.array([frame.size[::-1]])
-    clicks = to_device(frame.to_input(points), device)[:, None]
-    step = int(settings.points_per_batch) * (_GPU_BATCH_FACTOR if device.type == "cuda" else 1)
+    grid, whole = crop.grid * np.array([crop.embedding.frame.size[::-1]]), [0, 0, *crop.image_size[::-1]]
     least = settings.pred_iou_thresh if settings.pred_iou_thresh > 0 else -math.inf
-    whole = [0, 0, *crop.image_size[::-1]]
-    for start in range(0, len(clicks), step):
-        some = clicks[start : start + step]
-        prompts = Prompts(some, torch.ones_like(some[..., 0]))
-        ((logits, scores, threshold),) = segmenter.decode([crop.embedding], [prompts], True, least)
-        per_point, scores = scores.shape[1], scores.flatten()
-        sure = (~(scores <= least)).nonzero()[:, 0]  # NaN too, to tell a damaged model
-        logits = logits.flatten(0, 1)[sure]
-        if not len(logits):  # several of MPS's operators refuse an empty tensor
-            continue
-        measures = dispatch.backend(device).measure(logits, frame, threshold, settings.stability_score_offset)
-        measured, scored, rows = to_numpy(measures, scores[sure].float(), sure)
-        if np.isnan(scored).sum() == len(scores):
-            require_finite(scored)
-        boxes, areas = measured[:, 3:], measured[:, :3].astype(np.float32)
+    for logits, threshold, points, download in _measured(segmenter, crop.embedding, grid, settings, least):
+        measures, scores = download.wait()
+        if np.isnan(scores).all():
+            require_finite(scores)
+        boxes, areas = measures[:, 3:], measures[:, :3].astype(np.float32)
         with np.errstate(invalid="ignore", divide="ignore"):  # NaN for an empty mask, as in stock
             stabilities = areas[:, 0] / areas[:, 2]
-        passed = ~np.isnan(scored) | (least == -math.inf)
+        passed = (scores > np.float32(least)) | (least == -math.inf)
         if settings.stability_score_thresh > 0:
             passed &= stabilities >= np.float32(settings.stability_score_thresh)
         if crop.box != whole:
             passed &= ~amg.is_box_near_crop_edge(torch.from_numpy(boxes), crop.box, whole).numpy()
         keep = np.flatnonzero(passed)
         if len(keep):
-            columns = boxes, scored, stabilities, points[start + rows // per_point]
-            logits = logits[to_device(keep, device)]
+            logits, columns = logits[to_device(keep, logits.device)], (boxes, scores, stabilities, points)
             yield logits, threshold, _Candidates(*(column[keep] for column in columns))
         del logits  # before the next batch is decoded
 

@@ -28,10 +28,9 @@ from torch import Tensor
 
 import freesam
 from freesam.accuracy.annotations import AnnotatedImage, read_annotations
-from models.accuracy.scoring import mask_iou, masks_and_points, without_tf32
+from models.accuracy.scoring import MATCH, best_matches, mask_iou, masks_and_points, without_tf32
 from models.harness import cli, measure, routes
 
-MATCH = 0.9
 COLUMNS = "comparison:17 kind:15 masks mean:7.5f worst:7.5f matched:.5f"
 
 Prompts = dict[str, np.ndarray]  # arguments of `predict`, stacked over an image's objects
@@ -94,20 +93,6 @@ def compare_prompts(stock_sam: Sam, sam: Sam, entries: list[AnnotatedImage]) -> 
             if kind in ("box", "point"):
                 scores["end to end", kind] += mask_iou(our_masks(own, *arguments), exact)
     return dict(sorted(scores.items()))
-
-
-def best_matches(a: list[Any], b: list[Any], device: torch.device) -> tuple[list[float], list[float]]:
-    """For each record of either list, its mask's best IoU with one of the other list."""
-    if not (a and b):
-        return [0.0] * len(a), [0.0] * len(b)
-    x, y = (
-        torch.from_numpy(np.stack([record["segmentation"] for record in side])).to(device).flatten(1).float()
-        for side in (a, b)
-    )
-    shared = x @ y.T
-    union = x.sum(1)[:, None] + y.sum(1) - shared
-    iou = torch.where(union > 0, shared / union, 1.0)
-    return iou.amax(1).tolist(), iou.amax(0).tolist()
 
 
 def compare_automatic(

@@ -6,6 +6,8 @@ fp32 B x C x S/16 x S/16 embeddings.
 
 import copy
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +18,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from models.harness.measure import Encoder
+
+T = TypeVar("T")
 
 _TRANSFORMERS_NAMES = {
     "blocks.": "layers.",
@@ -195,6 +199,19 @@ def compile_blocks(backend: str = "inductor") -> Callable[..., tuple[Tensor, Ten
     return torch.compile(FoldedBlock.forward, backend=backend, dynamic=False, fullgraph=True)
 
 
+def captured(run: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+    """A graph of the call, and the result that each replay overwrites."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    # cuDNN alone: an error is better than a slower attention that flatters every other route.
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with torch.cuda.stream(stream):
+            for _ in range(2):
+                run()
+        with torch.cuda.graph(graph, stream=stream):
+            return graph, run()
+
+
 class Compiled:
     """The compiled baseline: fp16, compiled blocks and cuDNN's attention, all in one CUDA graph.
 
@@ -213,19 +230,7 @@ class Compiled:
         patches = self.model.patches(images)
         if self.graph is None:
             self.input = patches.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
-            self.graph = self._capture()
+            self.graph, self.output = captured(partial(self.model, self.input, compile_blocks()))
         self.input.copy_(patches)
         self.graph.replay()
         return self.output.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-
-    def _capture(self) -> torch.cuda.CUDAGraph:
-        run_block, graph, stream = compile_blocks(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        # cuDNN alone: an error is better than a slower attention that flatters every other route.
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            with torch.cuda.stream(stream):
-                for _ in range(2):
-                    self.model(self.input, run_block)
-            with torch.cuda.graph(graph, stream=stream):
-                self.output = self.model(self.input, run_block)
-        return graph

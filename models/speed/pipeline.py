@@ -1,4 +1,5 @@
-"""Time whole API calls, in freesam (int8) and in segment-anything (fp32, torch's default settings).
+"""Time whole API calls, in freesam (int8) and in Meta's code: segment-anything in fp32 under torch's default
+settings, or for SAM 2 `sam2` under bf16 autocast.
 
     python -m models.speed.pipeline --model vit_b --image photo.jpg --json results.json
     PYTHONPATH=OTHER_CHECKOUT:. python -P -m models.speed.pipeline    # time another version of freesam
@@ -9,7 +10,7 @@ Steps:
     set_image   from an array
     predict     one point, different in every call, to NumPy masks that the caller discards
     keep        the same, but the caller keeps every result
-    boxes       64 boxes through predict_torch
+    boxes       64 boxes to masks on the device
 
 Columns:
     ms          wall time including a device synchronization: the median over interleaved rounds
@@ -23,17 +24,18 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import segment_anything
 import torch
 from PIL import Image
+from segment_anything.modeling import Sam
 
 import freesam
 from freesam.data import SAMPLE_IMAGE
-from models.harness import cli, measure, routes
+from freesam.loader import read_float
+from models.harness import cli, measure
 
 # Calls per round on a GPU. The steps that report memory come first, before others leave caches behind.
 STEPS = {"automatic": 1, "large": 1, "set_image": 8, "predict": 30, "keep": 30, "boxes": 3}
@@ -43,10 +45,10 @@ Call = Callable[[], Any]
 
 
 class Side:
-    """One library with its model, and the GPU memory that they hold between calls."""
+    """One library's classes with its model, and the GPU memory that they hold between calls."""
 
-    def __init__(self, name: str, library: ModuleType, load: Call, device: torch.device) -> None:
-        self.name, self.library, self.device = name, library, device
+    def __init__(self, name: str, predictor: Any, generator: Any, load: Call, device: torch.device) -> None:
+        self.name, self.predictor, self.generator, self.device = name, predictor, generator, device
         self.held = np.zeros(2)
         self.sam, _ = self.peak_of(load)
 
@@ -80,13 +82,13 @@ def automatic(sides: list[Side], image: np.ndarray, args: argparse.Namespace) ->
 
     calls: dict[str, Call] = {}
     for side in sides:
-        generator = side.library.SamAutomaticMaskGenerator(side.sam, args.points_per_side)
+        generator = side.generator(side.sam, args.points_per_side)
         call = calls[side.name] = partial(generate, side.name, generator)
         if args.device.type == "cuda":
             side.peak_of(call)  # compiles and captures
             row[f"{side.name}_mib"] = side.peak_of(call)[1]
-        elif side.library is freesam:
-            freesam.SamPredictor(side.sam).set_image(image)  # packs the weights
+        elif side.name == "freesam":
+            side.predictor(side.sam).set_image(image)  # packs the weights
     if args.device.type == "cuda":
         race(calls, 1, 1, args.device)  # refills the allocator's cache
     times = race(calls, 1, args.rounds, args.device)
@@ -96,7 +98,7 @@ def automatic(sides: list[Side], image: np.ndarray, args: argparse.Namespace) ->
 def large(side: Side, image: np.ndarray, args: argparse.Namespace) -> cli.Row:
     image = np.array(Image.fromarray(image).resize(args.large_size, Image.Resampling.BILINEAR))
     mode = "uncompressed_rle"
-    generator = freesam.SamAutomaticMaskGenerator(side.sam, args.points_per_side, output_mode=mode)
+    generator = side.generator(side.sam, args.points_per_side, output_mode=mode)
     records: list[Any] = []
     timed = partial(measure.time_calls, lambda: records.extend(generator.generate(image)), args.device)
     ms, peak = side.peak_of(timed)
@@ -105,18 +107,21 @@ def large(side: Side, image: np.ndarray, args: argparse.Namespace) -> cli.Row:
 
 def prompted(step: str, side: Side, image: np.ndarray) -> Call:
     """A side's call for one of the predictor's steps, warmed up."""
-    predictor = side.library.SamPredictor(side.sam)
+    predictor = side.predictor(side.sam)
     predictor.set_image(image)
     random, extent = np.random.default_rng(0), image.shape[1::-1]
     points, labels, kept = itertools.cycle(random.random((1000, 1, 2)) * extent), np.ones(1, int), []
     corners = np.sort(random.random((64, 2, 2)) * extent, axis=1).reshape(64, 4)
-    corners = predictor.transform.apply_boxes(corners, image.shape[:2])
-    boxes = torch.tensor(corners, dtype=torch.float32, device=side.device)
+    if hasattr(predictor, "predict_torch"):
+        corners, decode = predictor.transform.apply_boxes(corners, image.shape[:2]), predictor.predict_torch
+        boxes = torch.tensor(corners, dtype=torch.float32, device=side.device)
+    else:
+        boxes, decode = predictor._prep_prompts(None, None, corners, None, True)[3], predictor._predict
     call = {
         "set_image": lambda: predictor.set_image(image),
         "predict": lambda: predictor.predict(next(points), labels),
         "keep": lambda: kept.append(predictor.predict(next(points), labels)),
-        "boxes": lambda: predictor.predict_torch(None, None, boxes, multimask_output=False),
+        "boxes": lambda: decode(None, None, boxes, multimask_output=False),
     }[step]
     for _ in range(3 if side.device.type == "cuda" else int(step != "set_image")):
         call()
@@ -130,6 +135,20 @@ def run_step(step: str, sides: list[Side], image: np.ndarray, args: argparse.Nam
         return large(sides[1], image, args)
     repeats = STEPS[step] if args.device.type == "cuda" else max(1, STEPS[step] // 6)
     return race({side.name: prompted(step, side, image) for side in sides}, repeats, args.rounds, args.device)
+
+
+def sides_for(source: str, device: torch.device) -> list[Side]:
+    model, load = read_float(source), partial(freesam.load, source, device=device)
+    if isinstance(model, Sam):
+        stock = segment_anything.SamPredictor, segment_anything.SamAutomaticMaskGenerator
+        ours: tuple[Any, Any] = freesam.SamPredictor, freesam.SamAutomaticMaskGenerator
+    else:
+        from freesam.sam2.automatic_mask_generator import SAM2AutomaticMaskGenerator, SAM2ImagePredictor
+        from models.peers.metas_sam2 import metas_copy_of, metas_generator, metas_predictor
+
+        model, stock = metas_copy_of(model), (metas_predictor, metas_generator)
+        ours = SAM2ImagePredictor, SAM2AutomaticMaskGenerator
+    return [Side("stock", *stock, lambda: model.to(device), device), Side("freesam", *ours, load, device)]
 
 
 def size(text: str) -> tuple[int, int]:
@@ -152,14 +171,12 @@ def main() -> int:
     report = cli.Report(args, COLUMNS, ["step"], machine=machine, model=model, image=name, size=args.size)
     picture = Image.fromarray(freesam.read_image(args.image))
     image = np.array(picture.resize(args.size, Image.Resampling.BICUBIC))
-    sides = [
-        Side("stock", segment_anything, lambda: routes.real_sam(args.model).to(args.device), args.device),
-        Side("freesam", freesam, lambda: freesam.load(args.model, device=args.device), args.device),
-    ]
+    sides = sides_for(args.model, args.device)
+    autocast = torch.autocast(args.device.type, torch.bfloat16, on_gpu and not isinstance(sides[0].sam, Sam))
     report.start_table(f"{model}, {name} at {args.size[0]} x {args.size[1]}, {machine}")
     for step in (step for step in STEPS if step in args.steps):
         row: cli.Row = {"step": step}
-        with measure.recording_failure(row):
+        with measure.recording_failure(row), autocast:
             row |= run_step(step, sides, image, args)
         report.add(row)
     return report.exit_status

@@ -12,6 +12,7 @@ from freesam.kernels.cpu import Cpu
 from freesam.kernels.operands import Weight
 
 HALVES = DTYPES[1:]
+WIDTHS = 96, 112, 144, 192, 224, 288  # of the first two stages
 
 
 @pytest.fixture(scope="module", params=["cuda", on_gpu("cuda.hopper")])
@@ -91,14 +92,34 @@ def test_norm_linear(width, outputs, pooled, dtype):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(("width", "hidden"), [(20, 50), (96, 128), on_gpu(224, 896), on_gpu(288, 1152)])
-def test_mlp(width, hidden, dtype):
-    x, norm = randn(3, 45, width, dtype=dtype), random_norm(width)
+@pytest.mark.parametrize(("width", "hidden"), [(20, 50), (96, 128), *(on_gpu(n, 4 * n) for n in WIDTHS[1:])])
+@pytest.mark.parametrize("rows", [45, on_gpu(12000)])  # the latter give a block several tiles
+def test_mlp(cuda, rows, width, hidden, dtype):
+    x, norm = randn(3, rows, width, dtype=dtype), random_norm(width)
     first, second = layer(hidden, width, dtype), layer(width, hidden, dtype)
     inner = F.linear(F.layer_norm(x.float(), [width], *norm).double(), first[0].values.double()) + first[1]
     want = x + F.linear(F.gelu(inner), second[0].values.double()) + second[1]
-    for kernels in (reference, backend("cuda")):
+    for kernels in (reference, cuda):
         assert_near(kernels.mlp(x, norm, *first, *second), want, ROUNDING[dtype])
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize(
+    ("width", "size", "window", "side"),
+    [
+        (48, 24, 4, 8),
+        *(on_gpu(n, size, 8, 136) for n, size in zip(WIDTHS[:3], (96, 56, 72), strict=True)),
+        *(on_gpu(n, size, 4, 24) for n, size in zip(WIDTHS[3:], (96, 56, 72), strict=True)),
+    ],
+)
+def test_norm_attention(cuda, width, size, window, side, pooled, dtype):
+    x, norm, heads = randn(1, side, side, width, dtype=dtype) + 3, random_norm(width), width // size << pooled
+    weight, bias = layer(3 * heads * size, width, dtype)
+    qkv = F.linear(F.layer_norm(x.float(), [width], *norm).double(), weight.values.double(), bias.double())
+    want = window_by_window(qkv.unflatten(3, (3, heads, size)), (window, window), size**-0.5, 0, pooled)
+    got = cuda.norm_attention(x, norm, weight, bias, heads, window, size**-0.5, pooled)
+    assert_near(got, want, 2 * ROUNDING[dtype])  # q, k and v are rounded too
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -48,6 +48,9 @@ def check(kernels, logits, frame, threshold=0.0, offset=1.0):
     areas = [(values > level).sum((1, 2)) for level in (threshold + offset, threshold, threshold - offset)]
     measures = torch.column_stack([*areas, amg.batched_mask_to_box(masks)])
     assert torch.equal(kernels.measure(logits, frame, threshold, offset).cpu(), measures)
+    some = torch.arange(len(logits)) % 2 == 1
+    fewer = kernels.measure(logits, frame, threshold, offset, some.to(logits.device))
+    assert torch.equal(fewer.cpu(), measures * some[:, None])
     place = Place(2, 3, frame.size[0] + 7)
     found, counts = kernels.edges(logits, frame, threshold, place)
     wanted = [column_edges(mask.numpy(), place) for mask in masks]

@@ -135,11 +135,13 @@ def _measure(logits: np.ndarray, down: _Axis, across: _Axis, levels: list[float]
     return [*areas, *((x[0], y[0], x[-1], y[-1]) if len(x) else (0, 0, 0, 0))]
 
 
-def measure(logits: Tensor, frame: Frame, threshold: float, offset: float) -> Tensor:
+def measure(logits: Tensor, frame: Frame, threshold: float, offset: float, wanted: Tensor | None = None) -> Tensor:
     masks, down, across = _prepare(logits, frame)
     levels = [float(threshold + offset), float(threshold), float(threshold - offset)]
-    rows = [_measure(mask, down, across, levels) for mask in masks]
-    return torch.from_numpy(np.array(rows, np.int64).reshape(-1, 7))
+    out = np.zeros((len(masks), 7), np.int64)
+    for index in range(len(masks)) if wanted is None else np.flatnonzero(wanted):
+        out[index] = _measure(masks[index], down, across, levels)
+    return torch.from_numpy(out)
 
 
 def edges(

@@ -63,6 +63,7 @@ def measure_kernel(
     H: int,
     W: int,
     out: tl.tensor,
+    wanted: tl.tensor | None,
     high: float,
     threshold: float,
     low: float,
@@ -78,6 +79,9 @@ def measure_kernel(
     """Walks down a strip of columns. X0 and Y0 are left as W - X0 and H - Y0, so that `out` starts at 0."""
     strips = tl.cdiv(W, COLUMNS)
     mask = (tl.program_id(0) // strips).to(tl.int64)
+    if wanted is not None:  # noqa: SIM102 (this test is made at compile time)
+        if not tl.load(wanted + mask):
+            return
     x = tl.program_id(0) % strips * COLUMNS + tl.arange(0, COLUMNS)
     logits += mask * (LOW_H * LOW_W)
     vertical = axis_of(inner_h, H, SIDE)
@@ -111,13 +115,14 @@ def measure_kernel(
             tl.atomic_max(out + 3 + i, side.to(tl.int64), sem="relaxed")
 
 
-def measure(logits: Tensor, frame: Frame, threshold: float, offset: float) -> Tensor:
+def measure(logits: Tensor, frame: Frame, threshold: float, offset: float, wanted: Tensor | None = None) -> Tensor:
     height, width = frame.size
     out = logits.new_zeros((logits.shape[0], 7), dtype=torch.int64)
     levels = float(threshold + offset), float(threshold), float(threshold - offset)
     bounds = sure_bounds(min(levels), max(levels))
     span = triton.next_power_of_2(logits.shape[1])
-    launch_on(measure_kernel, -(-width // STRIP.n), STRIP, logits, frame, out, *levels, *bounds, SPAN=span)
+    strips = -(-width // STRIP.n)
+    launch_on(measure_kernel, strips, STRIP, logits, frame, out, wanted, *levels, *bounds, SPAN=span)
     out[:, 3].neg_().remainder_(width)
     out[:, 4].neg_().remainder_(height)
     return out

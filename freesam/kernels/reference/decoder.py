@@ -113,7 +113,7 @@ def upscale(
 ) -> Tensor:
     """Logits [B, M, 4 h, 4 w] from image tokens [B, h w, C] and each mask's filter [B, M, C / 8].
 
-    Those of a prompt whose scores [B, M] are all at most `floor` are left undefined.
+    Those of a mask whose score [B, M] is at most `floor` are left undefined.
     """
     (height, width), count = grid, filters.shape[1]
     logits = image_tokens.new_empty((len(image_tokens), count, height, 2, 2, width, 2, 2))

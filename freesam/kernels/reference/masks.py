@@ -32,9 +32,17 @@ def _ends(used: Tensor) -> tuple[Tensor, Tensor]:
     return first, last * used.any(1)
 
 
-def measure(logits: Tensor, frame: Frame, threshold: float, offset: float) -> Tensor:
+def measure(logits: Tensor, frame: Frame, threshold: float, offset: float, wanted: Tensor | None = None) -> Tensor:
     """int64 [M, 7]: how many pixels are above threshold + offset, threshold and threshold - offset, then the
-    least and greatest X and Y above threshold as X0, Y0, X1, Y1, or zeros if there is no such pixel."""
+    least and greatest X and Y above threshold as X0, Y0, X1, Y1, or zeros if there is no such pixel.
+
+    wanted: bool [M]. The logits of the other masks are not read, and their rows are zeros.
+    """
+    if wanted is not None:
+        out = logits.new_zeros((len(logits), 7), dtype=torch.int64)
+        if wanted.any():  # several of MPS's operators refuse an empty tensor
+            out[wanted] = measure(logits[wanted], frame, threshold, offset)
+        return out
     rows = []
     for piece in _pieces(logits, frame):
         areas = [(piece > level).sum((1, 2)) for level in (threshold + offset, threshold, threshold - offset)]

@@ -3,6 +3,7 @@
 The parameters are read in place at every call, so a decoder that is being trained is never stale.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -111,5 +112,7 @@ def run(
     filters = torch.stack(list(state.heads(mlps, 1 + (masks.start or 0))), 1)
     layers = Upscaling(_affine(first), norm_of(norm), _affine(second), skips)
     grid = sam.prompt_encoder.image_embedding_size
-    logits = state.kernels.upscale(state.image.tokens, grid, layers, filters, scores, floor)
+    # The fallback reads the single mask's logits, whatever its score.
+    needs = scores.amax(1, keepdim=True).expand_as(scores) if wanted.fallback and floor > -math.inf else scores
+    logits = state.kernels.upscale(state.image.tokens, grid, layers, filters, needs, floor)
     return wanted.fallback.choose(logits, scores) if wanted.fallback else (logits, scores)

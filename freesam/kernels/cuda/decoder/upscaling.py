@@ -75,9 +75,10 @@ def upscale_kernel(
     row, column = top + pixel // 2, left + pixel % 2
     for mask in range(M):
         index = prompt * M + mask
-        terms = y * tl.load(filters + index * (C // 8) + last % (C // 8))
-        logits = tl.sum(tl.reshape(terms, (BLOCK, 4, C // 8)), 2)
-        tl.store(out + (index * 4 * H + row) * 4 * W + column, logits, token < H * W)
+        if not tl.load(scores + index) <= floor:
+            terms = y * tl.load(filters + index * (C // 8) + last % (C // 8))
+            logits = tl.sum(tl.reshape(terms, (BLOCK, 4, C // 8)), 2)
+            tl.store(out + (index * 4 * H + row) * 4 * W + column, logits, token < H * W)
 
 
 def upscale(

@@ -4,7 +4,7 @@ import torch
 
 from freesam.kernels.backend import Shape
 from freesam.kernels.cuda import Portable
-from freesam.kernels.cuda.hopper import grids, matmul, mlp, norm, patches, shapes, windows
+from freesam.kernels.cuda.hopper import grids, matmul, mlp, norm, patches, shapes
 
 
 class Hopper(Portable):
@@ -23,7 +23,7 @@ class Hopper(Portable):
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
         if shape is None or kernel not in vars(Hopper) or kernel in self.failures:
             return super().explain(kernel, shape)
-        if kernel == "window_attention" and not (shape.whole_grid or shape.window in windows.PLAIN_WINDOWS):
+        if kernel == "window_attention" and not shapes.has_large_windows(shape):
             return Portable.name  # one kernel serves every GPU
         reason = shapes.unsupported_reason(kernel, shape)
         return self.name if reason is None else f"{Portable.name}: {reason}"

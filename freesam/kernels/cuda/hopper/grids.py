@@ -7,7 +7,7 @@ from freesam.kernels.cuda import plain_windows
 from freesam.kernels.cuda import windows as portable
 from freesam.kernels.cuda.hopper import whole_grid, windows
 from freesam.kernels.cuda.hopper.common import aligned
-from freesam.kernels.cuda.hopper.shapes import is_supported
+from freesam.kernels.cuda.hopper.shapes import has_large_windows, is_supported
 from freesam.kernels.operands import Positions
 
 
@@ -34,9 +34,9 @@ def window_attention(
     rounded: bool = False,
 ) -> Tensor:
     qkv = qkv.contiguous()
-    shape = Shape(qkv.dtype, qkv.shape[5], window=window, whole_grid=window == qkv.shape[1:3] and not pooled)
-    large = shape.whole_grid or (window in windows.PLAIN_WINDOWS and not pooled)
-    if large and qkv.numel() and scale > 0 and aligned(qkv) and is_supported("window_attention", shape):
+    shape = Shape(qkv.dtype, qkv.shape[5], window=window, whole_grid=window == qkv.shape[1:3], pooled=pooled)
+    usual = qkv.numel() and scale > 0 and aligned(qkv)
+    if has_large_windows(shape) and usual and is_supported("window_attention", shape):
         if shape.whole_grid:
             return whole_grid.global_attention(qkv, None, scale, value_bias)
         return windows.window_attention(qkv, None, scale, value_bias, window[0])

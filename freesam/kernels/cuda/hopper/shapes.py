@@ -15,8 +15,13 @@ GROUPS = (256, 192)
 _WIDEST = 1280  # the widest row that `quantize` takes: more would not fit in a thread's registers
 
 
+def has_large_windows(shape: Shape) -> bool:
+    """Without positions, the portable kernel is the one for all other windows."""
+    return not shape.pooled and (shape.whole_grid or shape.window in windows.PLAIN_WINDOWS)
+
+
 def unsupported_reason(kernel: str, shape: Shape) -> str | None:
-    dtype, inputs, outputs, grouped, window, is_whole_grid = shape
+    dtype, inputs, outputs, grouped, window, is_whole_grid, _ = shape
     if dtype == torch.float32:
         return "the Hopper kernels have no fp32 version"
     is_global = is_whole_grid and window == whole_grid.GRID
