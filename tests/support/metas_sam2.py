@@ -1,46 +1,24 @@
 """Meta's own SAM 2, as the oracle for ours. Importing this needs the `sam2` package."""
 
-from functools import partial
-
 import numpy as np
-import pytest
 import torch
-from sam2.automatic_mask_generator import SAM2AutomaticMaskGenerator
-from sam2.build_sam import build_sam2
-from sam2.sam2_image_predictor import SAM2ImagePredictor
 from scipy import ndimage
 
 from freesam.models.sam2.hiera import HieraEncoder, HieraShape
-from freesam.models.sam2.layouts import from_metas_names
+from models.peers.metas_sam2 import CONFIG, metas_generator, metas_predictor, overrides_for, untrained
+from models.peers.metas_sam2 import metas_model as metas_copy_of
+
+__all__ = ["metas_copy_of", "metas_generator", "metas_predictor", "overrides_for"]
 
 # Windows of 14 and 7 overhang its last two grids, as in the released tiny model. Its heads have 24 channels.
 MINIATURE = HieraShape(256, 24, 1, (1, 2, 3, 2), (8, 4, 14, 7), (4,), 7)
-CONFIG = "configs/sam2.1/sam2.1_hiera_t.yaml"
-
-
-def overrides_for(shape):
-    """Those that turn the tiny model's config into this shape's."""
-    trunk = {
-        "embed_dim": shape.width,
-        "num_heads": shape.heads,
-        "stages": list(shape.stages),
-        "window_spec": list(shape.windows),
-        "global_att_blocks": list(shape.global_blocks),
-        "window_pos_embed_bkg_spatial_size": [shape.position_side] * 2,
-    }
-    overrides = [f"++model.image_encoder.trunk.{name}={value}" for name, value in trunk.items()]
-    overrides += [
-        f"++model.image_size={shape.image_size}",
-        f"++model.image_encoder.neck.backbone_channel_list={[shape.width << n for n in (3, 2, 1, 0)]}",
-    ]
-    return overrides
 
 
 def metas_model(shape=MINIATURE, config=CONFIG, **options):
     """By default version 2.1, with seeded weights of a trained model's scale."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = build_sam2(config, device="cpu", hydra_overrides_extra=overrides_for(shape), **options)
+        model = untrained(shape, config, **options)
         for weight in model.image_encoder.parameters():
             weight.data += 0.05 * torch.randn_like(weight) * (weight.ndim != 2)
     return model
@@ -60,28 +38,6 @@ def encoder_of(model, shape=MINIATURE):
     encoder = HieraEncoder(shape)
     encoder.load_state_dict(tensors, assign=True)
     return encoder.eval()
-
-
-def metas_copy_of(ours, config=CONFIG):
-    """Meta's model with the weights of our fp32 one, which must have every tensor."""
-    model, tensors = metas_model(ours.image_encoder.shape, config), ours.state_dict()
-    names = from_metas_names({name: name for name in model.state_dict()})
-    assert names.keys() == tensors.keys()
-    model.load_state_dict({theirs: tensors[name] for name, theirs in names.items()})
-    return model
-
-
-def _working(kind, model, *arguments, **options):
-    """Meta's predictor needs `torch.jit.script`, which torch has dropped, and assumes 1024 pixels."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.jit, "script", lambda module: module, raising=False)
-        made = kind(model, *arguments, **options)
-    getattr(made, "predictor", made)._bb_feat_sizes = [(model.image_size // n,) * 2 for n in (4, 8, 16)]
-    return made
-
-
-metas_predictor = partial(_working, SAM2ImagePredictor)
-metas_generator = partial(_working, SAM2AutomaticMaskGenerator)
 
 
 def connected_components(masks):
