@@ -62,7 +62,9 @@ def hiera_workloads(kernels: Portable, model: str, device: str) -> dict[str, tup
     wide, hidden = 4 * first, 16 * first
 
     def int8(k: int, group: int) -> Quantized:
-        return Quantized(randn(4096, k, dtype=torch.int8, scale=35), vector(4096).repeat(k // group, 1), group)
+        return Quantized(
+            randn(4096, k, dtype=torch.int8, scale=35), vector(4096).repeat(k // group, 1), group
+        )
 
     def int8_layer(n: int, k: int) -> tuple[Weight, Tensor]:
         return Weight(randn(n, k, dtype=torch.int8, scale=35), vector(n) / 1e5), vector(n)
@@ -71,10 +73,16 @@ def hiera_workloads(kernels: Portable, model: str, device: str) -> dict[str, tup
     add = partial(kernels.linear, dtype=torch.float16, residual=x.flatten(0, 2))
     requantize = partial(kernels.linear_quantize, whole, *int8_layer(hidden, wide))
     return calls | {
-        "qkv, stage 3": ("", partial(kernels.linear, whole, *int8_layer(3 * wide, wide), dtype=torch.float16)),
+        "qkv, stage 3": (
+            "",
+            partial(kernels.linear, whole, *int8_layer(3 * wide, wide), dtype=torch.float16),
+        ),
         "proj, stage 3": ("", partial(add, whole, *int8_layer(wide, wide))),
         "lin1, stage 3": ("", partial(requantize, Smoothing(vector(hidden), vector(hidden)))),
-        "lin2, stage 3": ("", partial(add, int8(hidden, kernels.group_for(hidden)), *int8_layer(wide, hidden))),
+        "lin2, stage 3": (
+            "",
+            partial(add, int8(hidden, kernels.group_for(hidden)), *int8_layer(wide, hidden)),
+        ),
         "norm, quantize": ("quantize", partial(kernels.quantize, x.flatten(0, 2), smoothing, norm)),
         "attention, stage 3": ("windows", attend(2, third)),
         "global attention": ("windows_global", attend(2, 64)),

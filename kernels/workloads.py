@@ -70,7 +70,10 @@ def workloads(kernels: Portable, model: str, device: str) -> dict[str, tuple[str
             "linear_requantize",
             partial(kernels.linear_quantize, rows(c, c), *layer(4 * c, c), wide_smoothing),
         ),
-        "lin2": ("linear_grouped", partial(linear, rows(4 * c, kernels.group_for(4 * c)), *layer(c, 4 * c), residual=x)),
+        "lin2": (
+            "linear_grouped",
+            partial(linear, rows(4 * c, kernels.group_for(4 * c)), *layer(c, 4 * c), residual=x),
+        ),
         "patch embedding": (
             "linear_16",
             partial(linear, randn(TOKENS, 768, dtype=half), *layer(c, 768, half), residual=x),

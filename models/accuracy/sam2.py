@@ -29,7 +29,7 @@ from freesam.loader import read_float
 from freesam.sam2.automatic_mask_generator import SAM2AutomaticMaskGenerator
 from models.accuracy.scoring import MATCH, best_matches, mask_iou, without_tf32
 from models.harness import cli, measure
-from models.peers.metas_sam2 import metas_copy_of, metas_generator
+from models.peers.metas_sam2 import metas_generator, metas_model
 
 LEVELS = "fine", "middle", "coarse"
 COLUMNS = "model:24 route:12 fine:6.4f middle:6.4f coarse:6.4f boxes iou:6.4f automatic found:5.3f"
@@ -53,8 +53,10 @@ class Route(NamedTuple):
             return self.generator.generate(image)
 
 
-def compare(source: str, entries: list[AnnotatedImage], automatic: int, device: torch.device) -> list[cli.Row]:
-    metas = metas_generator(metas_copy_of(read_float(source)).to(device))
+def compare(
+    source: str, entries: list[AnnotatedImage], automatic: int, device: torch.device
+) -> list[cli.Row]:
+    metas = metas_generator(metas_model(read_float(source)).to(device))
     reference = Route(metas, without_tf32)
     routes = {
         "stock-bf16": Route(metas, partial(torch.autocast, device.type, torch.bfloat16)),

@@ -144,9 +144,9 @@ def sides_for(source: str, device: torch.device) -> list[Side]:
         ours: tuple[Any, Any] = freesam.SamPredictor, freesam.SamAutomaticMaskGenerator
     else:
         from freesam.sam2.automatic_mask_generator import SAM2AutomaticMaskGenerator, SAM2ImagePredictor
-        from models.peers.metas_sam2 import metas_copy_of, metas_generator, metas_predictor
+        from models.peers.metas_sam2 import metas_generator, metas_model, metas_predictor
 
-        model, stock = metas_copy_of(model), (metas_predictor, metas_generator)
+        model, stock = metas_model(model), (metas_predictor, metas_generator)
         ours = SAM2ImagePredictor, SAM2AutomaticMaskGenerator
     return [Side("stock", *stock, lambda: model.to(device), device), Side("freesam", *ours, load, device)]
 

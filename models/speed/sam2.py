@@ -21,7 +21,7 @@ from freesam.models.sam2.read import untrained
 from freesam.models.sam2.sizes import SIZES
 from models.harness import cli, measure
 from models.peers import sam2_baselines
-from models.peers.metas_sam2 import metas_copy_of
+from models.peers.metas_sam2 import metas_model
 
 BASELINES = {"stock-bf16": sam2_baselines.as_shipped, "compiled": sam2_baselines.Compiled}
 ROUTES = (*BASELINES, "freesam-fp16", "freesam-int8")
@@ -30,7 +30,7 @@ COLUMNS = "route:16 ms:9.2f speed:.2f load_s:.1f warm_up_s:.1f error:7.5f"
 
 def build(route: str, model: Sam2, device: torch.device) -> sam2_baselines.Encoder:
     if route in BASELINES:
-        return BASELINES[route](metas_copy_of(model), device)
+        return BASELINES[route](metas_model(model), device)
     precision = route.removeprefix("freesam-")
     return Sam2Family().convert(copy.deepcopy(model), precision=precision, device=device).image_encoder
 
@@ -39,7 +39,7 @@ def build(route: str, model: Sam2, device: torch.device) -> sam2_baselines.Encod
 def compare(size: str, names: Sequence[str], rounds: int, device: torch.device) -> list[measure.Result]:
     torch.manual_seed(0)
     model, images = untrained(SIZES[size]), torch.randn(1, 3, 1024, 1024).to(device)
-    exact: Sequence[Tensor] = metas_copy_of(model).to(device).forward_image(images)["backbone_fpn"]
+    exact: Sequence[Tensor] = metas_model(model).to(device).forward_image(images)["backbone_fpn"]
 
     def start(result: measure.Result) -> measure.Encoder:
         encoder, levels = measure.warm_up(result, partial(build, result.route, model, device), images, 2)

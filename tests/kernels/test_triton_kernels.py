@@ -80,7 +80,12 @@ def test_int8_products_are_exact(cuda, m, n, blocks):
 
 
 @pytest.mark.parametrize(
-    ("m", "width", "hidden"), [(3, 40, 100), (70, 128, 320), on_gpu(197, 384, 1536), on_gpu(4096, 1280, 5120)]
+    ("m", "width", "hidden"),
+    [
+        (3, 40, 100),
+        (70, 128, 320),
+        *(on_gpu(*case) for case in [(197, 384, 1536), (4096, 576, 2304), (4096, 1280, 5120)]),
+    ],
 )
 def test_int8_mlp(cuda, m, width, hidden):
     x = reference.quantize(randn(m, width), random_smoothing(width))

@@ -135,7 +135,9 @@ def _measure(logits: np.ndarray, down: _Axis, across: _Axis, levels: list[float]
     return [*areas, *((x[0], y[0], x[-1], y[-1]) if len(x) else (0, 0, 0, 0))]
 
 
-def measure(logits: Tensor, frame: Frame, threshold: float, offset: float, wanted: Tensor | None = None) -> Tensor:
+def measure(
+    logits: Tensor, frame: Frame, threshold: float, offset: float, wanted: Tensor | None = None
+) -> Tensor:
     masks, down, across = _prepare(logits, frame)
     levels = [float(threshold + offset), float(threshold), float(threshold - offset)]
     out = np.zeros((len(masks), 7), np.int64)

@@ -115,7 +115,9 @@ def measure_kernel(
             tl.atomic_max(out + 3 + i, side.to(tl.int64), sem="relaxed")
 
 
-def measure(logits: Tensor, frame: Frame, threshold: float, offset: float, wanted: Tensor | None = None) -> Tensor:
+def measure(
+    logits: Tensor, frame: Frame, threshold: float, offset: float, wanted: Tensor | None = None
+) -> Tensor:
     height, width = frame.size
     out = logits.new_zeros((logits.shape[0], 7), dtype=torch.int64)
     levels = float(threshold + offset), float(threshold), float(threshold - offset)

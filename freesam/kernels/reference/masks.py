@@ -32,7 +32,9 @@ def _ends(used: Tensor) -> tuple[Tensor, Tensor]:
     return first, last * used.any(1)
 
 
-def measure(logits: Tensor, frame: Frame, threshold: float, offset: float, wanted: Tensor | None = None) -> Tensor:
+def measure(
+    logits: Tensor, frame: Frame, threshold: float, offset: float, wanted: Tensor | None = None
+) -> Tensor:
     """int64 [M, 7]: how many pixels are above threshold + offset, threshold and threshold - offset, then the
     least and greatest X and Y above threshold as X0, Y0, X1, Y1, or zeros if there is no such pixel.
 

@@ -113,6 +113,8 @@ def run(
     layers = Upscaling(_affine(first), norm_of(norm), _affine(second), skips)
     grid = sam.prompt_encoder.image_embedding_size
     # The fallback reads the single mask's logits, whatever its score.
-    needs = scores.amax(1, keepdim=True).expand_as(scores) if wanted.fallback and floor > -math.inf else scores
+    needs = (
+        scores.amax(1, keepdim=True).expand_as(scores) if wanted.fallback and floor > -math.inf else scores
+    )
     logits = state.kernels.upscale(state.image.tokens, grid, layers, filters, needs, floor)
     return wanted.fallback.choose(logits, scores) if wanted.fallback else (logits, scores)

@@ -147,7 +147,7 @@ def hopper_mlp_kernel(
     STAGES: gl.constexpr,
 ) -> None:
     """sizes: the hidden channels, the row's, and its two parts'."""
-    first, second = given((first_head, first_tail)), given((second_head, second_tail))
+    first, second = given(first_head, first_tail), given(second_head, second_tail)
     rings = (ring_of(first, STAGES), ring_of(second, STAGES), turns())
     fence_async_shared()
     gl.warp_specialize(
@@ -167,7 +167,12 @@ def mlp(x: Tensor, norm: Norm, first: Weight, first_bias: Tensor, second: Weight
     usual = x.numel() and aligned(x.view(-1, width), first.values, second.values)
     if not (is_supported("mlp", Shape(x.dtype, width, hidden)) and usual):
         return portable.mlp(x, norm, first, first_bias, second, bias)
-    out, rows, widths, gpu = x.new_empty(x.shape), x.numel() // width, split_head(width), device.gpu_of(x.device)
+    out, rows, widths, gpu = (
+        x.new_empty(x.shape),
+        x.numel() // width,
+        split_head(width),
+        device.gpu_of(x.device),
+    )
     launch(
         hopper_mlp_kernel,
         (min(gpu.processors, triton.cdiv(rows, 128)),),

@@ -117,7 +117,9 @@ def _attend(
     done = 0
     for pair in range(2 * gl.program_id(0), patches, 2 * gl.num_programs(0)):
         patch = gl.minimum(pair + GROUP, patches - 1)
-        loaded = normalised(x + _token(patch, rows_of(64, ROWS), plan.W, 8) * plan.K, norm, plan.widths, plan.K)
+        loaded = normalised(
+            x + _token(patch, rows_of(64, ROWS), plan.W, 8) * plan.K, norm, plan.widths, plan.K
+        )
         rows = ()
         for i in gl.static_range(len(loaded)):
             rows += (gl.convert_layout(loaded[i], left_operand(64)),)
@@ -137,7 +139,11 @@ def _attend(
             for part in gl.static_range(len(wide)):
                 y = _pooled(wide[part]) if plan.stride == 2 else wide[part]
                 y += _head_of(bias + head * D, part, y, D)[None, :]
-                q += (gl.where(64 * part + columns_of(y.shape[1], acc_layout(y.shape[1])) < D, y, 0.0).to(dtype),)
+                q += (
+                    gl.where(64 * part + columns_of(y.shape[1], acc_layout(y.shape[1])) < D, y, 0.0).to(
+                        dtype
+                    ),
+                )
 
             scores = finished((heads.start_scores(q, keys),))[0] * (scale * LOG2E)
             if plan.tokens < 64:
@@ -147,7 +153,9 @@ def _attend(
             mixed = finished(heads.start_mixing(heads.zeros(D), powers.to(dtype), values, False))
             inverse = 1 / gl.sum(powers, 1)
             for part in gl.static_range(len(mixed)):
-                y = heads.output(mixed[part], inverse, _head_of(bias + 2 * C + head * D, part, mixed[part], D), dtype)
+                y = heads.output(
+                    mixed[part], inverse, _head_of(bias + 2 * C + head * D, part, mixed[part], D), dtype
+                )
                 row = rows_of(64, by_rows(y.shape[1]))
                 channel = 64 * part + columns_of(y.shape[1], by_rows(y.shape[1]))
                 token = _token(patch, row // plan.stride**2, plan.W // plan.stride, 8 // plan.stride)
@@ -168,7 +176,9 @@ def hopper_patch_attention_kernel(
     plan: gl.tuple,
 ) -> None:
     """The descriptors are for the parts of an attention head, by the parts of a row."""
-    weights = given((head_by_head, head_by_tail, tail_by_head, tail_by_tail))
+    weights = given(head_by_head, head_by_tail)
+    if tail_by_head is not None:
+        weights += given(tail_by_head, tail_by_tail)
     ring = ring_of(weights, plan.stages)
     fence_async_shared()
     gl.warp_specialize(
@@ -201,7 +211,9 @@ def norm_attention(
     x: Tensor, norm: Norm, weight: Weight, bias: Tensor, count: int, window: int, scale: float, pooled: bool
 ) -> Tensor:
     x, (batch, height, width, inputs), size = x.contiguous(), x.shape, len(bias) // (3 * count)
-    if not (is_supported("norm_attention", Shape(x.dtype, size, inputs)) and batch and aligned(x, weight.values)):
+    if not (
+        is_supported("norm_attention", Shape(x.dtype, size, inputs)) and batch and aligned(x, weight.values)
+    ):
         steps = narrow.norm_linear, plain_windows.window_attention
         return reference.norm_attention(x, norm, weight, bias, count, window, scale, pooled, steps=steps)
     stride, gpu, widths = 1 + pooled, device.gpu_of(x.device), split_head(inputs)

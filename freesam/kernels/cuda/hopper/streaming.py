@@ -43,11 +43,10 @@ def normalised(rows: gl.tensor, norm: gl.tuple, WIDTHS: gl.tuple, K: gl.constexp
 
 
 @gluon.jit
-def given(boxes: gl.tuple) -> gl.tuple:
-    present = ()
-    for i in gl.static_range(len(boxes)):
-        if boxes[i] is not None:
-            present += (boxes[i],)
+def given(head: gl.tensor, tail: gl.tensor) -> gl.tuple:
+    present = (head,)
+    if tail is not None:
+        present += (tail,)
     return present
 
 

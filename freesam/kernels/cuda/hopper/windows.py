@@ -239,7 +239,10 @@ def window_attention(
             tables = [F.pad(table.flip(0), (0, 0, 0, 5)) for table in (positions.height, positions.width)]
             positions.packed["hopper"] = torch.cat(tables)
         terms = positions.packed["hopper"], one_hot_places(14, qkv.dtype, qkv.device)
-    corners, out = _corners(height, width, side, qkv.device), qkv.new_empty((batch, height, width, count * size))
+    corners, out = (
+        _corners(height, width, side, qkv.device),
+        qkv.new_empty((batch, height, width, count * size)),
+    )
     split = _split(count * len(corners) * batch, cuda.gpu_of(qkv.device).processors)
     launch(
         hopper_window_attention_kernel,
