@@ -65,6 +65,12 @@ def _steps(module: nn.Module, parent: nn.Module, kernels: Backend) -> Iterator[t
                 step,
                 kernels.explain("window_attention" if module.rel_pos_h is None else "grid_attention", shape),
             )
+    elif (
+        isinstance(parent, FusedAttention)
+        and module is parent.proj
+        and (wide := parent.widened_proj(kernels, torch.float16))
+    ):
+        yield from _steps(wide, parent, kernels)
     elif isinstance(module, Int8Linear):
         shape = Shape(torch.int8, module.weight.shape[1], module.out_features)
         if isinstance(parent, FusedMlp) and module is parent.lin2:  # lin1 has quantized its input

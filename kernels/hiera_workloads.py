@@ -16,7 +16,7 @@ Call = Callable[[], object]
 
 
 def hiera_workloads(kernels: Portable, model: str, device: str) -> dict[str, tuple[str, Call]]:
-    """As `workloads`, with no kind where SAM's shapes choose the tile. Stages count from 0, and a label's from 1."""
+    """As `workloads`, with no kind where SAM's shapes choose the tile. Labels count stages from 1."""
     first, heads, third = HIERAS[model]
 
     def randn(*shape: int, dtype: torch.dtype = torch.float16, scale: float = 1.0) -> Tensor:
@@ -77,7 +77,7 @@ def hiera_workloads(kernels: Portable, model: str, device: str) -> dict[str, tup
             "",
             partial(kernels.linear, whole, *int8_layer(3 * wide, wide), dtype=torch.float16),
         ),
-        "proj, stage 3": ("", partial(add, whole, *int8_layer(wide, wide))),
+        "proj, stage 3": ("", partial(add, x.flatten(0, 2), *layer(wide, wide))),
         "lin1, stage 3": ("", partial(requantize, Smoothing(vector(hidden), vector(hidden)))),
         "lin2, stage 3": (
             "",

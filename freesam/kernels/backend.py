@@ -32,6 +32,7 @@ class Backend:
     int8_activations = torch.float32  # the dtype that passes between int8 layers
     NARROW = 0  # the widest 16-bit rows for which `norm_linear` and `mlp` beat their steps
     PATCH = 0  # on such rows, `norm_attention` beats its steps if windows tile squares of this side
+    SMALL = 0  # the widest attention whose output projection is faster in 16 bits than quantized first
 
     # Explicit types mark where the reference takes extra arguments that no other backend needs.
     @staticmethod

@@ -11,7 +11,7 @@ from freesam.errors import FreesamError
 from freesam.kernels import dispatch
 from freesam.kernels.backend import Backend
 from freesam.kernels.operands import Norm, Positions
-from freesam.layers.base import Layer, frozen
+from freesam.layers.base import Layer, frozen, is_hooked
 from freesam.layers.linear import Int8Linear, Linear
 
 
@@ -71,16 +71,30 @@ class FusedAttention(Layer):
         causal: bool = False,
     ) -> Tensor:
         """`attention(norm(x)) + residual`. `mask` is as torch's own attention takes it."""
+        kernels = dispatch.backend(x.device)
         if self.rel_pos_h is None and self.window_size is None:
             mixed = self._over_sequence(x, norm, mask, causal)
         elif mask is not None or causal:
             raise FreesamError("attention over a grid takes no mask")
-        elif norm is not None and self.is_fused(kernels := dispatch.backend(x.device), x.dtype, x.shape[1:3]):
+        elif norm is not None and self.is_fused(kernels, x.dtype, x.shape[1:3]):
             operands = self.qkv.matrix(), self.qkv.bias, self.num_heads, self.window_size, self.scale
             mixed = kernels.norm_attention(x, norm, *operands, self.pooled)
         else:
             mixed = self._over_grid(x, norm)
-        return self.proj(mixed if self.out_norm is None else self.out_norm(mixed), residual=residual)
+        proj = self.widened_proj(kernels, x.dtype) or self.proj
+        return proj(mixed if self.out_norm is None else self.out_norm(mixed), residual=residual)
+
+    def widened_proj(self, kernels: Backend, dtype: torch.dtype) -> Linear | None:
+        """What runs in place of a small int8 projection in Hiera, where quantizing costs more than it saves."""
+        proj, is_hieras = self.proj, self.window_size is not None and self.rel_pos_h is None
+        if (
+            is_hieras
+            and isinstance(proj, Int8Linear)
+            and proj.in_features <= kernels.SMALL
+            and dtype.itemsize == 2
+        ):
+            return None if is_hooked(proj) else proj.widened(dtype)
+        return None
 
     def is_fused(self, kernels: Backend, dtype: torch.dtype, grid: Sequence[int] = ()) -> bool:
         """Whether one kernel can run the norm, qkv and the attention."""
@@ -88,7 +102,7 @@ class FusedAttention(Layer):
         if not (kernels.PATCH and self.window_size and plain and self.qkv.is_narrow(kernels, dtype)):
             return False
         fits = kernels.PATCH % self.window_size == 0 and all(side % kernels.PATCH == 0 for side in grid)
-        return fits and not (self.qkv._forward_hooks or self.qkv._forward_pre_hooks)
+        return fits and not is_hooked(self.qkv)
 
     def _over_sequence(self, x: Tensor, norm: Norm | None, mask: Tensor | None, causal: bool) -> Tensor:
         q, k, v = self.qkv(x, norm=norm).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()

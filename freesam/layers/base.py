@@ -52,6 +52,10 @@ def tensors_of(modules: list[nn.Module]) -> Iterator[Tensor]:
                 yield tensor
 
 
+def is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether a submodule has a forward hook, which a CUDA graph would never fire."""
     return any(part._forward_hooks or part._forward_pre_hooks for part in walk(module)[1:])

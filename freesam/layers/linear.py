@@ -10,6 +10,7 @@ from freesam.kernels.backend import Backend
 from freesam.kernels.checks import refuse_gradient
 from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
 from freesam.kernels.reference.linear import max_pooled
+from freesam.kernels.reference.quantize import rotate
 from freesam.layers.base import Layer, frozen
 
 WEIGHT_DTYPES = {"int8": torch.int8, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -125,6 +126,15 @@ class Int8Linear(Linear):
 
     def matmul_bias(self) -> Tensor:
         return self.derived("bias", lambda: self.bias + self.shift, self.bias, self.shift)
+
+    def widened(self, dtype: torch.dtype) -> FloatLinear:
+        """The same rounded weights as floats, with the smoothing and the rotation folded in."""
+
+        def make() -> FloatLinear:
+            matrix = rotate(self.weight.float())[:, : self.in_features] * self.scales[:, None]
+            return FloatLinear(matrix * self.gain, self.matmul_bias() + (matrix * self.offset).sum(1), dtype)
+
+        return self.derived(dtype, make, self.bias, *self.buffers())
 
 
 def swap_linears(module: nn.Module, replace: Callable[[FloatLinear], Linear]) -> None:

@@ -7,7 +7,7 @@ from freesam.kernels import dispatch
 from freesam.kernels.backend import Backend
 from freesam.kernels.checks import refuse_gradient
 from freesam.kernels.operands import Norm
-from freesam.layers.base import Layer
+from freesam.layers.base import Layer, is_hooked
 from freesam.layers.linear import Int8Linear, Linear
 
 
@@ -23,7 +23,7 @@ class FusedMlp(Layer):
         first, second = self.lin1, self.lin2
         refuse_gradient("the input", x)
         kernels = dispatch.backend(x.device)
-        watched = any(layer._forward_hooks or layer._forward_pre_hooks for layer in (first, second))
+        watched = is_hooked(first) or is_hooked(second)
         if not watched and norm is not None and residual is x and self.is_narrow(kernels, x.dtype):
             return kernels.mlp(x, norm, first.matrix(), first.bias, second.matrix(), second.bias)
         if watched or not (isinstance(first, Int8Linear) and isinstance(second, Int8Linear)):

@@ -63,8 +63,9 @@ def group_for(n: int) -> int:
     return min(fitting, key=lambda group: group * triton.cdiv(4096 // _ROWS * n // group, 132))
 
 
-def _step_bytes(group: int, k: int) -> int:
-    return 64 if group < k and group % 128 else 128
+def _step_bytes(a: Tensor, group: int) -> int:
+    """A step must not cross into the next group, and had better not run past a row's end."""
+    return 64 if a.dtype == torch.int8 and group % 128 else 128
 
 
 def _run(
@@ -83,7 +84,7 @@ def _run(
         requantized: tuple[Tensor, ...] = (out.values, out.scales, rotation.matrix(a.device, False))
     else:
         groups, tail, plain, requantized = 2, _choose_tail(m, n, group < k, gpu.processors), out, ()
-    step_bytes = _step_bytes(group, k)
+    step_bytes = _step_bytes(a, group)
     rows, columns, depth = _ROWS, _HEAD + tail, step_bytes // a.element_size()
     stage_bytes = (rows + columns) * step_bytes
     # Beside the ring there are the output tile, or the rotation, and the vectors over the columns.

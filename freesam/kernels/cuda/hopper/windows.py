@@ -226,7 +226,7 @@ def _corners(height: int, width: int, side: int, device: torch.device) -> Tensor
 
 def _split(blocks: int, processors: int) -> int:
     """One warp group alone leaves an SM's tensor cores idle during its softmax."""
-    return 2 if blocks <= processors else 1
+    return 2 if blocks <= 2 * processors else 1
 
 
 def window_attention(
