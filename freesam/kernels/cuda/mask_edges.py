@@ -5,7 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from freesam.kernels.cuda.mask_pixels import SIZES, axis_of, kind_under, launch_on, pixels, survey, taps
+from freesam.kernels.cuda.mask_pixels import (
+    SIZES,
+    any_set,
+    axis_of,
+    kind_under,
+    launch_on,
+    pixels,
+    survey,
+    taps,
+)
 from freesam.kernels.cuda.tiles import Tile
 from freesam.kernels.mask_frame import Frame, Place, sure_bounds
 
@@ -46,14 +55,14 @@ def edges_kernel(
     columns += mask * W
     vertical = axis_of(inner_h, H, SIDE)
     across = taps(x[None, :], axis_of(inner_w, W, SIDE), LOW_W, SIDE)
-    kinds = survey(logits, across, taps(H, vertical, LOW_H, SIDE)[0] + 2, under, over, LOW_W, SPAN)
-    if tl.max(kinds) > 1:
+    surveyed = survey(logits, across, taps(H, vertical, LOW_H, SIDE)[0] + 2, under, over, LOW_W, SPAN)
+    if any_set(surveyed[1]):
         cursor = tl.load(columns + x, x < W, 0) if WRITE else tl.zeros((COLUMNS,), tl.int64)
         origin = (x + left).to(tl.int64) * height + top
         row = tl.arange(0, ROWS)[:, None]
         above = tl.zeros((COLUMNS,), tl.int32)
         for start in range(0, H + 1, ROWS):  # row H is empty, and ends the last runs
-            kind = kind_under(kinds, tl.cast(start, tl.int32), ROWS, vertical, LOW_H, SIDE)
+            kind = kind_under(surveyed, tl.cast(start, tl.int32), ROWS, vertical, LOW_H, SIDE)
             # A column's pixels are the bits of an integer.
             bits = tl.zeros((COLUMNS,), tl.int32) + tl.where(kind == 2, -1, 0)
             if kind == 3:

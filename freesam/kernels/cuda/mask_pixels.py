@@ -79,33 +79,42 @@ def survey(
     over: float,
     LOW_W: tl.constexpr,
     SPAN: tl.constexpr,
-) -> tl.tensor:
-    """For each row of logits under a strip of columns [SPAN]: 1 if all are less than `under`, 2 if all are
-    more than `over`, else 3. Rows past `last_row` give 0."""
-    row = tl.arange(0, SPAN)
+) -> tl.tuple:
+    """Which rows of logits under a strip of columns have one that is not more than `over`, and which one that
+    is not less than `under`. Each lane reads every fourth column of every G-th row, and keeps a bit per row."""
+    G: tl.constexpr = max(8, SPAN // 32)
+    lane = tl.arange(0, 4 * G)
     start, last = tl.min(across[0]), tl.max(across[0]) + 2
-    kinds = tl.full((SPAN, 8), 0, tl.int32)
+    may_be_off, may_be_on = tl.zeros_like(lane), tl.zeros_like(lane)
     while start <= last:
-        column = tl.minimum(start + tl.arange(0, 8), last)
-        offset = tl.minimum(row, last_row)[:, None] * LOW_W + column[None, :]
-        value = tl.load(logits + offset.reshape(SPAN * 8)).reshape(SPAN, 8)
-        # Infinity times a weight of 0 is NaN, so only finite logits are sure to give a pixel over the bound.
-        kinds |= tl.where(value < under, 1, tl.where((value > over) & (value < 3e38), 2, 3))
-        start += 8
-    return tl.where(row <= last_row, kind_of(kinds, 1), 0)
+        column = logits + tl.minimum(start + lane % 4, last)
+        for bit in tl.range(0, (SPAN + G - 1) // G, loop_unroll_factor=8):
+            value = tl.load(column + tl.minimum(G * bit + lane // 4, last_row) * LOW_W)
+            # Infinity times a weight of 0 is NaN, so only finite logits are sure to give a pixel over the bound.
+            may_be_off |= tl.where((value > over) & (value < 3e38), 0, 1) << bit
+            may_be_on |= tl.where(value < under, 0, 1) << bit
+        start += 4
+    return may_be_off, may_be_on
 
 
 @triton.jit
-def kind_of(kinds: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """The bitwise or of `survey`'s kinds."""
-    return tl.max(kinds & 1, AXIS) | tl.max(kinds & 2, AXIS)
+def any_set(bits: tl.tensor) -> tl.tensor:
+    return tl.max((bits != 0).to(tl.int32))
 
 
 @triton.jit
 def kind_under(
-    kinds: tl.tensor, y: tl.tensor, ROWS: tl.constexpr, axis: tl.tuple, LOW: tl.constexpr, SIDE: tl.constexpr
+    surveyed: tl.tuple,
+    y: tl.tensor,
+    ROWS: tl.constexpr,
+    axis: tl.tuple,
+    LOW: tl.constexpr,
+    SIDE: tl.constexpr,
 ) -> tl.tensor:
-    """The kind of the logits that ROWS rows of pixels from `y` on mix."""
+    """Whether ROWS rows of pixels from `y` on are surely all off (1), surely all on (2), or neither (3)."""
     first, last = taps(y, axis, LOW, SIDE)[0], taps(y + ROWS - 1, axis, LOW, SIDE)[0] + 2
-    row = tl.arange(0, kinds.shape[0])
-    return kind_of(tl.where((row >= first) & (row <= last), kinds, 0), 0)
+    G: tl.constexpr = surveyed[0].shape[0] // 4
+    before = G - 1 - tl.arange(0, 4 * G) // 4
+    one = tl.full((), 1, tl.int64)
+    rows = ((one << (last + 1 + before) // G) - (one << (first + before) // G)).to(tl.int32)
+    return any_set(surveyed[0] & rows) | any_set(surveyed[1] & rows) << 1

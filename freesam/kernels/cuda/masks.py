@@ -6,7 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from freesam.kernels.cuda.mask_edges import STRIP, edges
-from freesam.kernels.cuda.mask_pixels import SIZES, axis_of, kind_under, launch_on, pixels, survey, taps
+from freesam.kernels.cuda.mask_pixels import (
+    SIZES,
+    any_set,
+    axis_of,
+    kind_under,
+    launch_on,
+    pixels,
+    survey,
+    taps,
+)
 from freesam.kernels.cuda.tiles import Tile
 from freesam.kernels.mask_frame import Frame, sure_bounds
 
@@ -86,12 +95,12 @@ def measure_kernel(
     logits += mask * (LOW_H * LOW_W)
     vertical = axis_of(inner_h, H, SIDE)
     across = taps(x[None, :], axis_of(inner_w, W, SIDE), LOW_W, SIDE)
-    kinds = survey(logits, across, taps(H, vertical, LOW_H, SIDE)[0] + 2, under, over, LOW_W, SPAN)
-    if tl.max(kinds) > 1:
+    surveyed = survey(logits, across, taps(H, vertical, LOW_H, SIDE)[0] + 2, under, over, LOW_W, SPAN)
+    if any_set(surveyed[1]):
         zeros = tl.zeros((COLUMNS,), tl.int32)
         inner, area, outer, top, bottom = zeros, zeros, zeros, zeros, zeros
         for start in range(0, H, ROWS):
-            kind = kind_under(kinds, tl.cast(start, tl.int32), ROWS, vertical, LOW_H, SIDE)
+            kind = kind_under(surveyed, tl.cast(start, tl.int32), ROWS, vertical, LOW_H, SIDE)
             if kind == 2:
                 rows = tl.minimum(H - start, ROWS)
                 inner, area, outer = inner + rows, area + rows, outer + rows
