@@ -26,6 +26,7 @@ class OptimizedBlock(NotForPretrained, FusedBlock):
         # Not FusedBlock's: `fused` has finished parts, and a subclass has a second base.
         Layer.__init__(self)
         self._modules.update(fused._modules)
+        self.proj = fused.proj  # None is not among the modules
         self.precision, self.had_dropout = precision, has_dropout(stock)
         if hasattr(stock, "window_size"):
             self.window_size = stock.window_size
