@@ -4,20 +4,15 @@ import copy
 import inspect
 import threading
 import warnings
-from dataclasses import fields
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import segment_anything
 import torch
-from segment_anything.utils import amg
 
 from freesam import memory
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.io.images import ImageLike, as_array
-from freesam.masks.records import Mask
-from freesam.masks.rle import to_mask
 from freesam.models.decoder.prompts import moved
 from freesam.models.family import Model, segmenter_of
 from freesam.models.replaced import replaced_method, replaced_resize
@@ -25,13 +20,10 @@ from freesam.models.sam import forks
 from freesam.models.sam.segmenter import SamSegmenter
 from freesam.predictor import SamPredictor
 from freesam.segmentation.automatic import find_masks
-from freesam.segmentation.settings import AutomaticSettings
+from freesam.segmentation.generators import checked_arguments, record_of, settings_of
 
 __all__ = ["SamAutomaticMaskGenerator"]
 
-_SETTINGS = [field.name for field in fields(AutomaticSettings)]
-_ARGUMENTS = {*_SETTINGS, "crop_n_points_downscale_factor", "output_mode"}
-_MODES = ("binary_mask", "uncompressed_rle", "coco_rle")
 # Methods that our fast path bypasses: the generator's, the predictor's, the transform's and the model's.
 _BYPASSED = (
     ("_generate_masks", "_process_crop", "_process_batch", "postprocess_small_regions"),
@@ -62,14 +54,7 @@ class SamAutomaticMaskGenerator(segment_anything.SamAutomaticMaskGenerator):
         min_mask_region_area: int = 0,
         output_mode: str = "binary_mask",
     ) -> None:
-        given = {name: value for name, value in locals().items() if name in _ARGUMENTS}
-        is_sam = isinstance(segmenter_of(model), SamSegmenter)
-        if (points_per_side is None) == (point_grids is None):
-            raise FreesamError("give either points_per_side or point_grids, and None for the other")
-        if points_per_side is not None:
-            grid = points_per_side, crop_n_points_downscale_factor
-            given["point_grids"] = AutomaticSettings.with_grid(*grid, crop_n_layers=crop_n_layers).point_grids
-        _settings_of(SimpleNamespace(**given))  # first, since stock's errors do not say what to install
+        given, is_sam = checked_arguments(locals()), isinstance(segmenter_of(model), SamSegmenter)
         if is_sam:
             super().__init__(model, points_per_side=None, **given)
             self.predictor: Any = SamPredictor(model)
@@ -85,15 +70,15 @@ class SamAutomaticMaskGenerator(segment_anything.SamAutomaticMaskGenerator):
         """
         if not multimask_output and "multimask_output" not in inspect.signature(super().generate).parameters:
             raise FreesamError("multimask_output=False needs SAM-HQ installed as segment_anything")
-        settings, pixels, method = _settings_of(self), as_array(image), self._replaced_method()
+        settings, pixels, method = settings_of(self), as_array(image), self._replaced_method()
         if method or not multimask_output:
             cause = f"{method} is replaced" if method else "multimask_output is off"
             warnings.warn(f"{cause}, so segment-anything's slower mask generator runs", FallbackWarning, 2)
             with _STOCK_RUNS:
                 return super().generate(pixels, *(() if multimask_output else (False,)))
         segmenter = segmenter_of(self.model if self.predictor is None else self.predictor.model)
-        size = pixels.shape[0], pixels.shape[1]
-        return [_record(mask, size, self.output_mode) for mask in find_masks(segmenter, pixels, settings)]
+        masks = find_masks(segmenter, pixels, settings)
+        return [record_of(mask, pixels.shape[:2], self.output_mode) for mask in masks]
 
     def _replaced_method(self) -> str | None:
         if (predictor := self.predictor) is None:
@@ -114,21 +99,6 @@ class SamAutomaticMaskGenerator(segment_anything.SamAutomaticMaskGenerator):
         generator.predictor = _HostPoints(self.predictor)
         with memory.POINTS:
             return super(SamAutomaticMaskGenerator, generator)._process_batch(*args, **kwargs)
-
-
-def _settings_of(generator: Any) -> AutomaticSettings:
-    """From its current attributes, which users may change."""
-    if generator.output_mode not in _MODES:
-        raise FreesamError(f"output_mode must be one of {', '.join(_MODES)}, not {generator.output_mode!r}")
-    return AutomaticSettings(*(getattr(generator, name) for name in _SETTINGS))
-
-
-def _record(mask: Mask, size: tuple[int, int], mode: str) -> dict[str, Any]:
-    if mode == "binary_mask":
-        with memory.MASKS:
-            return mask.record(to_mask(mask.runs, size))
-    rle = {"size": list(size), "counts": mask.runs.tolist()}
-    return mask.record(amg.coco_encode_rle(rle) if mode == "coco_rle" else rle)
 
 
 class _HostPoints:

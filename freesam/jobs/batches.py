@@ -27,7 +27,7 @@ _BATCH = 16  # on a GPU. The encoder checks its weights for changes once per bat
 
 
 class _QueuedEmbedding(NamedTuple):
-    features: Download
+    levels: Download
     frame: Frame
 
 
@@ -50,6 +50,8 @@ class JobModel:
         with checking():
             if options.model_type is not None:
                 family_of(model).require_size(options.model_type, settings.model, model)
+            if self.identity is not None:
+                segmenter_of(model).level_shapes()  # raises if a file cannot hold them
             self.automatic = AutomaticSettings.with_grid(**settings.generator)
         self.settings, self.segmenter = settings, segmenter_of(model)
         self.batch_size = _BATCH if self.segmenter.device.type == "cuda" else 1
@@ -73,9 +75,10 @@ class JobModel:
             match queued:
                 case str(message):
                     raise FreesamError(message)
-                case _QueuedEmbedding(features, frame):
+                case _QueuedEmbedding(levels, frame):
                     assert self.identity is not None
-                    stored = StoredEmbedding(features.wait()[0], frame.size, frame.input_size, self.identity)
+                    first, *rest = levels.wait()
+                    stored = StoredEmbedding(first, frame.size, frame.input_size, self.identity, tuple(rest))
                     files = {f"{one.item.name}.safetensors": embedding_bytes(stored)}
                     return Outcome(one.item, "embedding", files)
             masks = queued.wait() if isinstance(queued, QueuedMasks) else queued
@@ -99,11 +102,7 @@ class JobModel:
             return embedding
         if self.identity is None:
             return QueuedMasks(self.segmenter, embedding, one.prompts or [])
-        if len(embedding.levels) > 1:
-            return (
-                f"an embedding file holds one level of features, and this model has {len(embedding.levels)}"
-            )
-        return _QueuedEmbedding(Download(embedding.levels[0]), embedding.frame)
+        return _QueuedEmbedding(Download(*embedding.levels), embedding.frame)
 
     def _is_tiled(self, one: Loaded) -> bool:
         return self.settings.tile is not None and max(one.pixels.shape[:2]) > self.settings.tile

@@ -1,6 +1,7 @@
 """Every family against the model interface, and the toy one through everything that is built on it."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -131,6 +132,15 @@ def test_a_saved_embedding_gives_the_same_masks(name):
         assert file.metadata()["freesam.embedding_version"] == ("1" if name == "sam" else "2")
 
 
+def test_a_job_stores_what_the_predictor_would(name):
+    report = freesam.embed({"scene": SCENE}, "out", model=f"{name}.pth")
+    assert (report.done, report.errors) == (1, [])
+    predictor = freesam.SamPredictor(freesam.load(f"{name}.pth"))
+    predictor.set_image(SCENE)
+    freesam.save_embedding(predictor, "scene.safetensors")
+    assert Path("out/scene.safetensors").read_bytes() == Path("scene.safetensors").read_bytes()
+
+
 @pytest.mark.parametrize("tile", [None, 128])
 def test_a_job_segments_from_prompts(name, tile):
     options = {"box": BOXES[0], "point": (220, 50), "format": "coco", "tile": tile}
@@ -208,7 +218,5 @@ def test_the_toy_serves_the_page():
 
 
 def test_what_is_only_for_sam_1_is_refused():
-    report = freesam.embed({"scene": SCENE}, "out", model="toy.pth")
-    assert report.failed == 1 and "one level of features, and this model has 2" in report.errors[0]
     with pytest.raises(freesam.FreesamError, match="asked for as vit_b, but it is a Toy"):
         freesam.segment({"scene": SCENE}, "masks", model="toy.pth", model_type="vit_b")
