@@ -12,6 +12,8 @@ _CENTRED = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 
 # For each class, the mean and deviation by which its checkpoints usually normalise pixels from 0 to 1.
 _PIXELS = {
+    "freesam.HieraEncoder": _IMAGENET,
+    "sam2.Hiera": _IMAGENET,
     "segment_anything.ImageEncoderViT": _IMAGENET,
     "segment_anything_hq.ImageEncoderViT": _IMAGENET,
     "timm.VisionTransformer": _CENTRED,
@@ -19,10 +21,11 @@ _PIXELS = {
     "transformers.Dinov2Backbone": _IMAGENET,
     "transformers.Dinov2Model": _IMAGENET,
     "transformers.Dinov2WithRegistersModel": _IMAGENET,
+    "transformers.Sam2HieraDetModel": _IMAGENET,
     "transformers.SamVisionEncoder": _IMAGENET,
     "transformers.ViTModel": _CENTRED,
 }
-_STACKS = ("blocks", "layers", "encoder.layer")
+_STACKS = ("blocks", "layers", "encoder.layer", "trunk.blocks")
 
 
 class Backbone(NamedTuple):
@@ -42,17 +45,23 @@ class Backbone(NamedTuple):
         return self.family.partition(".")[0]
 
     @property
-    def is_sam(self) -> bool:
-        return "sam" in self.family.lower() or self.family.endswith(".ImageEncoderViT")
+    def is_hiera(self) -> bool:
+        return "Hiera" in self.family
+
+    @property
+    def pads_images(self) -> bool:
+        """As SAM 1 does."""
+        return self.family.endswith(("SAM", ".SamVisionEncoder", ".ImageEncoderViT"))
 
     def image_shape(self) -> tuple[int, int, int]:
         """Channels, height and width of the images that it was built for."""
         if self.library == "transformers":
             channels, size = self.module.config.num_channels, self.module.config.image_size
         else:
-            stem = self.module.patch_embed
+            stem = getattr(self.module, "trunk", self.module).patch_embed
             channels = next((m.in_channels for m in stem.modules() if isinstance(m, nn.Conv2d)), 3)
-            size = stem.img_size if self.library == "timm" else self.module.img_size
+            # Meta's Hiera takes any size, and records none.
+            size = getattr(stem if self.library == "timm" else self.module, "img_size", 1024)
         high, wide = (size, size) if isinstance(size, int) else size
         return channels, high, wide
 

@@ -20,9 +20,9 @@ class _Reached(Exception):
 def calibration_batch(backbone: Backbone) -> Tensor:
     """The built-in calibration image, preprocessed for the backbone: fp32 [B, channels, H, W]."""
     channels, high, wide = backbone.image_shape()
-    if backbone.is_sam and high == wide:
+    if backbone.pads_images and high == wide:
         pixels = calibration_image(high)[None]
-    elif high * wide > 384**2:
+    elif backbone.is_hiera or high * wide > 384**2:
         pixels = synthetic_image(high, wide)[None]
     else:
         # Its four quarters: one small image has too few tokens for steady statistics.

@@ -11,6 +11,8 @@ from freesam.layers.base import Layer
 from freesam.layers.linear import cast_linears
 from freesam.models.blocks.parts import Unsupported
 from freesam.models.blocks.read import read_block
+from freesam.models.sam2.hiera import early_layers_of
+from freesam.optimization.backbones import Backbone
 from freesam.optimization.blocks import OptimizedBlock, stand_in
 from freesam.optimization.known import require_known
 from freesam.quantize.calibrate import quantize_block, run_once
@@ -26,8 +28,9 @@ def _run_stock(block: nn.Module, tokens: Tensor) -> tuple[Tensor, bool]:
     return (y[0], True) if isinstance(y, tuple) else (y, False)
 
 
-def _convert(stock: nn.Module, tokens: Tensor, precision: str) -> tuple[OptimizedBlock, Tensor]:
-    """The block's replacement, and the tokens for the next block."""
+def _convert(backbone: Backbone, index: int, tokens: Tensor, precision: str) -> tuple[OptimizedBlock, Tensor]:
+    """A block's replacement, and the tokens for the next block."""
+    stock = backbone.blocks[index]
     require_known(stock)
     fused = read_block(stock)
     wanted, gives_tuple = _run_stock(stock, tokens[:1])
@@ -35,9 +38,11 @@ def _convert(stock: nn.Module, tokens: Tensor, precision: str) -> tuple[Optimize
         raise FreesamError(
             "the model gives NaN or infinity on the calibration image: its weights are damaged"
         )
-    y = quantize_block(fused, tokens) if precision == "int8" else run_once(fused, tokens)
+    floats = set(early_layers_of(fused, index, backbone.module.stage_ends) if backbone.is_hiera else ())
+    y = quantize_block(fused, tokens, floats=floats) if precision == "int8" else run_once(fused, tokens)
+    branches = wanted - tokens[:1] if fused.proj is None else wanted
     # Allow for TF32, if the user turned it on, and for a branch that layer scale has nearly zeroed.
-    if not (y[:1] - wanted).norm() <= 5e-3 * (wanted - tokens[:1]).norm() + 1e-5 * wanted.norm():
+    if not (y[:1] - wanted).norm() <= 5e-3 * branches.norm() + 1e-5 * wanted.norm():
         raise Unsupported("its output differs from that of a standard block with the same weights")
     if precision in ("int8", "fp16") and max(tokens.abs().max(), y.abs().max()) > _FP16_LIMIT:
         raise Unsupported("its activations are too close to the limit of fp16's range (use bf16)")
@@ -49,13 +54,13 @@ def _convert(stock: nn.Module, tokens: Tensor, precision: str) -> tuple[Optimize
     return stand_in(fused, stock, precision, gives_tuple), y
 
 
-def convert_blocks(blocks: list[nn.Module], tokens: Tensor, precision: str) -> Iterator[OptimizedBlock | str]:
+def convert_blocks(backbone: Backbone, tokens: Tensor, precision: str) -> Iterator[OptimizedBlock | str]:
     """For each block, its replacement or the reason that it has none. `tokens` is the first one's input."""
-    for stock in blocks:
+    for index, stock in enumerate(backbone.blocks):
         tokens = tokens.to(next(stock.parameters(), tokens).device)
         outcome: OptimizedBlock | str
         try:
-            outcome, tokens = _convert(stock, tokens, precision)
+            outcome, tokens = _convert(backbone, index, tokens, precision)
         except Unsupported as reason:
             outcome, tokens = str(reason), torch.cat([_run_stock(stock, one)[0] for one in tokens.split(1)])
         yield outcome

@@ -8,6 +8,7 @@ from freesam.models.blocks.parts import Unsupported, first_of, label
 # Each class of block that is known, with the classes of attention that it may hold. Not their subclasses,
 # which may compute anything.
 _BLOCKS = {
+    "sam2.MultiScaleBlock": ("MultiScaleAttention",),
     "segment_anything.Block": ("Attention",),
     "segment_anything_hq.Block": ("Attention",),
     "timm.Block": ("Attention",),
@@ -16,10 +17,13 @@ _BLOCKS = {
         "Dinov2WithRegistersAttention",
         "Dinov2WithRegistersSdpaAttention",
     ),
+    "transformers.Sam2MultiScaleBlock": ("Sam2MultiScaleAttention",),
     "transformers.SamVisionLayer": ("SamVisionAttention", "SamVisionSdpaAttention"),
     "transformers.ViTLayer": ("ViTAttention", "ViTSdpaAttention"),
 }
 _MLPS = (
+    "sam2.MLP",
+    "transformers.Sam2FeedForward",
     "segment_anything.MLPBlock",
     "segment_anything_hq.MLPBlock",
     *(f"timm.{name}" for name in ("Mlp", "GluMlp", "SwiGLU")),

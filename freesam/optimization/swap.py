@@ -1,5 +1,6 @@
 """`freesam.optimize`: the same kernels inside a model that the user built."""
 
+import copy
 import functools
 import logging
 from collections import Counter, OrderedDict
@@ -21,6 +22,8 @@ from freesam.loader import require_precision
 from freesam.models.sam.convert import convert_encoder
 from freesam.models.sam.ends import FusedNeck, FusedPatchEmbed
 from freesam.models.sam.modules import FusedImageEncoder
+from freesam.models.sam2.convert import convert_encoder as convert_hiera
+from freesam.models.sam2.hiera import HieraEncoder, Neck, Trunk
 from freesam.optimization import whole_sam
 from freesam.optimization.backbones import Backbone, find_backbones
 from freesam.optimization.blocks import OptimizedBlock, refuse_attentions
@@ -35,11 +38,14 @@ from freesam.torch_state import plain_arithmetic
 M = TypeVar("M", bound=nn.Module)
 
 _log = logging.getLogger("freesam")
-_KNOWN = "it knows segment-anything's encoder, timm's ViT and samvit, and transformers' ViT, DINOv2 and SAM"
+_KNOWN = (
+    "it knows segment-anything's encoder, sam2's Hiera, timm's ViT and samvit, "
+    "and transformers' ViT, DINOv2, SAM and SAM 2"
+)
 
 _FP32_PARTS = (
-    *(FusedPatchEmbed, FusedBlock, FusedAttention, FusedMlp, FloatLinear, FusedNeck),
-    *(LayerNorm2d, nn.Conv2d, nn.LayerNorm, nn.ModuleList),
+    *(FusedPatchEmbed, FusedBlock, FusedAttention, FusedMlp, FloatLinear, FusedNeck, Trunk, Neck),
+    *(LayerNorm2d, nn.Conv2d, nn.LayerNorm, nn.ModuleDict, nn.ModuleList),
 )
 
 
@@ -83,7 +89,7 @@ def _swap_blocks(backbone: Backbone, blocks: dict[str, OptimizedBlock]) -> None:
 def _is_our_fp32_encoder(module: nn.Module) -> bool:
     """Whether this is an unaltered fp32 encoder from `load` or the registry, with unrounded weights."""
     return (
-        isinstance(module, FusedImageEncoder)
+        isinstance(module, FusedImageEncoder | HieraEncoder)
         and module.precision == "fp32"
         and all(
             type(part) in _FP32_PARTS and not is_customised(part)
@@ -99,6 +105,16 @@ def _can_replace_whole(encoder: nn.Module, images: Tensor) -> bool:
     if difference := difference_from_ours(encoder, images):
         _log.warning("freesam.optimize swaps only the blocks of this image encoder, because %s", difference)
     return difference is None
+
+
+def _prepare_our_hiera(encoder: HieraEncoder, images: Tensor, precision: str) -> Callable[[], None]:
+    device = encoder.trunk.pos_embed.device
+    fused = convert_hiera(copy.deepcopy(encoder).cpu(), images, precision=precision, device=device)
+
+    def install() -> None:
+        encoder.trunk.blocks, encoder.precision, encoder.cache = fused.trunk.blocks, precision, {}
+
+    return install
 
 
 def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) -> Callable[[], None] | None:
@@ -117,6 +133,9 @@ def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) 
         raise FreesamError(
             f"the encoder takes calibration images of {list(shape)}, not {list(images.shape[1:])}"
         )
+    if isinstance(module, HieraEncoder):
+        report.swapped += names.values()
+        return _prepare_our_hiera(module, images, precision)
     # In our own encoder, the hook that takes the tokens would turn the CUDA graph off and warn of it.
     tokens = None if ours else first_tokens(backbone, images)
     if tokens is None or _can_replace_whole(module, images):
@@ -127,7 +146,7 @@ def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) 
         report.swapped += [_join(backbone.name, "patch_embed"), *names.values(), _join(backbone.name, "neck")]
         return functools.partial(whole_sam.become, module, fused.eval())
     blocks = {}
-    for name, outcome in zip(names, convert_blocks(list(backbone.blocks), tokens, precision), strict=True):
+    for name, outcome in zip(names, convert_blocks(backbone, tokens, precision), strict=True):
         if isinstance(outcome, str):
             report.left[names[name]] = outcome
         else:
@@ -149,7 +168,7 @@ def optimize(model: M, precision: str = "int8", *, calibration: Tensor | None = 
     precision: `int8`, `fp16`, `bf16` or `fp32`. The model still takes and gives the dtypes that it did.
     calibration: normalised images [B, C, H, W] for int8 to calibrate on, in place of the built-in image.
 
-    An fp32 Sam from `load` or the registry is converted too.
+    An fp32 model from `load`, the registry or `build_sam2` is converted too.
     The model comes back in eval mode, with `model.freesam_report` saying what was swapped and what was left.
     If there is nothing to swap, or anything else goes wrong, it is left as it was.
     """

@@ -76,14 +76,16 @@ def _mlp_parts(block: Any) -> tuple[list[Any], Any, Any, bool]:
     mlp = block.mlp
     if isinstance(mlp, FusedMlp):
         return [mlp.lin1], nn.GELU(), mlp.lin2, False
-    last = first_of(mlp, "fc2", "lin2", "weights_out", "down_proj")
+    if label(type(mlp)) == "sam2.MLP":
+        return [mlp.layers[0]], mlp.act, mlp.layers[-1], False
+    last = first_of(mlp, "fc2", "lin2", "weights_out", "down_proj", "proj_out")
     if hasattr(mlp, "weights_in"):
         return [mlp.weights_in], nn.SiLU(), last, True
     activation = first_of(mlp, "act", "activation_fn", "activation", "act_fn")
     for gate, value in (("fc1_g", "fc1_x"), ("gate_proj", "up_proj")):
         if hasattr(mlp, gate):
             return [getattr(mlp, gate), getattr(mlp, value)], activation, last, True
-    return [first_of(mlp, "fc1", "lin1")], activation, last, hasattr(mlp, "gate_last")
+    return [first_of(mlp, "fc1", "lin1", "proj_in")], activation, last, hasattr(mlp, "gate_last")
 
 
 def read_mlp(block: Any, scale: Tensor | None) -> Layer:

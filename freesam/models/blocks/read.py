@@ -23,6 +23,14 @@ def _layer_scale(block: Any, index: int) -> Tensor | None:
     return None if scale is None else first_of(scale, "gamma", "lambda1")
 
 
+def _is_pooled(block: Any) -> bool:
+    """Whether a block of Hiera starts a stage."""
+    pooled, stride = hasattr(block, "proj"), first_of(block, "q_stride", "query_stride")
+    if list(stride or ()) != [2, 2] * pooled or (pooled and block.window_size % 2):
+        raise Unsupported("it does not pool 2 x 2 tokens of an even window where it widens them")
+    return pooled
+
+
 def _read_attention(block: Any, attn: Any) -> Layer:
     for name, what in (("rope", "rotary positions"), ("gate", "a gate")):
         if present(attn, name) is not None:
@@ -41,6 +49,10 @@ def _read_attention(block: Any, attn: Any) -> Layer:
     parts: dict[str, Any] = {name: read_optional(attn, name) for name in ("q_norm", "k_norm")}
     if not hasattr(block, "window_size"):
         return FusedAttention(qkv, proj, heads, scale, out_norm=read_optional(attn, "norm"), **parts)
+    if hasattr(block, "dim_out"):
+        return FusedAttention(
+            qkv, proj, heads, scale, window_size=block.window_size, pooled=_is_pooled(block)
+        )
     if getattr(attn, "use_rel_pos", True):
         tables = attn.rel_pos_h, attn.rel_pos_w
     else:
@@ -56,6 +68,7 @@ def read_block(block: Any) -> FusedBlock:
         _read_attention(block, first_of(block, "attn", "attention")),
         read_norm(first_of(block, "norm2", "layer_norm2", "layernorm_after"), device),
         read_mlp(block, _layer_scale(block, 2)),
+        read_linear([block.proj]) if hasattr(block, "dim_out") and _is_pooled(block) else None,
     )
     if hasattr(block, "window_size"):
         fused.window_size = block.window_size

@@ -1,6 +1,6 @@
 """SAM 2's image encoder: Hiera's four stages, and the neck that makes three levels of features of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +56,14 @@ def _block(inputs: int, width: int, heads: int, window: int) -> FusedBlock:
         FusedMlp(_linear(width, 4 * width), _linear(4 * width, width)),
         _linear(inputs, width) if pooled else None,
     )
+
+
+def early_layers_of(block: Any, index: int, stage_ends: Sequence[int]) -> Iterable[nn.Module]:
+    """A block's layers that read the two finest grids, which stay fp16 in an int8 model: they are bound by
+    memory, and rounding them would reach the fine levels."""
+    if index <= stage_ends[1]:
+        return block.modules()
+    return (block.attn.qkv, block.proj) if index == stage_ends[1] + 1 else ()
 
 
 class Trunk(Layer):
@@ -143,11 +151,8 @@ class HieraEncoder(Layer):
         swap_linears(self, lambda layer: blank_linear(layer, "fp16" if layer in floats else precision))
 
     def early_layers(self) -> Iterator[nn.Module]:
-        """The layers that read the two finest grids, which stay fp16 in an int8 model: they are bound by
-        memory, and rounding them would reach the fine levels."""
-        first = self.trunk.stage_ends[1] + 1
-        yield from self.trunk.blocks[:first].modules()
-        yield from (self.trunk.blocks[first].attn.qkv, self.trunk.blocks[first].proj)
+        for index, block in enumerate(self.trunk.blocks):
+            yield from early_layers_of(block, index, self.trunk.stage_ends)
 
     def _encode(self, images: Tensor) -> Levels:
         return self.neck(*self.trunk(images))
