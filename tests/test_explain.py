@@ -15,6 +15,9 @@ from freesam.errors import FallbackWarning
 from freesam.kernels import dispatch, reference
 from freesam.models.sam import record, sizes
 from freesam.models.sam.convert import convert_sam
+from freesam.models.sam2.hiera import HieraEncoder
+from freesam.models.sam2.model import Sam2
+from freesam.models.sam2.sizes import SIZES
 
 CPU = torch.device("cpu")
 
@@ -40,6 +43,21 @@ def test_the_released_sizes_get_the_hopper_kernels_everywhere(hopper, name, prec
     if name == "vit_b":
         assert ("image_encoder.blocks.{2,5,8,11}.attn", "global attention") in found
         assert ("image_encoder.blocks.{0-1,3-4,6-7,9-10}.attn", "window attention") in found
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+@pytest.mark.parametrize("name", SIZES)
+def test_no_layer_of_sam2_is_on_a_fallback(hopper, name, precision):
+    with torch.device("meta"):
+        found = rows(Sam2(HieraEncoder(SIZES[name], precision)))
+    portable = {step for (_, step), kernel in found.items() if kernel != "Hopper"}
+    # The decoder, the pooled shortcut and the small windows have one kernel for every GPU.
+    assert set(found.values()) == {"Hopper", "Triton"}
+    assert portable == {"fp32", "fp16 norm and matmul", "window attention"}
+    first = {step: kernel for (layer, step), kernel in found.items() if re.search(r"s\.\{?0", layer)}
+    assert first == dict.fromkeys(
+        ["window attention", "fp16 norm and matmul", "fp16 matmul", "fp16 MLP"], "Hopper"
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ Needs Meta's `sam2`.
 
 Columns:
     fine, middle, coarse   |e - e32| / |e32| of each level of features: the mean over the images
+    worst                  the largest of those errors in any image
     IoU                    the mean IoU of the mask for each object's box with the reference's
     found                  the fraction of the reference's automatic masks, on the first N images, that one
                            of this route's matches with an IoU of at least 0.9
@@ -32,7 +33,7 @@ from models.harness import cli, measure
 from models.peers.metas_sam2 import metas_generator, metas_model
 
 LEVELS = "fine", "middle", "coarse"
-COLUMNS = "model:24 route:12 fine:6.4f middle:6.4f coarse:6.4f boxes iou:6.4f automatic found:5.3f"
+COLUMNS = "model:24 route:12 fine:6.4f middle:6.4f coarse:6.4f worst:6.4f boxes iou:6.4f automatic found:5.3f"
 
 
 class Route(NamedTuple):
@@ -77,6 +78,7 @@ def compare(
                 scores[name]["found"] += [iou >= MATCH for iou in ious]
     return [
         {"route": name, "boxes": len(lists["iou"]), "automatic": len(lists.get("found", ()))}
+        | {"worst": max(error for level in LEVELS for error in lists[level])}
         | {key: float(np.mean(values)) for key, values in lists.items()}
         for name, lists in scores.items()
     ]

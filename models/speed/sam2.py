@@ -17,11 +17,10 @@ from torch import Tensor
 
 from freesam.models.sam2.family import Sam2Family
 from freesam.models.sam2.model import Sam2
-from freesam.models.sam2.read import untrained
 from freesam.models.sam2.sizes import SIZES
 from models.harness import cli, measure
 from models.peers import sam2_baselines
-from models.peers.metas_sam2 import metas_model
+from models.peers.metas_sam2 import metas_model, untrained
 
 BASELINES = {"stock-bf16": sam2_baselines.as_shipped, "compiled": sam2_baselines.Compiled}
 ROUTES = (*BASELINES, "freesam-fp16", "freesam-int8")
@@ -38,8 +37,11 @@ def build(route: str, model: Sam2, device: torch.device) -> sam2_baselines.Encod
 @torch.no_grad()
 def compare(size: str, names: Sequence[str], rounds: int, device: torch.device) -> list[measure.Result]:
     torch.manual_seed(0)
-    model, images = untrained(SIZES[size]), torch.randn(1, 3, 1024, 1024).to(device)
-    exact: Sequence[Tensor] = metas_model(model).to(device).forward_image(images)["backbone_fpn"]
+    shape = SIZES[size]
+    metas, side = untrained(shape), shape.image_size
+    model = Sam2Family().read_as(copy.deepcopy(metas.state_dict()), asdict(shape))
+    images = torch.randn(1, 3, side, side).to(device)
+    exact: Sequence[Tensor] = metas.to(device).forward_image(images)["backbone_fpn"]
 
     def start(result: measure.Result) -> measure.Encoder:
         encoder, levels = measure.warm_up(result, partial(build, result.route, model, device), images, 2)
