@@ -85,7 +85,7 @@ class FusedAttention(Layer):
         return proj(mixed if self.out_norm is None else self.out_norm(mixed), residual=residual)
 
     def widened_proj(self, kernels: Backend, dtype: torch.dtype) -> Linear | None:
-        """What runs in place of a small int8 projection in Hiera, where quantizing costs more than it saves."""
+        """What runs in place of Hiera's small int8 projections, where quantizing costs more than it saves."""
         proj, is_hieras = self.proj, self.window_size is not None and self.rel_pos_h is None
         if (
             is_hieras

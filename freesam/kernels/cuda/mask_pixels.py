@@ -80,8 +80,8 @@ def survey(
     LOW_W: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tuple:
-    """Which rows of logits under a strip of columns have one that is not more than `over`, and which one that
-    is not less than `under`. Each lane reads every fourth column of every G-th row, and keeps a bit per row."""
+    """Which rows of logits under a strip of columns have a value that is not more than `over`, and which one
+    that is not less than `under`. A lane reads every fourth column of every G-th row, into a bit per row."""
     G: tl.constexpr = max(8, SPAN // 32)
     lane = tl.arange(0, 4 * G)
     start, last = tl.min(across[0]), tl.max(across[0]) + 2
@@ -90,7 +90,7 @@ def survey(
         column = logits + tl.minimum(start + lane % 4, last)
         for bit in tl.range(0, (SPAN + G - 1) // G, loop_unroll_factor=8):
             value = tl.load(column + tl.minimum(G * bit + lane // 4, last_row) * LOW_W)
-            # Infinity times a weight of 0 is NaN, so only finite logits are sure to give a pixel over the bound.
+            # Infinity times a weight of 0 is NaN: only finite logits are sure to give a pixel over the bound.
             may_be_off |= tl.where((value > over) & (value < 3e38), 0, 1) << bit
             may_be_on |= tl.where(value < under, 0, 1) << bit
         start += 4
