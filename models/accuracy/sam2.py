@@ -10,8 +10,10 @@ Columns:
     IoU                    the mean IoU of the mask for each object's box with the reference's
     found                  the fraction of the reference's automatic masks, on the first N images, that one
                            of this route's matches with an IoU of at least 0.9
+    in_image               the same fraction on --image
 """
 
+import argparse
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -33,7 +35,10 @@ from models.harness import cli, measure
 from models.peers.metas_sam2 import metas_generator, metas_model
 
 LEVELS = "fine", "middle", "coarse"
-COLUMNS = "model:24 route:12 fine:6.4f middle:6.4f coarse:6.4f worst:6.4f boxes iou:6.4f automatic found:5.3f"
+COLUMNS = (
+    "model:24 route:12 fine:6.4f middle:6.4f coarse:6.4f worst:6.4f boxes iou:6.4f "
+    "automatic found:5.3f in_image:5.3f"
+)
 
 
 class Route(NamedTuple):
@@ -54,9 +59,8 @@ class Route(NamedTuple):
             return self.generator.generate(image)
 
 
-def compare(
-    source: str, entries: list[AnnotatedImage], automatic: int, device: torch.device
-) -> list[cli.Row]:
+def compare(source: str, entries: list[AnnotatedImage], args: argparse.Namespace) -> list[cli.Row]:
+    device = args.device
     metas = metas_generator(metas_model(read_float(source)).to(device))
     reference = Route(metas, without_tf32)
     routes = {
@@ -64,18 +68,25 @@ def compare(
         "freesam-int8": Route(SAM2AutomaticMaskGenerator(freesam.load(source, device=device)), nullcontext),
     }
     scores: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in routes}
+
+    def match_automatic(column: str, image: np.ndarray) -> None:
+        if records := reference.automatic(image):
+            for name, route in routes.items():
+                ious = best_matches(records, route.automatic(image), device)[0]
+                scores[name][column] += [iou >= MATCH for iou in ious]
+
     for index, entry in enumerate(entries):
         image = entry.read()
         exact_levels, exact_masks = reference.prompted(image, entry.boxes)
-        records = reference.automatic(image) if index < automatic else []
         for name, route in routes.items():
             levels, masks = route.prompted(image, entry.boxes)
             for level, value, exact in zip(LEVELS, levels, exact_levels, strict=True):
                 scores[name][level].append(measure.relative_error(value, exact))
             scores[name]["iou"] += mask_iou(masks, exact_masks)
-            if records:
-                ious = best_matches(records, route.automatic(image), device)[0]
-                scores[name]["found"] += [iou >= MATCH for iou in ious]
+        if index < args.automatic:
+            match_automatic("found", image)
+    if args.image:
+        match_automatic("in_image", freesam.read_image(args.image))
     return [
         {"route": name, "boxes": len(lists["iou"]), "automatic": len(lists.get("found", ()))}
         | {"worst": max(error for level in LEVELS for error in lists[level])}
@@ -88,13 +99,14 @@ def main() -> int:
     parser = cli.parser(__doc__, "--coco", "--limit", "--device", "--json", "--merge")
     parser.add_argument("--models", nargs="+", required=True, metavar="SOURCE", help="model names or files")
     parser.add_argument("--automatic", type=int, default=10, metavar="N", help="images for automatic masks")
+    parser.add_argument("--image", type=Path, metavar="FILE", help="another image for automatic masks")
     args = parser.parse_args()
     machine = measure.use_device(args.device)
     entries = read_annotations(args.coco / "instances.json", args.coco / "images")[: args.limit]
     report = cli.Report(args, COLUMNS, ["model", "route"], machine=machine, images=len(entries))
     report.start_table(f"{len(entries)} images, {machine}")
     for source in args.models:
-        for row in compare(source, entries, args.automatic, args.device):
+        for row in compare(source, entries, args):
             report.add({"model": Path(source).name.removesuffix(".safetensors")} | row)
     return report.exit_status
 
