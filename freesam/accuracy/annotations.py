@@ -13,7 +13,7 @@ import numpy as np
 from pycocotools import mask as coco_mask
 from scipy.ndimage import distance_transform_edt
 
-from freesam.errors import FreesamError, first_line, prefixed
+from freesam.errors import FreesamError, prefixed
 from freesam.io.images import read_image
 from freesam.io.prompts import coco
 from freesam.io.prompts.entries import Image, Note, Row, Source
@@ -44,16 +44,13 @@ class AnnotatedImage:
 def read_annotations(path: Path, folder: Path) -> list[AnnotatedImage]:
     """The images that have objects, in the file's order. Crowd regions and empty masks are not objects."""
     images, objects, problems = {}, defaultdict(list), []
-    try:
-        for entry in coco.read(Source(path, path.name), masks=True):
-            if isinstance(entry, Image):
-                images[entry.key] = entry
-            elif isinstance(entry, Row):
-                objects[entry.key].append(entry)
-            elif isinstance(entry, Note) and entry.problem:
-                problems.append(entry)
-    except (OSError, UnicodeError, RecursionError) as error:
-        raise FreesamError(f"{path}: cannot read the annotations: {first_line(error)}") from error
+    for entry in coco.read(Source(path, path.name), masks=True):
+        if isinstance(entry, Image):
+            images[entry.key] = entry
+        elif isinstance(entry, Row):
+            objects[entry.key].append(entry)
+        elif isinstance(entry, Note) and entry.problem:
+            problems.append(entry)
     # A bad category, or a bad image that has no objects, does not affect the check.
     for problem in problems:
         if problem.kind == "annotation" or (problem.kind == "image" and problem.key in objects):

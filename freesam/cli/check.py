@@ -1,5 +1,7 @@
 """`freesam check`."""
 
+import hashlib
+import io
 import json
 import os
 from pathlib import Path
@@ -63,8 +65,9 @@ def check(
         report = freesam.check(sam, inputs, reference=reference, annotations=annotations)
     typer.echo(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
     if picture is not None:
+        report.picture().save(drawn := io.BytesIO(), _PICTURE_FORMATS[picture.suffix.lower()])
         with reporting(FAILED), atomic_write(picture) as file:
-            report.picture().save(file, _PICTURE_FORMATS[picture.suffix.lower()])
+            file.write_bytes(_signed(drawn.getvalue()))
     if not report.passed:
         raise typer.Exit(FAILED)
 
@@ -91,3 +94,17 @@ def _require_writable(picture: Path, images: list[Path]) -> None:
         raise FreesamError(f"--picture {picture}: not a file in a folder that can be written to")
     if picture.resolve() in (image.resolve() for image in images):
         raise FreesamError(f"--picture {picture} would overwrite one of the images")
+    if os.path.exists(picture) and not _is_replaceable(picture):
+        raise FreesamError(
+            f"--picture {picture} would overwrite a file of yours: move it, or choose another name"
+        )
+
+
+def _signed(picture: bytes) -> bytes:
+    """With its checksum after its end, where decoders do not look and editors do not keep it."""
+    return picture + hashlib.sha256(picture).digest()
+
+
+def _is_replaceable(path: Path) -> bool:
+    """An empty file is, such as one from mktemp."""
+    return path.is_file() and (content := path.read_bytes()) in (b"", _signed(content[:-32]))

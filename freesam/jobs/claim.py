@@ -12,6 +12,8 @@ from filelock import FileLock, Timeout
 from freesam import __version__
 from freesam.errors import FreesamError
 from freesam.io.files import atomic_write
+from freesam.io.prompts.entries import Source
+from freesam.io.prompts.yolo_dataset import Dataset, is_yaml
 from freesam.jobs.records import FOLDER
 
 FORMAT_VERSION = 2
@@ -100,6 +102,8 @@ def _place_above(output: Path, prompts: Path | None) -> str | None:
     """The path from `output` to `prompts`, if that is the same folder or holds it."""
     if prompts is None:
         return None
+    if is_yaml(prompts):  # it stands for a folder of labels
+        prompts = Dataset(Source(prompts, prompts.name)).labels.path
     inner, outer = Path(os.path.realpath(output)), os.path.realpath(prompts)
     return Path(os.path.relpath(outer, inner)).as_posix() if inner.is_relative_to(outer) else None
 

@@ -12,6 +12,7 @@ from typing import Any
 from freesam.checkpoints.sources import identify
 from freesam.errors import FreesamError, SettingError, first_line
 from freesam.io.prompts import FORMATS as PROMPT_FORMATS
+from freesam.io.prompts.values import normalized_part
 from freesam.jobs.work import Inputs, Job
 from freesam.masks.records import Box, Point, Prompt
 from freesam.models.family import Model, family_of, hub_ids
@@ -176,7 +177,10 @@ def common_prompts(boxes: Any, points: Any) -> tuple[Prompt, ...]:
         raise FreesamError("at least one --point must have label 1: points are separate from any --box")
     if not clicks and not prompts and (boxes is not None or points is not None):
         raise FreesamError("the list of boxes or points is empty: pass None to find every object")
-    return (*prompts, Prompt(points=clicks)) if clicks else prompts
+    prompts = (*prompts, Prompt(points=clicks)) if clicks else prompts
+    for problem in filter(None, map(normalized_part, prompts)):
+        raise FreesamError(problem)
+    return prompts
 
 
 def require_one_source(file: object, common: tuple[Prompt, ...], generator: Mapping[str, Any]) -> None:

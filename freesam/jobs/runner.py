@@ -8,7 +8,6 @@ from pathlib import Path
 
 from freesam.checkpoints.sources import identify
 from freesam.io.scratch import Scratch, encode
-from freesam.io.walking import ignoring
 from freesam.jobs.claim import Claim, Description
 from freesam.jobs.engine import Engine
 from freesam.jobs.inputs.catalogue import Catalogue
@@ -57,8 +56,10 @@ def _model_by_weights(model: Model) -> str:
     """A loaded model may have been trained since it was read."""
     import torch
 
-    digest = hashlib.sha256()
-    for name, tensor in sorted(model.state_dict().items()):
+    digest, tensors = hashlib.sha256(), dict(model.state_dict())
+    for name in ("pixel_mean", "pixel_std", "mask_threshold"):  # which a state dict leaves out
+        tensors[name] = torch.as_tensor(getattr(model, name, 0), dtype=torch.float32, device="cpu")
+    for name, tensor in sorted(tensors.items()):
         digest.update(name.encode())
         digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
     return f"weights:{digest.hexdigest()}"
@@ -67,10 +68,8 @@ def _model_by_weights(model: Model) -> str:
 def run(job: Job, progress: Progress | None) -> JobReport:
     files = [] if isinstance(job.inputs, Mapping) else job.inputs
     # Trying new prompts on a few named images should replace their earlier results.
-    has_folder, prompts = (
-        any(map(os.path.isdir, files)),
-        job.prompts if isinstance(job.prompts, Path) else None,
-    )
+    has_folder = any(map(os.path.isdir, files))
+    prompts = job.prompts if isinstance(job.prompts, Path) else None
     replace_existing = job.settings.format == "png" and prompts is None and not has_folder
     with checking():
         record = describe(job.settings, job.inputs, job.prompts, job.page, job.model)
@@ -113,18 +112,16 @@ def run(job: Job, progress: Progress | None) -> JobReport:
 
 
 def _catalogue(job: Job, claim: Claim) -> Catalogue:
-    with contextlib.ExitStack() as stack:
-        if claim.has_written_among_prompts():  # or else it would now take its results for prompts
-            stack.enter_context(ignoring(Records(job.output).is_result))
-        options = job.prompts, job.page, job.prompts_format
-        return Catalogue(job.inputs, job.output, *options, version_1=claim.version == 1)
+    # It must not take its own results for prompts, unless an earlier job's were given as such.
+    is_result = Records(job.output).is_result if claim.has_written_among_prompts() else lambda path: False
+    given = job.inputs, job.output, job.prompts, job.page, job.prompts_format
+    return Catalogue(*given, bands=job.settings.bands, is_result=is_result, version_1=claim.version == 1)
 
 
 def _input_files(job: Job, catalogue: Catalogue) -> Iterator[Path]:
     if not isinstance(job.inputs, Mapping):
         yield from catalogue.image_files()
-    if isinstance(job.prompts, Path):
-        yield from catalogue.prompt_files(job.prompts)
+    yield from catalogue.prompt_files()
 
 
 def _point_out_leftovers(output: Path, count: int) -> None:

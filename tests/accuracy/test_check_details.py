@@ -187,7 +187,7 @@ def test_a_model_without_float_weights_asks_for_the_reference(monkeypatch):
     ("line", "status", "message"),
     [
         ("--annotations coco.json", 2, "needs one FOLDER"),
-        ("images --annotations absent.json", 1, "cannot read the annotations"),
+        ("images --annotations absent.json", 1, "cannot read absent.json"),
         ("images --annotations tiny.pth", 1, "not valid JSON"),
         (". --annotations coco.json", 1, "a.png is missing"),
         ("--reference vit_x", 2, "unknown model"),

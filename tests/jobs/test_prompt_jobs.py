@@ -13,17 +13,16 @@ import freesam
 from freesam.accuracy.annotations import read_annotations
 from freesam.errors import FreesamError
 from freesam.io.prompts import read_prompts
-from freesam.io.prompts.entries import Row
+from freesam.io.prompts.entries import Row, Source
 from freesam.jobs.rendering import render, whole_job_files
 from freesam.jobs.work import Item, Settings
 from freesam.masks.records import Mask, Prompt
 
 
 @pytest.mark.parametrize("prompt", [{"box": [0.1, 0.1, 0.5, 0.5]}, {"point": [0.48, 0.36]}])
-def test_normalized_coordinates_on_the_command_line_are_refused(tmp_path, caplog, prompt):
-    report = freesam.segment({"a": np.zeros((40, 60, 3), np.uint8)}, tmp_path, model=tiny_sam(), **prompt)
-    assert (report.done, report.failed) == (0, 1)
-    assert "looks like normalized coordinates" in caplog.text
+def test_normalized_coordinates_on_the_command_line_are_refused(tmp_path, prompt):
+    with pytest.raises(FreesamError, match="looks like normalized coordinates"):
+        freesam.segment({"a": np.zeros((40, 60, 3), np.uint8)}, tmp_path, model=tiny_sam(), **prompt)
 
 
 @pytest.mark.parametrize(("iscrowd", "count"), [("0", 2), (0, 2), (False, 2), ("1", 1), (1, 1), (True, 1)])
@@ -99,7 +98,7 @@ def test_a_long_file_is_streamed(tmp_path, form):
     write(tmp_path / "p.json", texts[form])
     tracemalloc.start()
     try:
-        count = sum(isinstance(entry, Row) for entry in read_prompts(tmp_path / "p.json"))
+        count = sum(isinstance(entry, Row) for entry in read_prompts(Source(tmp_path / "p.json", "")))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

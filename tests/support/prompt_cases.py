@@ -4,9 +4,9 @@ import json
 from dataclasses import replace
 from types import SimpleNamespace
 
+from freesam.errors import FreesamError
 from freesam.jobs.inputs.catalogue import Catalogue
 from freesam.jobs.inputs.fitting import fit_prompts
-from freesam.jobs.work import Outcome
 
 
 def write(path, content):
@@ -30,10 +30,13 @@ def read(folder, files, given=None, *, images=("a.png",), size=(128, 64), format
             prompts={},
         )
     for item in found.items:
-        fitted = fit_prompts(item, size[1], size[0])
-        found.problems += fitted.errors
-        if not isinstance(fitted, Outcome):
-            found.prompts[item.name] = [replace(prompt, origin="") for prompt in fitted.prompts]
+        try:
+            prompts, errors = fit_prompts(item, size[1], size[0])
+        except FreesamError as error:
+            found.problems.append(f"{item.path}: {error}")
+        else:
+            found.problems += errors
+            found.prompts[item.name] = [replace(prompt, origin="") for prompt in prompts]
     found.all = [prompt for prompts in found.prompts.values() for prompt in prompts]
     found.boxes = [prompt.box and tuple(round(value, 6) for value in prompt.box) for prompt in found.all]
     return found

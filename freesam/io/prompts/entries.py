@@ -1,22 +1,41 @@
 """A prompt file, and the entries that its reader yields, in any order."""
 
+import io
 import json
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from freesam.errors import FreesamError
+from freesam.errors import FreesamError, first_line
+from freesam.io.walking import walk
 from freesam.masks.records import Prompt
 
 
 class Source(NamedTuple):
     path: Path
     name: str  # its path inside the folder that was given, or else its file name
+    is_ignored: Callable[[str], bool] = lambda path: False  # for the files in a folder
 
-    def open(self) -> TextIO:
+    @contextmanager
+    def open(self) -> Iterator[TextIO]:
         """Bytes that are not UTF-8 are kept as Python keeps them in file names, so that they match."""
-        with self.path.open("rb") as file:
-            return self.path.open(encoding=json.detect_encoding(file.read(4)), errors="surrogateescape")
+        try:
+            if self.path.is_fifo() or self.path.is_char_device():  # a file is read more than once
+                raise OSError("prompts cannot come from a pipe or a device: save them to a file")
+            with self.path.open("rb") as file:
+                encoding = json.detect_encoding(file.peek()[:4])
+                with io.TextIOWrapper(file, encoding, "surrogateescape") as text:
+                    yield text
+        except (OSError, UnicodeError, RecursionError) as error:
+            raise FreesamError(f"cannot read {self.path}: {first_line(error)}") from error
+
+    def files(self, suffixes: Container[str]) -> Iterator["Source"]:
+        """Those in a folder and below it. A subfolder that cannot be listed is one that cannot be opened."""
+        for name, _ in walk(self.path, lambda path: os.path.splitext(path)[1].lower() in suffixes):
+            if not self.is_ignored(str(self.path / name)):
+                yield Source(self.path / name, name)
 
 
 class Image(NamedTuple):

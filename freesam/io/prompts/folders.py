@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from freesam.errors import FreesamError, first_line
+from freesam.errors import FreesamError
 from freesam.io.prompts import formats, json_files
 from freesam.io.prompts.entries import Entry, Note, Source
 from freesam.io.prompts.yolo_tasks import YOLO_FORMATS
-from freesam.io.walking import walk
 
 _SUFFIXES = {
     "voc": {".xml"},
@@ -20,45 +19,45 @@ _SUFFIXES = {
 }
 
 
-def read(folder: Path, format: str | None) -> Iterator[Entry]:
+def read(folder: Source, format: str | None) -> Iterator[Entry]:
+    path = folder.path
     chosen, *others = [format] if format else _formats(folder)
     if chosen in YOLO_FORMATS:
         if others:
             choice = f"--prompts-format {others[0]} reads those instead"
-            yield Note(
-                f"{folder}: reading its YOLO labels, not its {others[0]} files; {choice}", problem=False
-            )
-        yield from formats.READERS[chosen](Source(folder, ""))
+            yield Note(f"{path}: reading its YOLO labels, not its {others[0]} files; {choice}", problem=False)
+        yield from formats.READERS[chosen](folder)
     elif chosen not in _SUFFIXES:
-        raise FreesamError(f"{folder} is a folder, but {chosen} prompts are one file: give that file")
+        raise FreesamError(f"{path} is a folder, but {chosen} prompts are one file: give that file")
     elif others:
-        raise _either(folder, chosen, others[0])
+        raise _either(path, chosen, others[0])
     else:
-        is_voc_root = chosen == "voc" and (folder / "Annotations").is_dir()
-        yield from _files(folder / "Annotations" if is_voc_root else folder, chosen, is_named=bool(format))
+        if chosen == "voc" and (path / "Annotations").is_dir():
+            folder = folder._replace(path=path / "Annotations")
+        yield from _files(folder, chosen, is_named=bool(format))
 
 
-def _formats(folder: Path) -> list[str]:
+def _formats(folder: Source) -> list[str]:
     """The format of the first file of each suffix that has one. YOLO comes first."""
     found, has_text = dict[str, str](), False
-    for name, _ in walk(folder, {".txt", ".xml", ".json", ".csv"}):
-        suffix = Path(name).suffix.lower()
+    for source in folder.files({".txt", ".xml", ".json", ".csv"}):
+        suffix = source.path.suffix.lower()
         has_text = has_text or suffix == ".txt"
         if suffix not in found:
-            format = _format(Source(folder / name, name))
+            format = _format(source)
             if format in _SUFFIXES or (format, suffix) == ("yolo", ".txt"):
                 found[suffix] = format
     if not found and not has_text:
         kinds = "YOLO labels (.txt files), Pascal VOC files, or JSON files of single images"
-        raise FreesamError(f"{folder}: the folder holds no {kinds}; for COCO or a table, give the file")
+        raise FreesamError(f"{folder.path}: the folder holds no {kinds}; for COCO or a table, give the file")
     return sorted(set(found.values()), key=lambda format: (format != "yolo", format)) or ["yolo"]
 
 
 def _format(source: Source) -> str:
     """Empty if the file is damaged, or holds no prompts."""
     try:
-        return formats.detect(source) if source.path.is_file() else ""
-    except (FreesamError, OSError, UnicodeError, RecursionError):
+        return formats.detect(source)
+    except FreesamError:
         return ""
 
 
@@ -70,16 +69,13 @@ def _is_damaged_or_empty(source: Source) -> bool:
         return True
 
 
-def _files(folder: Path, format: str, *, is_named: bool) -> Iterator[Entry]:
+def _files(folder: Source, format: str, *, is_named: bool) -> Iterator[Entry]:
     count = 0
-    for name, error in walk(folder, _SUFFIXES[format]):
-        source = Source(folder / name, name)
-        found = format if error else _format(source)
+    for source in folder.files(_SUFFIXES[format]):
+        name, found = source.name, _format(source)
         if found != format and found in _SUFFIXES and not is_named:
-            raise _either(folder, format, found)
+            raise _either(folder.path, format, found)
         try:
-            if error:
-                raise error
             if found == format or (found in ("", "jsonl") and (is_named or _is_damaged_or_empty(source))):
                 count += 1
                 for entry in formats.READERS[format](source):
@@ -88,10 +84,8 @@ def _files(folder: Path, format: str, *, is_named: bool) -> Iterator[Entry]:
                 yield Note(f"{name}: left out, because it is not a {format} file", problem=False, file=name)
         except FreesamError as failure:
             yield Note(str(failure), file=name)
-        except (OSError, UnicodeError, RecursionError) as failure:
-            yield Note(f"cannot read {source.path}: {first_line(failure)}", file=name)
     if not count:
-        raise FreesamError(f"{folder}: the folder holds no {format} files")
+        raise FreesamError(f"{folder.path}: the folder holds no {format} files")
 
 
 def _either(folder: Path, *names: str) -> FreesamError:

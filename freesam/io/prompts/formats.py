@@ -3,15 +3,36 @@
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice, product
 
 from freesam.errors import FreesamError
-from freesam.io.prompts import amg, coco, json_files, json_formats, tables, voc, yolo, yolo_dataset
+from freesam.io.prompts import (
+    amg,
+    coco,
+    createml,
+    grounded_sam,
+    json_files,
+    label_studio,
+    labelme,
+    roboflow,
+    rows,
+    tables,
+    voc,
+    yolo,
+    yolo_dataset,
+)
 from freesam.io.prompts.entries import Entry, Source
 from freesam.io.prompts.yolo_tasks import YOLO_FORMATS
 
+# Each of these modules `recognises` a JSON object and gives its `entries`. The order decides: Roboflow's and
+# Label Studio's objects can pass for our own rows, which may have any other format's fields beside their own.
+_JSON = {"roboflow": roboflow, "label-studio": label_studio, "jsonl": rows, "coco-results": rows}
+_JSON |= {"labelme": labelme, "createml": createml, "grounded-sam": grounded_sam, "amg": amg}
+_SAMPLE = 100  # the first objects may be damaged, or have no prompts
+
 READERS: dict[str, Callable[[Source], Iterator[Entry]]] = {"coco": coco.read, "csv": tables.read}
 READERS |= {name: partial(yolo.read, format=name) for name in YOLO_FORMATS}
-READERS |= {name: partial(json_files.read, entries=one.entries) for name, one in json_formats.MODULES.items()}
+READERS |= {name: partial(json_files.read, entries=module.entries) for name, module in _JSON.items()}
 READERS |= {"voc": voc.read, "amg": amg.read}  # amg's records may also be a table
 
 
@@ -22,9 +43,20 @@ def detect(source: Source) -> str:
         raise FreesamError(f"{source.path}: the prompt file is empty")
     if re.match(r"\{|\[(?![A-Za-z])", start):  # not a table's title, "[Boxes]"
         is_coco = not json_files.has_lines(source) and coco.recognises(source)
-        return "coco" if is_coco else json_formats.detect(source)
+        return "coco" if is_coco else _of_objects(source)
     if re.match(r"<[?!]|<annotation", start):
         return "voc"
     if start.startswith(amg.HEADER):
         return "amg"
     return "yolo" if yolo_dataset.recognises(source.path) else "csv"
+
+
+def _of_objects(source: Source) -> str:
+    records = [record for _, record in islice(json_files.records(source), _SAMPLE)]
+    for record, (name, module) in product(records, _JSON.items()):
+        if isinstance(record, dict) and module.recognises(record):
+            return name
+    if records:
+        cause = f"it is JSON in no known format; freesam's own objects have {rows.NEEDED}"
+        raise FreesamError(f"{source.path}: not a prompt file: {cause}")
+    return "jsonl"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from freesam.errors import FreesamError, first_line
+from freesam.errors import FreesamError
 from freesam.io.prompts.entries import Entry, Image, Note, Row, Source, or_note
 from freesam.io.prompts.values import bounds, box, integer, number
 from freesam.io.prompts.yolo_dataset import Dataset, label_rows
@@ -14,19 +14,16 @@ _MAX_NORMALIZED = 2  # normalized boxes may overhang the image, but a larger val
 
 def read(source: Source, format: str) -> Iterator[Entry]:
     """source: a folder, a dataset's YAML file, or one label file. Files are read in directory order."""
-    dataset = Dataset(source.path)
+    dataset = Dataset(source)
     yield from dataset.categories
     task = find_task(dataset, format)
     for file in dataset.files():
-        if isinstance(file, Note):
-            yield file
-            continue
         yield Image(file.name, file.name.rpartition(".")[0], file.name, mirrored=True)
         try:
             for origin, cells in label_rows(file):
                 yield from or_note(_row(file.name, cells, origin, task), origin, file=file.name)
-        except (OSError, UnicodeError) as error:
-            yield Note(f"cannot read {file.path}: {first_line(error)}", file=file.name)
+        except FreesamError as error:
+            yield Note(str(error), file=file.name)
 
 
 def _row(key: str, cells: list[str], origin: str, task: Task) -> Iterator[Row]:

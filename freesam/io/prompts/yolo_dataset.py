@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,48 +13,40 @@ import yaml  # type: ignore[import-untyped]
 from freesam.errors import FreesamError, first_line
 from freesam.io.prompts.entries import Category, Note, Source
 from freesam.io.prompts.values import integer, need, text
-from freesam.io.walking import walk
 
-_YAML = (".yaml", ".yml")
 _NAMES = ("classes.names", "classes.txt", "data.yaml", "dataset.yaml", "obj.names")
 _ROW = re.compile(r"\d+(\.0*)?( [-+.,\deE]+){4,}")
 _OTHER_TEXT = re.compile(r"classes|labels|readme.*|licen[cs]e|train|val|valid|test|trainval", re.IGNORECASE)
-_IMAGE_PATH = re.compile(r".*\.(jpe?g|png|bmp|tiff?|webp)", re.IGNORECASE)
+_IMAGE = re.compile(r".*\.(jpe?g|png|bmp|tiff?|webp)", re.IGNORECASE)
 
 
 class Dataset:
-    def __init__(self, path: Path) -> None:
-        """path: a folder, a dataset's YAML file, or one label file."""
+    def __init__(self, source: Source) -> None:
+        """source: a folder, a dataset's YAML file, or one label file."""
         self.categories: list[Category | Note] = []
         self.settings: dict[str, Any] = {}  # of its YAML file
-        is_yaml = path.suffix.lower() in _YAML and not path.is_dir()
-        if names := path if is_yaml else _nearest_names(path if path.is_dir() else path.parent):
-            self._read_names(Source(names, names.name), required=is_yaml)
-        if is_yaml:
+        path = source.path
+        self.names = path if is_yaml(path) else _nearest_names(source)
+        if self.names:
+            self._read_names(Source(self.names, self.names.name), required=is_yaml(path))
+        if is_yaml(path):
             # Ultralytics looks for a relative `path` in a folder of its own, often the one above.
             stated = str(self.settings.get("path") or ".")
             roots = path.parent / stated, path.parent.parent / stated
             path = next(filter(os.path.isdir, roots), path.parent)
-        self.path = path / "labels" if os.path.isdir(path / "labels") else path
+        self.labels = source._replace(path=path / "labels" if os.path.isdir(path / "labels") else path)
 
-    def files(self) -> Iterator[Source | Note]:
-        if not self.path.is_dir():
-            yield Source(self.path, self.path.name)
-            return
-        found = False
-        for name, error in walk(self.path, {".txt"}):
-            if error is not None:
-                yield Note(f"cannot read {self.path / name}: {first_line(error)}", file=name)
-            elif _is_labels(self.path / name):
-                found = True
-                yield Source(self.path / name, name)
-        if not found:
-            raise FreesamError(f"{self.path}: the folder holds no YOLO labels (.txt files)")
+    def files(self) -> Iterator[Source]:
+        labels = self.labels
+        files = filter(_is_labels, labels.files({".txt"})) if labels.path.is_dir() else iter([labels])
+        if (first := next(files, None)) is None:
+            raise FreesamError(f"{labels.path}: the folder holds no YOLO labels (.txt files)")
+        return chain([first], files)
 
     def _read_names(self, source: Source, *, required: bool) -> None:
         try:
             with source.open() as file:
-                if source.path.suffix.lower() in _YAML:
+                if is_yaml(source.path):
                     # This loader leaves 007 and "no" as text, and builds no objects.
                     self.settings = dict(yaml.load(file, yaml.BaseLoader))
                     names = need(self.settings, "names")
@@ -63,7 +56,7 @@ class Dataset:
                 raise FreesamError("names is not a list")
             pairs = names.items() if isinstance(names, dict) else enumerate(names)
             records = [{"id": integer(key, "a class"), "name": text(name, "a name")} for key, name in pairs]
-        except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+        except (ValueError, TypeError, yaml.YAMLError) as error:
             problem = f"{source.name}: cannot read its names ({first_line(error)})"
             if required:
                 raise FreesamError(problem) from None
@@ -72,8 +65,12 @@ class Dataset:
             self.categories = [Category(record) for record in records if record["name"]]
 
 
+def is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()
+
+
 def recognises(path: Path) -> bool:
-    return path.suffix.lower() in _YAML or bool(_ROW.fullmatch(_first_row(path)))
+    return is_yaml(path) or bool(_ROW.fullmatch(_first_row(path)))
 
 
 def label_rows(source: Source) -> Iterator[tuple[str, list[str]]]:
@@ -85,22 +82,21 @@ def label_rows(source: Source) -> Iterator[tuple[str, list[str]]]:
 
 
 def _first_row(path: Path) -> str:
-    with suppress(OSError, UnicodeError):  # reading its rows reports the error
+    with suppress(FreesamError):  # reading its rows reports the error
         for _, cells in label_rows(Source(path, "")):
             return " ".join(cells)
     return ""
 
 
-def _is_labels(path: Path) -> bool:
+def _is_labels(file: Source) -> bool:
     """Datasets also have class names, notes and lists of images. Any other text is labels, good or bad."""
-    row = _first_row(path)
-    return bool(_ROW.fullmatch(row)) or not (_OTHER_TEXT.fullmatch(path.stem) or _IMAGE_PATH.fullmatch(row))
+    row = _first_row(file.path)
+    return bool(_ROW.fullmatch(row)) or not (_OTHER_TEXT.fullmatch(file.path.stem) or _IMAGE.fullmatch(row))
 
 
-def _nearest_names(folder: Path) -> Path | None:
+def _nearest_names(source: Source) -> Path | None:
     """Datasets keep the file two levels above labels/train. classes.txt may be the labels of classes.jpg."""
-    folder = Path(os.path.abspath(folder))
+    folder = Path(os.path.abspath(source.path if source.path.is_dir() else source.path.parent))
     paths = (place / name for place in (folder / "labels", folder, *folder.parents[:2]) for name in _NAMES)
-    return next(
-        (path for path in paths if os.path.isfile(path) and not _ROW.fullmatch(_first_row(path))), None
-    )
+    found = (path for path in paths if os.path.isfile(path) and not source.is_ignored(str(path)))
+    return next((path for path in found if not _ROW.fullmatch(_first_row(path))), None)

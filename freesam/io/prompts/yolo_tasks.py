@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from freesam.errors import FreesamError
-from freesam.io.prompts.entries import Source
 from freesam.io.prompts.values import integer
 from freesam.io.prompts.yolo_dataset import Dataset, label_rows
 
@@ -74,8 +73,8 @@ def _stated_length(dataset: Dataset) -> int | None:
 def _long_rows(dataset: Dataset) -> Iterator[tuple[str, list[str], list[float]]]:
     """Those with more than a box. What is wrong with a file or a row is reported when it is read."""
     for file in dataset.files():
-        with suppress(OSError, UnicodeError):
-            for origin, cells in label_rows(file) if isinstance(file, Source) else ():
+        with suppress(FreesamError):
+            for origin, cells in label_rows(file):
                 with suppress(ValueError):
                     if len(cells) > 5:
                         yield origin, cells, [float(cell.replace(",", ".")) for cell in cells[1:]]

@@ -1,13 +1,13 @@
 """A job's items: its images, the names of their results, and their prompts."""
 
-import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from freesam.errors import FreesamError
+from freesam.io.prompts.entries import Source
 from freesam.io.prompts.yolo_dataset import Dataset
 from freesam.io.scratch import decode
 from freesam.jobs.inputs.categories import Categories
@@ -30,10 +30,16 @@ class Catalogue:
         page: int | str | None,
         prompts_format: str | None = None,
         *,
+        bands: tuple[int, ...] | None = None,
+        is_result: Callable[[str], bool] = lambda path: False,
         version_1: bool = False,
     ) -> None:
-        """`page` counts from 0, or is "all". `version_1` is as for `list_files`."""
-        self._index, self._length = Index(), 0
+        """`page` counts from 0, or is "all". `is_result` names the files in a prompt folder that are not
+        prompts. `version_1` is as for `list_files`."""
+        self._index, self._length, self._bands = Index(), 0, bands
+        self._source = None
+        if isinstance(prompts, Path):
+            self._source = Source(prompts, prompts.name or str(prompts), is_result)
         try:
             list_files(self._index, inputs, output, version_1=version_1)
             for item in self._items(prompts, prompts_format, page):
@@ -62,20 +68,18 @@ class Catalogue:
         """Every listed image, with or without prompts."""
         return (Path(decode(path)) for (path,) in self._index.stream("SELECT path FROM files"))
 
-    def prompt_files(self, prompts: Path) -> Iterator[Path]:
-        """The prompt file, or those of a folder's files that were read. Some may not exist."""
-        yield prompts
-        labels, is_folder = None, prompts.is_dir()
+    def prompt_files(self) -> Iterator[Path]:
+        """The prompt file, and those that were read through it or in its folder. Some may not exist."""
+        if (source := self._source) is None:
+            return
+        yield source.path
+        dataset = None
         for (data,) in self._index.stream("SELECT image FROM images"):
             if (image := pickle.loads(data)).mirrored:
-                labels = labels or Dataset(prompts).path
-                yield labels / image.key
-            elif is_folder:
-                yield prompts / image.key
-        if labels is not None:  # YOLO's class names may lie above the labels
-            folder = Path(os.path.abspath(labels))
-            for place in (folder, *folder.parents[:3]):
-                yield from (place / "classes.txt", place / "classes.names")
+                dataset = dataset or Dataset(source)
+            yield (dataset.labels if dataset else source).path / image.key
+        if dataset and dataset.names:
+            yield dataset.names
 
     def problems(self) -> Iterator[str]:
         """One line for each input that the job cannot use."""
@@ -90,7 +94,7 @@ class Catalogue:
 
     def _items(self, prompts: JobPrompts, format: str | None, page: int | str | None) -> Iterator[Item]:
         index, unnamed = self._index, 0
-        source = PromptIndex(index, prompts, format) if isinstance(prompts, Path) else None
+        source = None if self._source is None else PromptIndex(index, self._source, format)
         common = None if isinstance(prompts, Path) else prompts
         self.header = source.header if source else {"categories": Categories().settle()}
         for file, *texts in index.stream("SELECT id, path, inside, stem FROM files ORDER BY id"):
@@ -123,7 +127,7 @@ class Catalogue:
         from freesam.io.images import count_pages
 
         try:
-            pages = count_pages(item.path)
+            pages = count_pages(item.path, self._bands)
         except FreesamError:  # reading the image will report the error
             pages = 1
         for number in range(pages):

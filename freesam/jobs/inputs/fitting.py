@@ -1,38 +1,27 @@
 """Fitting an item's prompts to its image."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from freesam.errors import FreesamError
-from freesam.io.prompts.values import normalized_part, require_size
-from freesam.jobs.work import Item, Outcome
+from freesam.io.prompts.values import require_size
+from freesam.jobs.work import Item
 from freesam.masks.records import Prompt
 
 
-class Fitted(NamedTuple):
-    prompts: list[Prompt] | None  # those that can be used, in pixels
-    errors: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-
-def fit_prompts(item: Item, height: int, width: int) -> Fitted | Outcome:
-    """An Outcome if the item cannot be used."""
+def fit_prompts(item: Item, height: int, width: int) -> tuple[list[Prompt] | None, tuple[str, ...]]:
+    """The usable prompts, in pixels, and an error for each of the others. Raises if the item is unusable."""
     prompts, errors = [], []
-    try:
-        require_size((height, width), item.size, "its prompts are for")
-        for prompt in item.prompts or ():
-            require_size((height, width), prompt.size, "its prompts are for")
-            misfit = normalized_part(prompt)
-            prompt = _in_pixels(prompt, width, height) if prompt.relative else prompt
-            if (misfit := misfit or _misfit(prompt, width, height)) is None:
-                prompts.append(prompt)
-            elif prompt.origin:
-                errors.append(f"{item.path}: {misfit}")
-            else:  # command-line prompts are identified by their order, so none may be dropped
-                raise FreesamError(misfit)
-    except FreesamError as error:
-        return Outcome(item, errors=(f"{item.path}: {error}",))
-    return Fitted(None if item.prompts is None else prompts, tuple(errors))
+    require_size((height, width), item.size, "its prompts are for")
+    for prompt in item.prompts or ():
+        require_size((height, width), prompt.size, "its prompts are for")
+        prompt = _in_pixels(prompt, width, height) if prompt.relative else prompt
+        if (misfit := _misfit(prompt, width, height)) is None:
+            prompts.append(prompt)
+        elif prompt.origin:
+            errors.append(f"{item.path}: {misfit}")
+        else:  # command-line prompts are identified by their order, so none may be dropped
+            raise FreesamError(misfit)
+    return None if item.prompts is None else prompts, tuple(errors)
 
 
 def _in_pixels(prompt: Prompt, width: int, height: int) -> Prompt:

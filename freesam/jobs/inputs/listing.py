@@ -89,10 +89,9 @@ def _search(index: Index, folder: Path, output: Path) -> tuple[str, ...]:
             outputs.append(f"{Path(path).relative_to(folder).as_posix()}/")
         return os.path.basename(path) == FOLDER
 
-    for inside, error in walk(folder, None, skip, hidden=True):
+    for inside, error in walk(folder, lambda path: is_image_name(os.path.basename(path)), skip, hidden=True):
         if error is None:
-            if is_image_name(inside.rpartition("/")[2]):
-                index.run("INSERT OR IGNORE INTO found VALUES (?)", _place(inside))
+            index.run("INSERT OR IGNORE INTO found VALUES (?)", _place(inside))
         elif not inside:
             raise FreesamError(f"cannot read {folder}: {first_line(error)}")
         elif "/." not in f"/{inside}" and not inside.startswith(tuple(outputs)):

@@ -2,11 +2,10 @@
 
 import pickle
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from freesam.io.prompts import read_prompts, renaming
-from freesam.io.prompts.entries import Category, Header, Image, Note, Row
+from freesam.io.prompts.entries import Category, Header, Image, Note, Row, Source
 from freesam.io.prompts.values import normalized_part
 from freesam.io.scratch import decode, encode
 from freesam.jobs.inputs import matching
@@ -16,15 +15,15 @@ from freesam.masks.records import Prompt
 
 
 class PromptIndex:
-    def __init__(self, index: Index, path: Path, format: str | None = None) -> None:
-        self._index, self._categories, self._name = index, Categories(), path.name or str(path)
+    def __init__(self, index: Index, source: Source, format: str | None) -> None:
+        self._index, self._categories, self._name = index, Categories(), source.name
         self._is_yolo = False  # where an image without a label file has no objects
         self._warned = False
         self.header: dict[str, Any] = {}
-        self._load(path, format)
+        self._load(source, format)
         self.header["categories"] = self._categories.settle()
         matching.index_aliases(index)
-        self._match(order="key" if path.is_dir() or self._is_yolo else "id")
+        self._match(order="key" if source.path.is_dir() or self._is_yolo else "id")
 
     def of(self, file: int, path: str) -> tuple[Image, tuple[Prompt, ...]] | None:
         """None if the prompt file does not name the file."""
@@ -51,10 +50,10 @@ class PromptIndex:
         usable = (prompt for prompt in prompts if self._is_usable(prompt, images[0]))
         return images[0], tuple(map(self._categories.complete, usable))
 
-    def _load(self, path: Path, format: str | None) -> None:
+    def _load(self, source: Source, format: str | None) -> None:
         index, last = self._index, None
         index.run("CREATE TABLE parts (object, has_category)")  # rows that join
-        for entry in read_prompts(path, format):
+        for entry in read_prompts(source, format):
             match entry:
                 case Row(key, prompt, joins):
                     has_category = (prompt.category_id, prompt.category) != (None, None)
@@ -64,7 +63,7 @@ class PromptIndex:
                         index.run("INSERT INTO parts VALUES (?, ?)", ascii((key, prompt.id)), has_category)
                     index.run("INSERT INTO rows VALUES (NULL, ?, ?)", encode(key), pickle.dumps(entry))
                 case Image(key) if key != last or entry.declared:
-                    last, self._is_yolo = key, entry.mirrored and key != path.name
+                    last, self._is_yolo = key, entry.mirrored and key != source.name
                     insert = "INSERT OR IGNORE INTO images VALUES (NULL, ?, ?)"
                     if not index.run(insert, encode(key), pickle.dumps(entry)) and entry.declared:
                         self._complain(entry, f"{entry.reference} has an earlier image's id, and is left out")

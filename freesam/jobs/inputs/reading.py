@@ -1,12 +1,12 @@
 """An item's pixels, and its prompts in those pixels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from freesam.errors import FreesamError
+from freesam.errors import FreesamError, prefixed
 from freesam.io.images import as_picture, decoded_bytes, read_picture
 from freesam.io.images.raster import Picture
 from freesam.jobs.inputs.fitting import fit_prompts
@@ -40,7 +40,7 @@ def with_pixels(item: Item, images: Mapping[str, Any]) -> Item | Outcome:
     picture = picture._replace(
         pixels=pixels, warnings=tuple(f"{item.path}: {text}" for text in picture.warnings)
     )
-    return _InMemory(**vars(item) | {"pixels": pixels}, picture=picture)
+    return _InMemory(**vars(replace(item, pixels=pixels)), picture=picture)
 
 
 def item_bytes(item: Item, settings: Settings, max_pixels: int | None) -> int:
@@ -54,16 +54,15 @@ def read_item(item: Item, settings: Settings, max_pixels: int | None) -> Loaded 
     """An Outcome if the item cannot be used."""
     try:
         pixels, no_data, pages, warnings = _picture(item, settings, max_pixels)
+        with prefixed(item.path):
+            prompts, errors = fit_prompts(item, *pixels.shape[:2])
     except FreesamError as error:
         return Outcome(item, errors=(str(error),))
-    fitted = fit_prompts(item, *pixels.shape[:2])
-    if isinstance(fitted, Outcome):
-        return fitted
     if pages > 1 and item.page is None:
         warnings += (
             f"{item.path}: only the first of its {pages} pages is read; --page chooses another, or all",
         )
-    return Loaded(item, pixels, fitted.prompts, fitted.errors, warnings + fitted.warnings, no_data)
+    return Loaded(item, pixels, prompts, errors, warnings, no_data)
 
 
 def _picture(item: Item, settings: Settings, max_pixels: int | None) -> Picture:
