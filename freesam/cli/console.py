@@ -16,7 +16,10 @@ from freesam.errors import FreesamError, SettingError, first_line, one_line
 FAILED = 1
 USAGE = 2
 
-MODEL_SOURCES = "vit_b, vit_l, vit_h, a Hugging Face id, a folder or a checkpoint file."
+MODEL_SOURCES = (
+    "vit_b, vit_l, vit_h, sam2.1_hiera_tiny (or _small, _base_plus, _large) or a Hugging Face id, "
+    "each with an optional @revision; a folder; or a checkpoint file."
+)
 ModelOption = Annotated[str, typer.Option(metavar="SOURCE", help=MODEL_SOURCES, rich_help_panel=MODEL)]
 PrecisionOption = Annotated[
     str, typer.Option(metavar="NAME", help="int8, fp16, bf16 or fp32.", rich_help_panel=MODEL)

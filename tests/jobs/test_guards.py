@@ -59,6 +59,22 @@ def test_overwriting_keeps_the_mask_records_that_are_its_prompts(kind, name, sam
     assert files_in("out").keys() == {name, "a.txt"} and files_in("out")[name] == before[name]
 
 
+def test_overwriting_keeps_the_files_of_a_prompt_folder_that_it_did_not_read(sam):
+    run_job(sam, "coco")
+    write_later("out/a.txt", b"0 0.5 0.5 0.5 0.5")
+    before = files_in("out")
+    assert counts(run_job(sam, "png", prompts="out", overwrite=True)) == (2, 0, 0)
+    assert files_in("out").items() > before.items() and "annotations.json" in before
+
+
+def test_a_job_inside_its_data_yamls_folder_does_not_read_its_own_labels(sam, caplog):
+    write_later("set/data.yaml", b"names: [cup]")
+    for width, done in ((0.5, 1), (0.5, 0), (0.25, 1)):
+        write_later("set/train/labels/a.txt", f"0 0.5 0.5 {width} 0.5".encode())
+        report = run_job(sam, "yolo", "in/a.bmp", "set/out", prompts="set/data.yaml")
+        assert counts(report) == (done, 1 - done, 0) and not caplog.messages
+
+
 def test_results_beside_a_datasets_labels_are_not_its_inputs(sam):
     for width in (0.5, 0.25):
         write_later("set/labels/a.txt", f"0 0.5 0.5 {width} 0.5".encode())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from freesam.errors import FreesamError, first_line, prefixed
+from freesam.errors import FreesamError, prefixed
 from freesam.io.prompts.columns import fields, read_box
 from freesam.io.prompts.entries import Entry, Source
 from freesam.io.prompts.shapes import annotated, named_image, rotated
@@ -16,11 +16,9 @@ _CENTRED = ("cx", "cy", "w", "h")
 
 
 def read(source: Source) -> Iterator[Entry]:
-    with prefixed(source.name):
+    with source.open() as file, prefixed(source.name):
         try:
-            root = ElementTree.parse(source.path).getroot()
-        except OSError as error:
-            raise FreesamError(f"cannot read it: {first_line(error)}") from None
+            root = ElementTree.parse(file.buffer).getroot()  # XML states its own encoding
         except (ElementTree.ParseError, ValueError, LookupError) as error:
             raise FreesamError(f"not valid XML ({error})") from None
         if root.tag != "annotation":

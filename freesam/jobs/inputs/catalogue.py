@@ -16,6 +16,8 @@ from freesam.jobs.inputs.listing import claim_name, list_files
 from freesam.jobs.inputs.prompt_index import PromptIndex
 from freesam.jobs.work import Inputs, Item, JobPrompts
 
+_PROMPT_SUFFIXES = {".json", ".jsonl", ".csv", ".xml", ".yaml", ".yml", ".txt"}
+
 
 class Catalogue:
     """Built up front and kept on disk. Several threads may iterate over it at once."""
@@ -69,17 +71,15 @@ class Catalogue:
         return (Path(decode(path)) for (path,) in self._index.stream("SELECT path FROM files"))
 
     def prompt_files(self) -> Iterator[Path]:
-        """The prompt file, and those that were read through it or in its folder. Some may not exist."""
-        if (source := self._source) is None:
-            return
-        yield source.path
-        dataset = None
-        for (data,) in self._index.stream("SELECT image FROM images"):
-            if (image := pickle.loads(data)).mirrored:
-                dataset = dataset or Dataset(source)
-            yield (dataset.labels if dataset else source).path / image.key
-        if dataset and dataset.names:
-            yield dataset.names
+        """The prompt file, or all that may be one in the prompt folder. YOLO's names and labels too."""
+        sources = [] if self._source is None else [self._source]
+        if sources and self._has_labels:
+            dataset = Dataset(sources[0])
+            sources.append(dataset.labels)
+            yield from filter(None, [dataset.names])
+        for source in sources:
+            found = source.files(_PROMPT_SUFFIXES) if source.path.is_dir() else [source]
+            yield from (one.path for one in found)
 
     def problems(self) -> Iterator[str]:
         """One line for each input that the job cannot use."""
@@ -95,6 +95,7 @@ class Catalogue:
     def _items(self, prompts: JobPrompts, format: str | None, page: int | str | None) -> Iterator[Item]:
         index, unnamed = self._index, 0
         source = None if self._source is None else PromptIndex(index, self._source, format)
+        self._has_labels = source is not None and source.has_labels
         common = None if isinstance(prompts, Path) else prompts
         self.header = source.header if source else {"categories": Categories().settle()}
         for file, *texts in index.stream("SELECT id, path, inside, stem FROM files ORDER BY id"):

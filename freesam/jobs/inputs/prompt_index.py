@@ -17,6 +17,7 @@ from freesam.masks.records import Prompt
 class PromptIndex:
     def __init__(self, index: Index, source: Source, format: str | None) -> None:
         self._index, self._categories, self._name = index, Categories(), source.name
+        self.has_labels = False  # YOLO's
         self._is_yolo = False  # where an image without a label file has no objects
         self._warned = False
         self.header: dict[str, Any] = {}
@@ -63,6 +64,7 @@ class PromptIndex:
                         index.run("INSERT INTO parts VALUES (?, ?)", ascii((key, prompt.id)), has_category)
                     index.run("INSERT INTO rows VALUES (NULL, ?, ?)", encode(key), pickle.dumps(entry))
                 case Image(key) if key != last or entry.declared:
+                    self.has_labels = entry.mirrored
                     last, self._is_yolo = key, entry.mirrored and key != source.name
                     insert = "INSERT OR IGNORE INTO images VALUES (NULL, ?, ?)"
                     if not index.run(insert, encode(key), pickle.dumps(entry)) and entry.declared:
