@@ -56,10 +56,11 @@ def _model_by_weights(model: Model) -> str:
     """A loaded model may have been trained since it was read."""
     import torch
 
-    digest, tensors = hashlib.sha256(), dict(model.state_dict())
-    for name in ("pixel_mean", "pixel_std", "mask_threshold"):  # which a state dict leaves out
-        tensors[name] = torch.as_tensor(getattr(model, name, 0), dtype=torch.float32, device="cpu")
-    for name, tensor in sorted(tensors.items()):
+    digest = hashlib.sha256()
+    for name in ("pixel_mean", "pixel_std", "mask_threshold", "image_format"):  # not in a state dict
+        value = getattr(model, name, None)
+        digest.update(repr(value.tolist() if isinstance(value, torch.Tensor) else value).encode())
+    for name, tensor in sorted(model.state_dict().items()):
         digest.update(name.encode())
         digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
     return f"weights:{digest.hexdigest()}"

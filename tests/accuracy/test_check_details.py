@@ -176,6 +176,15 @@ def test_the_command_takes_annotations_a_reference_and_a_picture():
         assert count(picture, LOST) > 0
 
 
+@pytest.mark.parametrize("name", ["worst.png", "worst.jpg"])
+def test_a_picture_replaces_only_an_unedited_picture_from_check(name):
+    Path(name).touch()
+    assert [run(f"images --picture {name}").exit_code for _ in range(2)] == [0, 0]
+    Image.fromarray(freesam.read_image(name)).save(name)
+    edited, result = Path(name).read_bytes(), run(f"images --picture {name}")
+    assert result.exit_code == 2 and "a file of yours" in result.stderr and Path(name).read_bytes() == edited
+
+
 def test_a_model_without_float_weights_asks_for_the_reference(monkeypatch):
     monkeypatch.setattr(freesam.accuracy.compare, "checkpoint_of", lambda sam: None)
     result = run("")

@@ -69,9 +69,10 @@ def test_overwriting_keeps_the_files_of_a_prompt_folder_that_it_did_not_read(sam
 
 def test_a_job_inside_its_data_yamls_folder_does_not_read_its_own_labels(sam, caplog):
     write_later("set/data.yaml", b"names: [cup]")
+    save_image("set/train/images/a.bmp")
     for width, done in ((0.5, 1), (0.5, 0), (0.25, 1)):
         write_later("set/train/labels/a.txt", f"0 0.5 0.5 {width} 0.5".encode())
-        report = run_job(sam, "yolo", "in/a.bmp", "set/out", prompts="set/data.yaml")
+        report = run_job(sam, "yolo", "set/train/images", "set/out", prompts="set/data.yaml")
         assert counts(report) == (done, 1 - done, 0) and not caplog.messages
 
 

@@ -131,6 +131,18 @@ def test_a_model_that_was_trained_since_does_not_resume_the_job():
         freesam.segment("in", "out", model=sam, box=BOX)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("pixel_mean", 1), ("pixel_std", 1), ("mask_threshold", 0.5), ("image_format", "BGR")],
+)
+def test_a_model_with_another_setting_does_not_resume_the_job(name, value):
+    sam = decisive_sam()
+    freesam.segment("in", "out", model=sam, box=BOX)
+    setattr(sam, name, value if name == "image_format" else getattr(sam, name) + value)
+    with pytest.raises(freesam.FreesamError, match="model was"):
+        freesam.segment("in", "out", model=sam, box=BOX)
+
+
 def test_a_bad_image_is_counted_and_logged_and_the_job_goes_on(sam, caplog):
     images, seen = {"deep": np.zeros((9, 9), np.uint16), **IMAGES}, []
     report = freesam.segment(images, "out", model=sam, box=BOX, progress=lambda one, _: seen.append(one))

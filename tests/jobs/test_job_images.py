@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from image_cases import scene, write_tiff
@@ -85,6 +86,14 @@ def test_what_the_stretch_leaves_out_is_a_warning_for_that_image(sam, caplog):
     caplog.clear()
     freesam.segment("in", "whole", model=sam, stretch="minmax", **BOXES)
     assert "stretch" not in caplog.text and masks_in("whole/untagged")[:, ~VALID].any()
+
+
+@pytest.mark.parametrize(("bands", "pages"), [(None, 6), ((1, 2, 3), 2), ((2,), 2)])
+def test_all_pages_with_bands_are_a_stacks_positions(sam, bands, pages):
+    stack = np.stack([np.moveaxis(LEVELS, 2, 0)] * 2)
+    tifffile.imwrite("a.ome.tif", stack, photometric="minisblack", metadata={"axes": "ZCYX"})
+    report = freesam.embed("a.ome.tif", "out", model=sam, page="all", bands=bands)
+    assert (report.total, report.done, report.errors) == (pages, pages, [])
 
 
 def test_every_readable_suffix_in_a_folder_is_segmented(sam):

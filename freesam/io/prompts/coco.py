@@ -6,7 +6,7 @@ from typing import Any
 
 from freesam.errors import FreesamError
 from freesam.io.prompts.columns import column, fields, first, read_box, stated_layout
-from freesam.io.prompts.entries import Category, Entry, Header, Image, Note, Row, Source, or_note
+from freesam.io.prompts.entries import Entry, Header, Image, Note, Row, Source, or_note
 from freesam.io.prompts.json_stream import JsonStream
 from freesam.io.prompts.values import identifier, image_size, integer, need, number, text
 from freesam.masks.records import Prompt
@@ -17,12 +17,8 @@ _CROWD = re.compile(r"[1-9]\d*(\.0)?|true", re.IGNORECASE)
 
 def recognises(source: Source) -> bool:
     with source.open() as file:
-        stream = JsonStream(file, source.name)
-        for key in stream.keys() if stream.peek() == "{" else ():
-            if column(key) == "images" and stream.peek() == "[":
-                return True
-            stream.skip()
-    return False
+        items = JsonStream(file, source.name).items()
+        return any(column(key) == "images" and isinstance(value, Iterator) for key, value in items)
 
 
 def read(source: Source, *, masks: bool = False) -> Iterator[Entry]:
@@ -30,13 +26,13 @@ def read(source: Source, *, masks: bool = False) -> Iterator[Entry]:
     name, crowds, kinds = source.name, 0, set()
     with source.open() as file:
         stream = JsonStream(file, name)
-        for key in map(column, stream.keys()) if stream.peek() == "{" else ():
+        for key, value in ((column(key), value) for key, value in stream.items()):
             if key in ("info", "licenses"):
-                yield Header(key, stream.value())
-            elif key in _KINDS and stream.peek() == "[":
+                yield Header(key, list(value) if isinstance(value, Iterator) else value)
+            elif key in _KINDS and isinstance(value, Iterator):
                 kinds.add(kind := _KINDS[key])
-                for place, value in enumerate(stream.elements(), 1):
-                    items = value.items() if isinstance(value, dict) else ()
+                for place, element in enumerate(value, 1):
+                    items = element.items() if isinstance(element, dict) else ()
                     record = {field.strip().casefold(): one for field, one in items}
                     origin = f"{kind} {record['id']}" if "id" in record else f"{kind} number {place}"
                     if _CROWD.fullmatch(str(record.get("iscrowd"))):
@@ -44,13 +40,12 @@ def read(source: Source, *, masks: bool = False) -> Iterator[Entry]:
                     else:
                         entries = _entries(kind, record, origin, masks)
                         yield from or_note(entries, f"{name} {origin}", kind=kind, key=str(record.get("id")))
-            elif stream.peek() == "[":
-                stream.skip()
-            elif (layout := stated_layout({key: stream.value()})) not in (None, "xywh"):
+            elif (layout := stated_layout({key: value})) not in (None, "xywh"):
                 raise FreesamError(f"{name}: it says that its boxes are {layout}, but COCO's are xywh")
-        if "annotation" not in kinds:
-            raise FreesamError(f'{name}: not COCO annotations: it has no list of "annotations"')
-        stream.finish()
+        if stream.peek() and (kinds or stream.peek() != "["):
+            raise stream.error("extra data after the end" if kinds else "expected an object")
+    if "annotation" not in kinds:
+        raise FreesamError(f'{name}: not COCO annotations: it has no list of "annotations"')
     if crowds:
         yield Note(f"{name}: skipped {crowds} crowd region{'s' * (crowds > 1)} (iscrowd)", problem=False)
 
@@ -58,7 +53,7 @@ def read(source: Source, *, masks: bool = False) -> Iterator[Entry]:
 def _entries(kind: str, record: dict[str, Any], origin: str, masks: bool) -> Iterator[Entry]:
     if kind == "category":
         category_id, name = integer(need(record, "id"), "id"), first(fields(record.items()), "name", "id")
-        yield Category(record | {"id": category_id, "name": text(name, "name")})
+        yield Header("category", record | {"id": category_id, "name": text(name, "name")})
     elif kind == "image":
         key = str(identifier(need(record, "id"), "id"))
         file_name = need({"file_name": record.get("file_name") or record.get("coco_url")}, "file_name", str)

@@ -58,12 +58,8 @@ class Row(NamedTuple):
     segmentation: Any = None  # COCO's, if it was asked for
 
 
-class Category(NamedTuple):
-    record: dict[str, Any]  # COCO's, with an integer "id" and a "name"
-
-
 class Header(NamedTuple):
-    key: str
+    key: str  # COCO's "info" or "licenses"; or "category", for a record with an integer "id" and a "name"
     value: Any
 
 
@@ -75,7 +71,7 @@ class Note(NamedTuple):
     key: str | None = None  # and that record's id
 
 
-Entry = Image | Row | Category | Header | Note
+Entry = Image | Row | Header | Note
 
 
 def or_note(entries: Iterable[Entry], origin: str, **about: Any) -> Iterator[Entry]:

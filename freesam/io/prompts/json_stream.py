@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -35,9 +36,9 @@ class JsonStream:
             except json.JSONDecodeError as error:
                 cut = error.pos + _MARGIN > len(self._text) or error.msg.startswith("Unterminated")
                 if not (cut and self._more()):
-                    raise self._error(error.msg.removesuffix(" at"), error.pos) from None
+                    raise self.error(error.msg.removesuffix(" at"), error.pos) from None
             except ValueError:
-                raise self._error("a number is too long", self._at) from None
+                raise self.error("a number is too long") from None
             else:
                 if end + _MARGIN <= len(self._text) or not self._more():
                     self._at = end
@@ -46,20 +47,13 @@ class JsonStream:
     def elements(self) -> Iterator[Any]:
         return (self.value() for _ in self._members("[", "]"))
 
-    def keys(self) -> Iterator[str]:
-        """An object's keys. The caller takes each one's value."""
-        for _ in self._members("{", "}"):
-            key = self.value()
+    def items(self) -> Iterator[tuple[str, Any]]:
+        """An object's, and none if it is not one. A list is an iterator, which the caller need not finish."""
+        for _ in self._members("{", "}") if self.peek() == "{" else ():
+            key = str(self.value())
             self._take(":")
-            yield str(key)
-
-    def skip(self) -> None:
-        for _ in self.elements() if self.peek() == "[" else [self.value()]:
-            pass
-
-    def finish(self) -> None:
-        if self.peek():
-            raise self._error("extra data after the end", self._at)
+            yield key, (value := self.elements() if self.peek() == "[" else self.value())
+            deque(value if isinstance(value, Iterator) else (), maxlen=0)
 
     def _members(self, opening: str, closing: str) -> Iterator[None]:
         self._take(opening)
@@ -71,7 +65,7 @@ class JsonStream:
 
     def _take(self, character: str) -> None:
         if (found := self.peek()) != character:
-            raise self._error(f"expected {character!r}" if found else "the file is cut short", self._at)
+            raise self.error(f"expected {character!r}" if found else "the file is cut short")
         self._at += 1
 
     def _more(self) -> bool:
@@ -82,6 +76,6 @@ class JsonStream:
         self._text, self._at = self._text[self._at :] + chunk, 0
         return True
 
-    def _error(self, cause: str, at: int) -> FreesamError:
-        line = self._lines + self._text.count("\n", 0, at) + 1
+    def error(self, cause: str, at: int | None = None) -> FreesamError:
+        line = self._lines + self._text.count("\n", 0, self._at if at is None else at) + 1
         return FreesamError(f"{self._name} line {line}: not valid JSON ({cause})")

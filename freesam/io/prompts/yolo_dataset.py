@@ -11,7 +11,7 @@ from typing import Any
 import yaml  # type: ignore[import-untyped]
 
 from freesam.errors import FreesamError, first_line
-from freesam.io.prompts.entries import Category, Note, Source
+from freesam.io.prompts.entries import Header, Note, Source
 from freesam.io.prompts.values import integer, need, text
 
 _NAMES = ("classes.names", "classes.txt", "data.yaml", "dataset.yaml", "obj.names")
@@ -23,7 +23,7 @@ _IMAGE = re.compile(r".*\.(jpe?g|png|bmp|tiff?|webp)", re.IGNORECASE)
 class Dataset:
     def __init__(self, source: Source) -> None:
         """source: a folder, a dataset's YAML file, or one label file."""
-        self.categories: list[Category | Note] = []
+        self.categories: list[Header | Note] = []
         self.settings: dict[str, Any] = {}  # of its YAML file
         path = source.path
         self.names = path if is_yaml(path) else _nearest_names(source)
@@ -62,7 +62,7 @@ class Dataset:
                 raise FreesamError(problem) from None
             self.categories = [Note(f"{problem}, so class numbers are used instead", problem=False)]
         else:
-            self.categories = [Category(record) for record in records if record["name"]]
+            self.categories = [Header("category", record) for record in records if record["name"]]
 
 
 def is_yaml(path: Path) -> bool:

@@ -76,7 +76,7 @@ class Catalogue:
         if sources and self._has_labels:
             dataset = Dataset(sources[0])
             sources.append(dataset.labels)
-            yield from filter(None, [dataset.names])
+            yield from filter(None, [dataset.names, Dataset(dataset.labels).names])
         for source in sources:
             found = source.files(_PROMPT_SUFFIXES) if source.path.is_dir() else [source]
             yield from (one.path for one in found)

@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from freesam.masks.records import Prompt
 
 _DEFAULT = "object"
+_NUMBER = re.compile("0|[1-9][0-9]{0,8}")
 
 
 class Categories:
@@ -30,16 +32,16 @@ class Categories:
                 self.declare({"id": key, "name": name})
         for key in sorted({key for key, _ in self._seen if key is not None}):
             self.declare({"id": key, "name": str(key)})
-        self._ids = {record["name"]: key for key, record in reversed(self._records.items())}
         names = {name for key, name in self._seen if key is None and name is not None}
-        needs_default = (None, None) in self._seen or not (names or self._records)
-        new = sorted((names | {_DEFAULT} if needs_default else names) - set(self._ids))
-        for name in new:  # a column of class numbers keeps them as ids
-            if re.fullmatch("0|[1-9][0-9]{0,8}", name) and int(name) not in self._records:
-                self._add(int(name), name)
-        first = max(self._records, default=0) + 1
-        for key, name in enumerate([name for name in new if name not in self._ids], first):
-            self._add(key, name)
+        if (None, None) in self._seen or not (names or self._records):
+            names.add(_DEFAULT)
+        names -= {record["name"] for record in self._records.values()}
+        # A column of class numbers keeps them as ids.
+        keys = {name: int(name) for name in sorted(names) if _NUMBER.fullmatch(name)}
+        keys = {name: key for name, key in keys.items() if key not in self._records}
+        keys |= zip(sorted(names - keys.keys()), count(max([*self._records, *keys.values()], default=0) + 1))
+        self._records |= {key: {"id": key, "name": name} for name, key in keys.items()}
+        self._ids = {record["name"]: key for key, record in reversed(self._records.items())}
         return list(self._records.values())
 
     def complete(self, prompt: Prompt) -> Prompt:
@@ -49,7 +51,3 @@ class Categories:
                 return prompt
             key = self._ids[prompt.category or _DEFAULT]
         return replace(prompt, category_id=key, category=prompt.category or self._records[key]["name"])
-
-    def _add(self, key: int, name: str) -> None:
-        self._ids[name] = key
-        self.declare({"id": key, "name": name})

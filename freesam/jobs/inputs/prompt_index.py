@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from freesam.io.prompts import read_prompts, renaming
-from freesam.io.prompts.entries import Category, Header, Image, Note, Row, Source
+from freesam.io.prompts.entries import Header, Image, Note, Row, Source
 from freesam.io.prompts.values import normalized_part
 from freesam.io.scratch import decode, encode
 from freesam.jobs.inputs import matching
@@ -53,7 +53,6 @@ class PromptIndex:
 
     def _load(self, source: Source, format: str | None) -> None:
         index, last = self._index, None
-        index.run("CREATE TABLE parts (object, has_category)")  # rows that join
         for entry in read_prompts(source, format):
             match entry:
                 case Row(key, prompt, joins):
@@ -69,7 +68,7 @@ class PromptIndex:
                     insert = "INSERT OR IGNORE INTO images VALUES (NULL, ?, ?)"
                     if not index.run(insert, encode(key), pickle.dumps(entry)) and entry.declared:
                         self._complain(entry, f"{entry.reference} has an earlier image's id, and is left out")
-                case Category(record):
+                case Header("category", record):
                     self._categories.declare(record)
                 case Header(key, value):
                     self.header[key] = value
