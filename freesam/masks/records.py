@@ -24,6 +24,7 @@ class Prompt:
     origin: str = ""  # its place in a prompt file, for messages
     # What is checked against the image, and does not change the mask:
     size: tuple[int, int] | None = field(default=None, compare=False)  # the height and width that it states
+    sides: tuple[float, ...] = field(default=(), compare=False)  # a stated size or shape, in an unknown order
     thousands: str = field(default="", compare=False)  # a number of its box, such as 1.234, taken for 1234
 
 

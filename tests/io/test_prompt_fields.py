@@ -34,6 +34,17 @@ def coco(**fields):
         table("box,format", "10 20 20 40,XYWH"),
         table("x,y,w,h,bbox_format", "20,40,20,40,cxcywh"),
         table("x,y,width,height,prediction_type", "20,40,20,40,ObjectDetectionModel"),
+        table("x,y,w,h,format", "20,40,20,40,YOLO"),
+        table("x,y,w,h,origin", "20,40,20,40,Center"),
+        table("x,y,w,h,origin,box_type", "10,20,20,40,top-left,tight"),
+        table("bbox,anchor", "20 40 20 40,centre"),
+        table("bbox,format", "10 20 30 60,pascal_voc"),
+        table("bbox,bbox_type", "10 20 30 60,xyxy"),
+        table("bbox,Coordinate Format", "10 20 30 60,xyxy"),
+        table("box,image_size,normalized", "10 20 30 60,600x400,false"),
+        table("box,image_size", "10 20 30 60,640"),
+        {"p.json": [{"image": "a", "box": BOX, "image_shape": [400, 600, 3]}]},
+        {"p.json": coco(bbox=[10, 20, 20, 40])["p.json"] | {"info": {"format": "yolo"}}},
         table("x1,y1,x2,y2,x3,y3,x4,y4", "20,20,30,40,20,60,10,40"),
         table("x0,y0,x1,y1,angle,format,unit", "10,20,30,60,0.0,png,px"),
         table("x0,y0,x1,y1,width,height", "10,20,30,60,20,40"),
@@ -61,6 +72,19 @@ def test_obeyed(read, files):
         (table("point_x,point_y,img_w,img_h", "10,20,1200,800"), "are for 1200 x 800"),
         ({"p.json": [{"image_id": "a", "bbox": BOX, "segmentation": {"size": [8, 9]}}]}, "are for 9 x 8"),
         (table("cx,cy,w,h,Angle (deg)", "20,40,20,40,30"), "its angledeg is 30"),
+        (table("cx,cy,w,h,rotation_angle", "20,40,20,40,30"), "its rotationangle is 30"),
+        (table("cx,cy,w,h,angle_in_radians", "20,40,20,40,1"), "its angleinradians is 1"),
+        (table("box,format", "10 20 30 60,yxyx"), "'yxyx', and must be"),
+        (table("x,y,w,h,origin", "10,20,20,40,bottom-left"), "'bottom-left', and must be"),
+        (table("box,normalized", "0 0 1 1,True"), "its unit is normalized"),
+        (table("box,image_size", "10 20 30 60,640x480"), "are for 640 x 480"),
+        ({"p.json": [{"image": "a", "box": BOX, "orig_shape": [640, 640]}]}, "are for 640 x 640"),
+        ({"p.json": [{"image": "a", "box": {"x": 1, "y": 2, "w": 3, "h": 4, "unit": "%"}}]}, "its unit is %"),
+        (
+            {"p.json": [{"image": "a", "type": "rectangle", "points": [[1, 2], [5, 6]]}]},
+            "rectangle's corners",
+        ),
+        ({"a.txt": "0 0.5 0.5 0.2 0.2 -0.3"}, "-0.3 may be the box's angle"),
         (table("x,y,w,h,r", "20,40,20,40,0.5"), "its r is 0.5"),
         (coco(bbox=BOX, attributes={"rotation": 30}), "its rotation is 30"),
         (table("x,y,w,h,unit", "10,20,20,40,percent"), "its unit is percent"),
@@ -80,6 +104,7 @@ def test_refused(read, files, cause):
     [
         (table("x (%),y (%)", "10,20"), "in pixels"),
         ({"p.json": coco(bbox=BOX)["p.json"] | {"bbox_format": "xyxy"}}, "its boxes are xyxy"),
+        ({"p.json": coco(bbox=BOX)["p.json"] | {"info": {"bbox_format": "xyxy"}}}, "its boxes are xyxy"),
         (table("name,x,y", '"cat,1,2', "dog,1,2", '"cup",5,6'), "line 2: .*quote"),
         (table("x,y,note", '1,2,"big', "3,4,", '5,6,7"'), "line 2: .*quote"),
         ({"p.json": '```json\n{"image": "a.png", "box": [1, 2, 3, 4]}\n```'}, "before line 2"),
@@ -88,6 +113,14 @@ def test_refused(read, files, cause):
 def test_the_file_is_refused(read, files, cause):
     with pytest.raises(FreesamError, match=cause):
         read(files)
+
+
+@pytest.mark.parametrize("tag", ["rotation", "angle"])
+def test_a_voc_objects_angle_is_refused(read, tag):
+    sides = "<xmin>10</xmin><ymin>20</ymin><xmax>30</xmax><ymax>60</ymax>"
+    text = f"<annotation><object><{tag}>{{}}</{tag}><bndbox>{sides}</bndbox></object></annotation>"
+    assert read({"a.xml": text.format(0)}).boxes == [BOX]
+    assert f"its {tag} is 30" in read({"a.xml": text.format(30)}).problems[0]
 
 
 def test_thousands_that_do_not_fit_the_image_may_be_a_fraction(read):

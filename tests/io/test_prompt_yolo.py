@@ -30,6 +30,21 @@ def test_another_file_shows_that_1_is_a_track_id(read):
     assert found.boxes == [BOX, BOX]
 
 
+@pytest.mark.parametrize("layout", ["{}/train", "train/{}"])
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_a_data_yaml_may_point_to_splits_elsewhere(read, tmp_path, layout, is_absolute):
+    split = f"{tmp_path if is_absolute else '..'}/set/{layout.format('images')}"
+    files = {"project/my.yaml": f"train: {split}\nnames: [a, pen]", "project/requirements.txt": "torch"}
+    files |= {f"set/{layout.format('labels')}/a.txt": ROW, f"set/{layout.format('images')}/a.png": ""}
+    found = read(files, images=["train/a.png"])
+    assert (found.boxes, found.all[0].category, found.problems) == ([BOX], "pen", [])
+
+
+@pytest.mark.parametrize(("name", "text"), [("data.yml", "names: [a, pen]"), ("_darknet.labels", "a\npen")])
+def test_other_files_of_class_names(read, name, text):
+    assert read({"p/a.txt": ROW, f"p/{name}": text}, "p").all[0].category == "pen"
+
+
 def test_a_lone_track_may_be_a_triangle(read):
     files = {"p/a.txt": f"{ROW} 0.75 1"}
     with pytest.raises(FreesamError, match=r"a\.txt line 1 may end in .* track id 1, or in a polygon's"):

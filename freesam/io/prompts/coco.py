@@ -27,6 +27,10 @@ def read(source: Source, *, masks: bool = False) -> Iterator[Entry]:
     with source.open() as file:
         stream = JsonStream(file, name)
         for key, value in ((column(key), value) for key, value in stream.items()):
+            info = fields(value.items()) if key == "info" and isinstance(value, dict) else {}
+            stated = {field: one for field, one in info.items() if "box" in field} | {key: value}
+            if (layout := stated_layout(stated)) not in (None, "xywh"):
+                raise FreesamError(f"{name}: it says that its boxes are {layout}, but COCO's are xywh")
             if key in ("info", "licenses"):
                 yield Header(key, list(value) if isinstance(value, Iterator) else value)
             elif key in _KINDS and isinstance(value, Iterator):
@@ -40,8 +44,6 @@ def read(source: Source, *, masks: bool = False) -> Iterator[Entry]:
                     else:
                         entries = _entries(kind, record, origin, masks)
                         yield from or_note(entries, f"{name} {origin}", kind=kind, key=str(record.get("id")))
-            elif (layout := stated_layout({key: value})) not in (None, "xywh"):
-                raise FreesamError(f"{name}: it says that its boxes are {layout}, but COCO's are xywh")
         if stream.peek() and (kinds or stream.peek() != "["):
             raise stream.error("extra data after the end" if kinds else "expected an object")
     if "annotation" not in kinds:

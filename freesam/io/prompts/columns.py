@@ -25,9 +25,12 @@ BOX_COLUMNS = {
 BOX_LISTS = {"bbox": "xywh", "xywh": "xywh", "box": "xyxy", "xyxy": "xyxy"}
 POINT_COLUMNS = (("pointx", "pointy"), ("px", "py"), ("x", "y"))
 COORDINATES = {name for names in (*BOX_COLUMNS, *POINT_COLUMNS) for name in names}
-_ANGLE = re.compile(r"(b?box|image)?(rotation|angle|theta|rot)(deg|degrees|rad|radians)?|r")
+_ANGLE = re.compile(r"(b?box|obb|image)?(rotation|angle|theta|rot)(angle)?(in)?(deg(rees?)?|rad(ians?)?)?|r")
 _PARTS = {"xyxy": "x0 y0 x1 y1", "xywh": "x y width height", "cxcywh": "cx cy width height"}
 _LAYOUT_NAMES = {"0": "xyxy", "1": "xywh", "pascalvoc": "xyxy", "coco": "xywh"}  # Detectron2, Albumentations
+_LAYOUT_NAMES |= dict.fromkeys(("yolo", "center", "centre"), "cxcywh")
+_LAYOUT_FIELD = re.compile(r"(b?box|coord\w*)(format|mode|type|layout|anchor|origin)|format|anchor|origin")
+_LIKE_LAYOUT = re.compile(r"[cxywhltrb]{4,6}n?|pascalvoc|coco|yolo|cent(er|re)|bottomleft")
 
 
 @functools.lru_cache(1024)
@@ -68,11 +71,12 @@ def box_columns(present: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def stated_layout(row: Fields) -> str | None:
-    stated = first(row, "boxformat", "bboxformat", "boxmode", "bboxmode")
-    if stated is None:  # Roboflow's x, y is the centre. A plain "format" may be the image's.
-        is_centred = "x" in row and ("predictiontype" in row or row.get("anchor") in ("center", "centre"))
-        plain = "cxcywh" if is_centred else str(row.get("format")).lower()
-        return plain if plain in _PARTS else None
+    """Most of these fields count only if their value names a layout: "format" may be the image's."""
+    values = (row[name] for name in filter(_LAYOUT_FIELD.fullmatch, row))
+    if (stated := first(row, "boxformat", "bboxformat", "boxmode", "bboxmode")) is None:
+        stated = next((value for value in values if _LIKE_LAYOUT.fullmatch(column(str(value)))), None)
+    if stated is None:
+        return "cxcywh" if "x" in row and "predictiontype" in row else None  # Roboflow's
     name = column(str(stated)).removeprefix("boxmode").removesuffix("abs")
     if (layout := _LAYOUT_NAMES.get(name, name)) not in _PARTS:
         raise FreesamError(f"the box format is {shown(stated)}, and must be xyxy, xywh or cxcywh, in pixels")

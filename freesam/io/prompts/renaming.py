@@ -5,7 +5,7 @@ from urllib.parse import unquote
 
 _ADDED = re.compile(
     r"""(?:^|(?<=/)) (?: (?!(?:19|20)\d\d[01]\d[0-3]\d) [0-9a-f]{8} (?:-|__) )+  # Label Studio's, but no date
-      | _[A-Za-z]{3,4} \.rf\. [0-9a-f]{32}  # Roboflow's
+      | _[A-Za-z]{3,4} \.rf\. [0-9A-Za-z]{20,32}  # Roboflow's
       | ^obj_\w+_data/  # CVAT's folder""",
     re.VERBOSE,
 )

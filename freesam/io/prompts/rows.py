@@ -23,6 +23,8 @@ _SCORE = ("score", "confidence", "conf")
 _WHOLE = ("image", "img", "original", "orig", "frame", "source")
 _HEIGHT = [whole + side for whole in _WHOLE for side in ("height", "h")]
 _WIDTH = [whole + side for whole in _WHOLE for side in ("width", "w")]
+_SIDES = [whole + size for whole in _WHOLE for size in ("size", "shape")]
+_UNIT = ("unit", "units", "boxunit", "bboxunit")
 _POINT_LISTS = ("points", "point", "pointcoords")
 _LABELS = dict.fromkeys(("1", "true", "yes", "foreground", "fg", "positive"), 1)
 _LABELS |= dict.fromkeys(("0", "false", "no", "background", "bg", "negative"), 0)
@@ -55,7 +57,8 @@ def entries(record: Fields, origin: str, source: Source, mark: DecimalMark = lam
 
 
 def prompt(row: Fields, origin: str, mark: DecimalMark = lambda: ".") -> Prompt:
-    if _NOT_PIXELS.fullmatch(unit := str(first(row, "unit", "units"))):
+    is_normalized = _LABELS.get(str(first(row, "normalized", "normalised", "isnormalized")).casefold())
+    if _NOT_PIXELS.fullmatch(unit := "normalized" if is_normalized else str(first(row, *_UNIT))):
         raise FreesamError(f"its unit is {unit}: give pixels")
     corners, used = columns.read_box(row, mark)
     if "x" in used and "originalwidth" in row:
@@ -65,6 +68,8 @@ def prompt(row: Fields, origin: str, mark: DecimalMark = lambda: ".") -> Prompt:
         raise FreesamError("a box needs all of x, y, width and height")
     label, labels = first(row, "label", "labels"), first(row, "pointlabel", "pointlabels")
     places, names = _places(row, used), [row[name] for name in _CATEGORY if row.get(name) is not None]
+    if len(places) > 1 and (shape := first(row, "shapetype", "shape", "type")) in ("polygon", "rectangle"):
+        raise FreesamError(f"its points may be clicks, or a {shape}'s corners: give its box instead")
     # "label" is a point's 1 or 0 to some tools, and the category to others.
     is_name = isinstance(label, str) and label.casefold() not in _LABELS and re.search(r"[^\W\d]", label)
     if places and labels is None and not (is_name and all(map(_is_number, names))):
@@ -87,6 +92,7 @@ def prompt(row: Fields, origin: str, mark: DecimalMark = lambda: ".") -> Prompt:
         score=None if score is None else _score(score),
         origin=origin,
         size=_size(row, corners, used),
+        sides=tuple(float(side) for side in re.findall(r"\d+\.?\d*", str(first(row, *_SIDES)))),
         thousands=next((cell for cell in ambiguous if cell[-4] != mark()), ""),
     )
 

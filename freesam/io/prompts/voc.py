@@ -34,7 +34,8 @@ def _prompt(element: Element) -> Prompt:
         corners = box([_text(element, f"robndbox/{name}") for name in _CENTRED], "cxcywh", _CENTRED)
         angle = number(_text(element, "robndbox/angle"), "angle")
     else:
-        corners = read_box(fields((side.tag, side.text) for side in element.iterfind("bndbox/*")))[0]
+        parts = (part for path in ("rotation", "angle", "bndbox/*") for part in element.iterfind(path))
+        corners = read_box(fields((part.tag, part.text) for part in parts))[0]
         degrees = _text(element, "attributes/attribute[name='rotation']/value")  # CVAT's
         angle = math.radians(number(degrees or 0, "rotation"))
     if corners is None:

@@ -36,5 +36,7 @@ def _row(key: str, cells: list[str], origin: str, task: Task) -> Iterator[Row]:
         advice = "divide pixels by the image's width or height"
         raise FreesamError(f"{max(values):g} is not a normalized coordinate (0 to 1): {advice}")
     is_box = len(values) == 4
+    if is_box and score is not None and not 0 <= score <= 1:
+        raise FreesamError(f"{score:g} may be the box's angle, or a confidence that is not from 0 to 1")
     corners = box(values, "cxcywh", ("cx", "cy", "w", "h")) if is_box else bounds(values[::2], values[1::2])
     yield Row(key, Prompt(corners, relative=True, id=track, category_id=category, score=score, origin=origin))

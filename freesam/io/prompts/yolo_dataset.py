@@ -14,10 +14,19 @@ from freesam.errors import FreesamError, first_line
 from freesam.io.prompts.entries import Header, Note, Source
 from freesam.io.prompts.values import integer, need, text
 
-_NAMES = ("classes.names", "classes.txt", "data.yaml", "dataset.yaml", "obj.names")
+_NAMES = (
+    "classes.names",
+    "classes.txt",
+    "data.yaml",
+    "dataset.yaml",
+    "obj.names",
+    "data.yml",
+    "_darknet.labels",
+)
 _ROW = re.compile(r"\d+(\.0*)?( [-+.,\deE]+){4,}")
 _OTHER_TEXT = re.compile(r"classes|labels|readme.*|licen[cs]e|train|val|valid|test|trainval", re.IGNORECASE)
 _IMAGE = re.compile(r".*\.(jpe?g|png|bmp|tiff?|webp)", re.IGNORECASE)
+_ABOVE_IMAGES = re.compile(r"(.+)[\\/]images([\\/].*)?")
 
 
 class Dataset:
@@ -30,10 +39,7 @@ class Dataset:
         if self.names:
             self._read_names(Source(self.names, self.names.name), required=is_yaml(path))
         if is_yaml(path):
-            # Ultralytics looks for a relative `path` in a folder of its own, often the one above.
-            stated = str(self.settings.get("path") or ".")
-            roots = path.parent / stated, path.parent.parent / stated
-            path = next(filter(os.path.isdir, roots), path.parent)
+            path = _root(path.parent, self.settings)
         self.labels = source._replace(path=path / "labels" if os.path.isdir(path / "labels") else path)
 
     def files(self) -> Iterator[Source]:
@@ -67,6 +73,19 @@ class Dataset:
 
 def is_yaml(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()
+
+
+def _root(folder: Path, settings: dict[str, Any]) -> Path:
+    """Where a YAML file in `folder` says that its dataset is."""
+    # Ultralytics looks for a relative `path` in a folder of its own, often the one above.
+    stated = str(settings.get("path") or ".")
+    root = next(filter(os.path.isdir, (folder / stated, folder.parent / stated)), folder)
+    splits = (
+        os.path.abspath(root / str(settings[key])) for key in settings.keys() & {"train", "val", "test"}
+    )
+    homes = [home[1] for split in splits if os.path.isdir(split) and (home := _ABOVE_IMAGES.fullmatch(split))]
+    is_elsewhere = homes and not any(Path(home).is_relative_to(os.path.abspath(root)) for home in homes)
+    return Path(os.path.commonpath(homes)) if is_elsewhere else root
 
 
 def recognises(path: Path) -> bool:

@@ -14,6 +14,9 @@ def fit_prompts(item: Item, height: int, width: int) -> tuple[list[Prompt] | Non
     require_size((height, width), item.size, "its prompts are for")
     for prompt in item.prompts or ():
         require_size((height, width), prompt.size, "its prompts are for")
+        if len(prompt.sides) > 1 and not {height, width} <= set(prompt.sides):
+            stated = " x ".join(f"{side:g}" for side in prompt.sides)
+            raise FreesamError(f"the upright image is {width} x {height}, but its prompts are for {stated}")
         prompt = _in_pixels(prompt, width, height) if prompt.relative else prompt
         if (misfit := _misfit(prompt, width, height)) is None:
             prompts.append(prompt)
