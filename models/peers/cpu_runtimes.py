@@ -1,7 +1,7 @@
 """The CPU runtimes that freesam is measured against: OpenVINO and ONNX Runtime, from the extra `peers`.
 
-Like the baselines, each maps fp32 images to fp32 embeddings. It converts the stock encoder in its first call,
-for a fixed shape of one image, and runs on as many threads as torch.
+Like the baselines, each maps fp32 images to an fp32 embedding, or to a tuple of SAM 2's levels. It converts the
+stock encoder in its first call, for a fixed shape of one image, and runs on as many threads as torch.
 """
 
 import copy
@@ -15,10 +15,10 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from segment_anything.modeling import ImageEncoderViT
 from torch import Tensor
 
 from freesam import FreesamError
@@ -26,18 +26,19 @@ from freesam import FreesamError
 # These tools report their use over the network, from the moment of their import, unless told not to.
 os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1", ORT_DISABLE_TELEMETRY="1")
 
-Infer = Callable[[np.ndarray], np.ndarray]
+Infer = Callable[[np.ndarray], np.ndarray | Sequence[np.ndarray]]  # one output, or all of them
 
 
 class Peer(ABC):
-    """An encoder that another tool converts and runs. `calibration` holds inputs, each 1 x 3 x S x S."""
+    """An encoder that another tool converts and runs.
+
+    encoder: a module whose `img_size` is S. calibration: inputs, each 1 x 3 x S x S.
+    """
 
     packages: tuple[str, ...]
     calibrates = False
 
-    def __init__(
-        self, encoder: ImageEncoderViT, calibration: Sequence[Tensor] = (), cache: Path | None = None
-    ) -> None:
+    def __init__(self, encoder: Any, calibration: Sequence[Tensor] = (), cache: Path | None = None) -> None:
         if missing := self.missing():
             raise FreesamError(f"needs {' and '.join(missing)}: pip install 'freesam[peers]'")
         self.encoder, self.calibration, self.cache = encoder, calibration, cache
@@ -61,17 +62,20 @@ class Peer(ABC):
         """The converter's arguments, which are part of the cache's key."""
         return {}
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def __call__(self, images: Tensor) -> Any:
         if self.infer is None:
             self.infer = self._prepare()
-        return torch.cat([torch.from_numpy(self.infer(one.numpy())) for one in images.contiguous().split(1)])
+        each = [self.infer(one.numpy()) for one in images.contiguous().split(1)]
+        outputs = zip(*([x] if isinstance(x, np.ndarray) else x for x in each), strict=True)
+        levels = [torch.from_numpy(x[0] if len(x) == 1 else np.concatenate(x)) for x in outputs]
+        return levels[0] if len(levels) == 1 else tuple(levels)
 
     def describe(self) -> str:
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in self.packages)
         cached = f"; the warm-up includes {self.saved_s:.0f} s of cached conversion" if self.saved_s else ""
         return f"{self.settings} ({versions}){cached}"
 
-    def stock(self) -> tuple[ImageEncoderViT, Tensor]:
+    def stock(self) -> tuple[torch.nn.Module, Tensor]:
         """A copy of the encoder on the CPU, and an input to trace it with."""
         size = self.encoder.img_size
         return copy.deepcopy(self.encoder).cpu().eval(), torch.zeros(1, 3, size, size)
@@ -107,6 +111,7 @@ class OpenVino(Peer):
     """bf16 where the CPU has it, and fp32 elsewhere."""
 
     packages: tuple[str, ...] = ("openvino",)
+    allows_bf16 = True
 
     def convert(self, folder: Path) -> None:
         import openvino
@@ -126,7 +131,7 @@ class OpenVino(Peer):
         import openvino
 
         core = openvino.Core()
-        has_bf16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        has_bf16 = self.allows_bf16 and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         options = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_PRECISION_HINT": "bf16" if has_bf16 else "f32",
@@ -144,7 +149,11 @@ class OpenVino(Peer):
                 f"{_int8_name()}, {len(self.calibration)}-image calibration, the rest {self.settings}"
             )
         request = model.create_infer_request()
-        return lambda image: request.infer([image], share_inputs=True)[0]
+        return lambda image: request.infer([image], share_inputs=True).to_tuple()
+
+
+class OpenVinoFp32(OpenVino):
+    allows_bf16 = False
 
 
 class OpenVinoInt8(OpenVino):
@@ -189,7 +198,7 @@ class OnnxRuntimeInt8(Peer):
         session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
         self.settings = f"dynamic {_int8_name()}, the rest fp32, {threads} threads"
         name = session.get_inputs()[0].name
-        return lambda image: session.run(None, {name: image})[0]
+        return lambda image: session.run(None, {name: image})
 
 
 def _int8_saturates() -> bool:
