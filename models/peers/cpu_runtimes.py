@@ -1,7 +1,7 @@
 """The CPU runtimes that freesam is measured against: OpenVINO and ONNX Runtime, from the extra `peers`.
 
-Like the baselines, each maps fp32 images to an fp32 embedding, or to a tuple of SAM 2's levels. It converts the
-stock encoder in its first call, for a fixed shape of one image, and runs on as many threads as torch.
+Like the baselines, each maps fp32 images to an fp32 embedding, or to a tuple of SAM 2's levels. It converts
+the stock encoder in its first call, for a fixed shape of one image, and runs on as many threads as torch.
 """
 
 import copy
