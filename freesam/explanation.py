@@ -30,10 +30,11 @@ def explain(model: nn.Module) -> str:
         raise FreesamError(f"this {name} has none of freesam's layers: use load or optimize first")
     device = ours[0].weight.device
     kernels, fallback = dispatch.choice(device)
+    between = kernels.int8_activations if precision_of(model) == "int8" else None
     # Blocks with the same kernels share a row.
     groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for name, module in modules.items():
-        for step, kernel in _steps(module, modules[name.rpartition(".")[0]], kernels):
+        for step, kernel in _steps(module, modules[name.rpartition(".")[0]], kernels, between):
             groups[re.sub(r"\b\d+\b", "{}", name, count=1), step, kernel] += re.findall(r"\b\d+\b", name)[:1]
     rows = [(name.format(_ranges(numbers)), *rest) for (name, *rest), numbers in groups.items()]
     if family := next((family for family in families() if family.owns(model)), None):
@@ -50,12 +51,15 @@ def explain(model: nn.Module) -> str:
     return "\n".join([f"{type(model).__name__} in {precision_of(model)} on {device}", *table, *notes])
 
 
-def _steps(module: nn.Module, parent: nn.Module, kernels: Backend) -> Iterator[tuple[str, str]]:
+def _steps(
+    module: nn.Module, parent: nn.Module, kernels: Backend, between: torch.dtype | None
+) -> Iterator[tuple[str, str]]:
+    """between: the dtype that passes between layers, or None for that of their weights."""
     if isinstance(module, FusedAttention):
         dtype, head = module.qkv.weight.dtype, module.proj.in_features // module.num_heads
         if module.rel_pos_h is None and module.window_size is None:
             yield "attention", kernels.explain("attention", Shape(dtype, head))
-        elif module.is_fused(kernels, dtype):
+        elif module.is_fused(kernels, between or dtype):
             yield "window attention", _fused_attention(module, kernels)
         else:
             whole = not module.window_size
@@ -74,18 +78,20 @@ def _steps(module: nn.Module, parent: nn.Module, kernels: Backend) -> Iterator[t
         yield "quantize", kernels.explain("quantize", shape._replace(inputs=module.in_features))
         kernel = "linear_quantize" if isinstance(parent, FusedMlp) else "linear"
         yield "int8 matmul", kernels.explain(kernel, shape)
-    elif isinstance(module, Linear) and (fused := _fused_step(module, parent, kernels)):
+    elif isinstance(module, Linear) and (fused := _fused_step(module, parent, kernels, between)):
         yield f"{precision_of(module)} {fused[0]}", fused[1]
     elif isinstance(module, Linear):
-        shape = Shape(module.weight.dtype, module.in_features, module.out_features)
+        shape = Shape(module.weight.dtype, module.in_features, module.out_features, rows=between)
         yield f"{precision_of(module)} matmul", kernels.explain("linear", shape)
 
 
-def _fused_step(layer: Linear, parent: nn.Module, kernels: Backend) -> tuple[str, str] | None:
+def _fused_step(
+    layer: Linear, parent: nn.Module, kernels: Backend, between: torch.dtype | None
+) -> tuple[str, str] | None:
     """The step and the kernel, if a float layer runs in one of those for narrow rows."""
-    dtype, is_qkv = layer.weight.dtype, layer is getattr(parent, "qkv", None)
+    dtype, is_qkv = between or layer.weight.dtype, layer is getattr(parent, "qkv", None)
     if isinstance(parent, FusedMlp):
-        shape = Shape(dtype, parent.lin1.in_features, parent.lin1.out_features)
+        shape = Shape(layer.weight.dtype, parent.lin1.in_features, parent.lin1.out_features)
         return ("MLP", kernels.explain("mlp", shape)) if parent.is_narrow(kernels, dtype) else None
     if is_qkv and isinstance(parent, FusedAttention) and parent.is_fused(kernels, dtype):
         return "norm and matmul", _fused_attention(parent, kernels)

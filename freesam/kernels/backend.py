@@ -21,6 +21,7 @@ class Shape(NamedTuple):
     window: tuple[int, int] | None = None
     whole_grid: bool = False  # whether the window is all of the grid
     pooled: bool = False  # whether the queries are
+    rows: torch.dtype | None = None  # the dtype of a float layer's input
 
 
 class Backend:
@@ -69,6 +70,10 @@ class Backend:
 
     def __init__(self) -> None:
         self.failures: dict[str, str] = {}  # the kernels that did not compile, and why
+
+    def is_narrow(self, weights: torch.dtype, rows: torch.dtype, channels: int) -> bool:
+        """Whether `norm_linear` and `mlp` beat their steps on such operands, and `linear` takes them too."""
+        return weights == rows and rows.itemsize == 2 and channels <= self.NARROW
 
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
         """Which version of a kernel runs for this shape, and why if there is a faster one."""

@@ -66,7 +66,7 @@ class Linear(Layer):
 
     def is_narrow(self, kernels: Backend, dtype: torch.dtype) -> bool:
         """Whether the kernels can keep whole rows of this dtype on the chip, and so fuse more."""
-        return self.weight.dtype == dtype and dtype.itemsize == 2 and self.in_features <= kernels.NARROW
+        return kernels.is_narrow(self.weight.dtype, dtype, self.in_features)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, weight={self.weight.dtype}"
@@ -83,9 +83,10 @@ class FloatLinear(Linear):
         return self.derived("matrix", lambda: Weight(self.weight.detach()), self.weight)
 
     def operand(self, rows: Tensor, norm: Norm | None) -> Tensor:
+        kernels = dispatch.backend(rows.device)
         if norm is not None:
-            rows = dispatch.backend(rows.device).layer_norm(rows, norm)
-        return rows.to(self.weight.dtype)
+            rows = kernels.layer_norm(rows, norm)
+        return rows if self.is_narrow(kernels, rows.dtype) else rows.to(self.weight.dtype)
 
 
 class Int8Linear(Linear):

@@ -37,4 +37,4 @@ class FusedMlp(Layer):
 
     def is_narrow(self, kernels: Backend, dtype: torch.dtype) -> bool:
         """Whether one kernel can run all of it."""
-        return self.lin1.is_narrow(kernels, dtype) and self.lin2.weight.dtype == dtype
+        return self.lin1.is_narrow(kernels, dtype) and self.lin2.weight.dtype == self.lin1.weight.dtype

@@ -67,6 +67,21 @@ def test_without_it_torch_runs_and_says_so_once(machine, owner, name, replacemen
     assert reason in dict(cpu.describe(torch.device("cpu")))["CPU kernels"]
 
 
+@needs_avx2
+def test_a_build_that_linux_refuses_gives_way_to_the_next(machine):
+    """As with AMX in some sandboxes."""
+    call = library.Library.call
+    machine.setattr(library, "runnable", lambda: ["amx", "avx2"])
+    machine.setattr(library, "path_of", lambda name, path=library.path_of("avx2"): path)
+    machine.setattr(
+        library.Library,
+        "call",
+        lambda self, name: (self.name, name) != ("amx", "permitted") and call(self, name),
+    )
+    with pytest.warns(FallbackWarning, match="amx build cannot be used .Linux does not let"):
+        assert library.current().name == "avx2"
+
+
 def test_the_setting_chooses_and_a_wrong_one_is_named(machine):
     machine.setenv(library.SETTING, "avx1024")
     with pytest.raises(FreesamError, match=r"avx1024.*can run.*torch"):
@@ -116,7 +131,7 @@ def test_clean_under_address_and_undefined_behaviour_sanitizers():
             "-s",
             "-p",
             "no:cacheprovider",
-            *(f"tests/kernels/test_native_{name}.py" for name in ("flash", "floats", "int8")),
+            *(f"tests/kernels/test_native_{name}.py" for name in ("flash", "floats", "hiera", "int8")),
         ),
         LD_PRELOAD=f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
         ASAN_OPTIONS="detect_leaks=0:protect_shadow_gap=0",  # Python leaks by design, and CUDA maps the gap

@@ -45,8 +45,8 @@ def compiled(name, sanitized):
 
 def _names():
     if os.environ.get(SANITIZING):
-        return ["avx2", _WIDEST]  # between them they have all of the code
-    return list(dict.fromkeys([*library.runnable(), _WIDEST]))
+        return ["avx2", "avx512_bf16", _WIDEST]  # between them they have all of the code
+    return list(dict.fromkeys([*library.runnable(), "avx512_bf16", _WIDEST]))
 
 
 @pytest.fixture(scope="session", params=_names())

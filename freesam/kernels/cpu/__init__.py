@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from freesam.kernels.backend import Backend, Shape
-from freesam.kernels.cpu import attention, floats, int8, linear, masks, norm, quantize
+from freesam.kernels.cpu import attention, floats, int8, linear, masks, narrow, norm, quantize
 from freesam.kernels.cpu.native import floats as native_floats
 from freesam.kernels.cpu.native import library
-from freesam.kernels.reference import decoder, window_attention
+from freesam.kernels.cpu.native import narrow as native_narrow
+from freesam.kernels.reference import decoder
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -24,13 +25,18 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 class Cpu(Backend):
     name = "torch"
+    PATCH = native_narrow.PATCH
 
     quantize = staticmethod(quantize.quantize)
     linear_quantize = staticmethod(linear.linear_quantize)
     linear = staticmethod(linear.linear)
     int8_matmul = staticmethod(int8.int8_matmul)
+    norm_linear = staticmethod(narrow.norm_linear)
+    mlp = staticmethod(narrow.mlp)
+    stem = staticmethod(narrow.stem)
     grid_attention = staticmethod(attention.grid_attention)
-    window_attention = staticmethod(partial(window_attention, attend=attention.attention))
+    window_attention = staticmethod(attention.window_attention)
+    norm_attention = staticmethod(narrow.norm_attention)
     attention = staticmethod(attention.attention)
     conv_norm = staticmethod(norm.conv_norm)
 
@@ -43,10 +49,13 @@ class Cpu(Backend):
     measure = staticmethod(masks.measure)
     edges = staticmethod(masks.edges)
 
+    def is_narrow(self, weights: torch.dtype, rows: torch.dtype, channels: int) -> bool:
+        return narrow.fits(weights, rows, channels) and library.current() is not None
+
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
         built, reason = library.choose()
-        is_float = shape is not None and shape.dtype != torch.int8
-        if kernel == "linear" and is_float:
+        is_float = kernel == "linear" and shape is not None and shape.dtype != torch.int8
+        if shape and is_float and not narrow.fits(shape.dtype, shape.rows or shape.dtype, shape.inputs):
             return self.name
         return f"{self.name}: {reason}" if built is None else f"C++ ({built.name})"
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from freesam.kernels import reference
 from freesam.kernels.cpu import floats
 from freesam.kernels.cpu.native import flash, library
 from freesam.kernels.operands import Positions
@@ -123,7 +124,10 @@ def grid_attention(
 ) -> Tensor:
     """SAM's attention on qkv [B, H, W, 3, heads, D], one window at a time; returns [B, H, W, C]."""
     if qkv.numel() and (built := library.current()):
-        return flash.grid_attention(built, qkv, positions, scale, value_bias, rounded)
+        tables = torch.cat([positions.height, positions.width])
+        return flash.grid_attention(
+            built, qkv, positions.window, scale, value_bias, tables=tables, rounded=rounded
+        )
     batch, height, width, _, heads, depth = qkv.shape
     window = positions.window
     rows = [slice(top, top + window[0]) for top in range(0, height, window[0])]
@@ -133,3 +137,18 @@ def grid_attention(
     for at in itertools.product(range(batch), rows, columns):
         torch.add(_attend_in_window(qkv[at], *vectors, scale), value_bias.reshape(heads, depth), out=out[at])
     return out.flatten(3)
+
+
+@torch.no_grad()
+def window_attention(
+    qkv: Tensor,
+    window: tuple[int, int],
+    scale: float,
+    value_bias: Tensor,
+    *,
+    pooled: bool = False,
+    rounded: bool = False,
+) -> Tensor:
+    if qkv.numel() and (built := library.current()):
+        return flash.grid_attention(built, qkv, window, scale, value_bias, pooled=pooled, rounded=rounded)
+    return reference.window_attention(qkv, window, scale, value_bias, pooled=pooled, attend=attention)

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freesam.kernels.cpu import floats, int8
+from freesam.kernels.cpu import floats, int8, narrow
 from freesam.kernels.cpu.native import int8 as native
+from freesam.kernels.cpu.native import narrow as native_narrow
 from freesam.kernels.cpu.native.library import Library
 from freesam.kernels.cpu.quantize import quantize_slices, row_slices
 from freesam.kernels.operands import Quantized, Smoothing, Weight
@@ -57,6 +58,8 @@ def linear(
     """`gelu(x @ weight.T + bias) + residual` for x [M, K] and residual [M, N], as `dtype`."""
     if isinstance(x, Quantized) and (built := _native_for(x, weight)):
         return native.linear(built, x, weight, bias, gelu, residual).to(dtype)
+    if isinstance(x, Tensor) and not gelu and (built := narrow.native_for(x, weight)):
+        return native_narrow.linear(built, x, None, weight, bias, residual=residual).to(dtype)
     if isinstance(x, Tensor):
         rows, affine = len(x), _float_affine(x, weight, bias)
     else:

@@ -4,19 +4,12 @@ import torch
 from torch import Tensor
 
 from freesam.kernels.cpu.native.library import Library, empty, plain, require
-from freesam.kernels.operands import Positions
 
-_FP32, _INT16, _BF16 = range(3)
+_FP32, _ROUNDED, _BF16 = range(3)
 
 
 def _kind(dtype: torch.dtype, rounded: bool) -> int:
-    return _INT16 if rounded else _BF16 if dtype == torch.bfloat16 else _FP32
-
-
-def _call(library: Library, function: str, *arguments: Tensor | int | float | None) -> None:
-    arguments = *arguments, torch.get_num_threads()
-    workspace = empty(library.call(function, *arguments, None), dtype=torch.uint8)
-    library.call(function, *arguments, workspace)
+    return _ROUNDED if rounded else _BF16 if dtype == torch.bfloat16 else _FP32
 
 
 def attention(
@@ -44,8 +37,7 @@ def attention(
     out = out if out.stride(3) == 1 else empty(*q.shape)
     strides = torch.tensor([x.stride()[:3] for x in (*inputs, *terms, out)], dtype=torch.int64, device="cpu")
     sizes = batch, heads, n, count, size, *sides
-    _call(
-        library,
+    library.run(
         "attention",
         *inputs,
         *terms,
@@ -61,13 +53,22 @@ def attention(
 
 
 def grid_attention(
-    library: Library, qkv: Tensor, positions: Positions, scale: float, value_bias: Tensor, rounded: bool
+    library: Library,
+    qkv: Tensor,
+    window: tuple[int, int],
+    scale: float,
+    value_bias: Tensor,
+    *,
+    tables: Tensor | None = None,
+    pooled: bool = False,
+    rounded: bool = False,
 ) -> Tensor:
-    batch, height, width, parts, heads, size = qkv.shape
-    tables, window = torch.cat([positions.height, positions.width]), positions.window
-    require(parts == 3 and tables.shape == (2 * sum(window) - 2, size) and value_bias.numel() == heads * size)
-    out = empty(batch, height, width, heads * size)
-    sizes = batch, height, width, heads, size, *window
-    kind = _kind(qkv.dtype, rounded)
-    _call(library, "grid_attention", *map(plain, (qkv, tables, value_bias)), out, *sizes, float(scale), kind)
+    """Also `window_attention`. tables: the rows' relative positions and then the columns'."""
+    (batch, height, width, parts, heads, size), step = qkv.shape, 1 + pooled
+    require(parts == 3 and value_bias.numel() == heads * size)
+    require(all(side > 0 and side % step == 0 for side in (height, width, *window)))
+    require(tables is None or (tables.shape == (2 * sum(window) - 2, size) and not pooled))
+    out, kind = empty(batch, height // step, width // step, heads * size), _kind(qkv.dtype, rounded)
+    sizes = batch, height, width, heads, size, *window, step
+    library.run("grid_attention", *map(plain, (qkv, tables, value_bias)), out, *sizes, float(scale), kind)
     return out.to(qkv.dtype)

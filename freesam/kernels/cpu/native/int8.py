@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from freesam.kernels.cpu.native.library import Library, empty, plain, require
+from freesam.kernels.cpu.native.library import Library, all_sized, empty, plain, require
 from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight, padded_width
 
 
@@ -12,14 +12,10 @@ def _quantized(rows: int, channels: int) -> Quantized:
     return Quantized(empty(rows, width, dtype=torch.int8), empty(1, rows), width)
 
 
-def _all_sized(size: int, *vectors: Tensor | None) -> bool:
-    return all(vector is None or vector.numel() == size for vector in vectors)
-
-
 def quantize(library: Library, x: Tensor, smoothing: Smoothing, norm: Norm | None) -> Quantized:
     (rows, channels), threads = x.shape, torch.get_num_threads()
     weight, bias, eps = norm or (None, None, 0.0)
-    require(_all_sized(channels, weight, bias, *smoothing))
+    require(all_sized(channels, weight, bias, *smoothing))
     out = _quantized(rows, channels)
     operands = map(plain, (x, weight, bias, *smoothing))
     library.call(
@@ -42,7 +38,7 @@ def int8_matmul(library: Library, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _dequantization(x: Quantized, weight: Weight, bias: Tensor | None) -> list[Tensor | None]:
-    require(_all_sized(len(x.values), x.scales) and _all_sized(len(weight.values), weight.scales, bias))
+    require(all_sized(len(x.values), x.scales) and all_sized(len(weight.values), weight.scales, bias))
     require(weight.scales is not None)
     return [plain(part) for part in (x.scales, weight.scales, bias)]
 
@@ -60,7 +56,7 @@ def linear(
 def linear_quantize(
     library: Library, x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing
 ) -> Quantized:
-    require(_all_sized(len(weight.values), *smoothing))
+    require(all_sized(len(weight.values), *smoothing))
     out, vectors = _quantized(len(x.values), len(weight.values)), _dequantization(x, weight, bias)
     _multiply(library, "linear_quantize", x.values, weight.values, *vectors, *map(plain, smoothing), *out[:2])
     return out

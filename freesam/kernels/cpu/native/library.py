@@ -31,12 +31,19 @@ class Library:
         self.name, self._library = name, ctypes.CDLL(str(path))
         if self.call("interface") != INTERFACE:
             raise OSError("it was built from another version of the sources")
+        if not self.call("permitted"):
+            raise PermissionError("Linux does not let this process use its instructions")
 
     def call(self, function: str, *arguments: Tensor | int | float | None) -> int:
         """Call `freesam_<function>`, without the GIL. The caller is responsible for dtypes and layouts."""
         target = getattr(self._library, f"freesam_{function}")
         target.restype = ctypes.c_int64
         return target(*map(_to_c, arguments))
+
+    def run(self, function: str, *arguments: Tensor | int | float | None) -> None:
+        """`call` a function whose last two arguments are the threads, and a workspace whose size it gives."""
+        arguments = *arguments, torch.get_num_threads()
+        self.call(function, *arguments, empty(self.call(function, *arguments, None), dtype=torch.uint8))
 
 
 def _to_c(value: Tensor | int | float | None) -> object:
@@ -53,6 +60,10 @@ def require(matches: bool) -> None:
     """The library trusts its sizes, so a mismatch would read or write out of bounds."""
     if not matches:
         raise ValueError("the operands of a CPU kernel do not match in size")
+
+
+def all_sized(size: int, *vectors: Tensor | None) -> bool:
+    return all(vector is None or vector.numel() == size for vector in vectors)
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -108,6 +119,8 @@ def choose() -> Choice:
             if not path_of(name).exists():
                 raise OSError("the install found no C++ compiler that could build it")
             return Choice(Library(name, path_of(name)), reason)
+        except PermissionError as error:
+            reason = f"the {name} build cannot be used ({first_line(error)})"
         except (OSError, AttributeError) as error:
             reason = f"the {name} build cannot be used ({first_line(error)}): install freesam again"
     return Choice(None, reason)

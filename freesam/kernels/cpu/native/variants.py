@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-INTERFACE = 1
+INTERFACE = 2
 """Must equal `freesam_interface()`, so that a checkout never calls a library built from older sources."""
 
 FLAGS = [
@@ -29,12 +29,16 @@ _AVX512 = Variant(
     ("-DFREESAM_VNNI", "-DFREESAM_WIDE"),
     (*_AVX2.flags, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"),
 )
+_BF16 = Variant(
+    (*_AVX512.needs, "avx512_bf16"), (*_AVX512.defines, "-DFREESAM_BF16"), (*_AVX512.flags, "-mavx512bf16")
+)
 VARIANTS = {  # the best first
-    "avx512_bf16": Variant(
-        (*_AVX512.needs, "avx512_bf16"),
-        (*_AVX512.defines, "-DFREESAM_BF16"),
-        (*_AVX512.flags, "-mavx512bf16"),
+    "amx": Variant(
+        (*_BF16.needs, "amx_tile", "amx_int8", "amx_bf16"),
+        (*_BF16.defines, "-DFREESAM_AMX"),
+        (*_BF16.flags, "-mamx-tile", "-mamx-int8", "-mamx-bf16"),
     ),
+    "avx512_bf16": _BF16,
     "avx512_vnni": _AVX512,
     "avx_vnni": Variant((*_AVX2.needs, "avx_vnni"), ("-DFREESAM_VNNI",), (*_AVX2.flags, "-mavxvnni")),
     "avx2": _AVX2,

@@ -10,117 +10,114 @@ constexpr int KEYS = 128;  // in a block, whose scores stay in L1
 constexpr float WEIGHT_OF_PEAK = 8189.16f, VALUE_LIMIT = 2047;
 constexpr float LOWEST = -1e30f;  // in place of a maximum of -inf, which would make NaN of every score
 
-// Allocates from a thread's workspace. With a null base it only measures the size.
-struct Arena {
-  char* base;
-  int64_t used = 0;
-
-  template <class T>
-  T* take(int64_t count) {
-    T* part = base ? reinterpret_cast<T*>(base + used) : nullptr;
-    used += round_up(count * sizeof(T), 64);
-    return part;
-  }
-  Rows rows(int64_t count, int64_t pitch) {
-    return {take<int32_t>(count * pitch), take<float>(count), take<int32_t>(count)};
-  }
-};
-
 template <class Kind>
 struct Head {
+  static constexpr int ROWS = Kind::ROWS;
+  static constexpr bool LAZY = std::is_same_v<Kind, RoundedBf16>;  // see `attend_lazily`
+
   int64_t size, count, height, width;  // channels; keys; and the sides of their grid, or 0 without a bias
+  float scale;
   int64_t depth = round_up(size, ROWS), words = depth / Kind::CHANNELS, blocks = round_up(count, KEYS) / KEYS;
-  float limit = smaller(16383.0f, std::floor(std::sqrt(2.1e9f / depth)));
-  Rows keys, values;
+  int64_t line = round_up(depth, LANES);  // between the rows of `output`
+  float limit = limit_for(depth);
+  Rows keys, values, query_rows;
   Columns queries, weights;
   float *staged, *scores, *acc, *terms;
   int32_t* work;
 
-  Head(Arena& arena, int64_t size, int64_t count, int64_t height, int64_t width)
-      : size(size), count(count), height(height), width(width) {
-    const int64_t longest = larger<int64_t>(depth, KEYS) * QUERIES;
-    keys = arena.rows(blocks * KEYS, words), values = arena.rows(blocks * depth, KEYS / Kind::CHANNELS);
+  Head(Arena& arena, int64_t size, int64_t count, int64_t height, int64_t width, float scale)
+      : size(size),
+        count(count),
+        height(height),
+        width(width),
+        scale(scale),
+        keys(arena, blocks * KEYS, words),
+        values(arena, blocks * depth, round_up(smaller<int64_t>(count, KEYS), 2 * LANES) / Kind::CHANNELS),
+        query_rows(arena, QUERIES, round_up(words, LANES)) {
+    const int64_t longest = larger<int64_t>(line, KEYS) * QUERIES;
     queries.words = arena.take<int32_t>(words * QUERIES), weights.words = arena.take<int32_t>(KEYS * QUERIES);
     staged = arena.take<float>(longest), work = arena.take<int32_t>(longest);
-    scores = arena.take<float>(KEYS * QUERIES), acc = arena.take<float>(depth * QUERIES);
+    scores = arena.take<float>(KEYS * QUERIES), acc = arena.take<float>(line * QUERIES);
     terms = arena.take<float>((height + width) * QUERIES);
   }
 
-  // `staged` gets QUERIES vectors as its columns. vector(i) is null for one of zeros.
+  // vector(i) is null for one of zeros.
   template <class Source>
-  void stage(Source vector) {
-    std::memset(staged, 0, 4 * depth * QUERIES);
-    for (int lane = 0; lane < QUERIES; lane++)
-      if (const float* from = vector(lane))
-        for (int64_t i = 0; i < size; i++) staged[i * QUERIES + lane] = from[i];
-  }
-
-  template <class Source>
-  void pack_vectors(Rows to, int64_t rows, Source vector) {
-    for (int64_t first = 0; first < rows; first += QUERIES) {
-      stage([&](int lane) { return first + lane < rows ? vector(first + lane) : nullptr; });
-      pack_rows<Kind>(staged, depth, limit, work, to, first,
-                      smaller<int64_t>(QUERIES, round_up(rows - first, ROWS)), words);
+  void pack_vectors(const Rows& to, int64_t rows, Source vector) {
+    for (int64_t row = 0; row < round_up(rows, ROWS); row++) {
+      const float* from = row < rows ? vector(row) : nullptr;
+      pack_row<Kind>(from, from ? size : 0, limit, to, row, words);
     }
   }
 
   template <class Keys, class Values>
   void set_keys(Keys key, Values value) {
     pack_vectors(keys, count, key);
-    for (int64_t block = 0; block < blocks; block++)
+    for (int64_t block = 0; block < blocks; block++) {
+      const int64_t present = smaller<int64_t>(KEYS, count - block * KEYS),
+                    padded = round_up(present, Kind::DEPTH);
+      const float* sources[KEYS];
+      for (int64_t i = 0; i < padded; i++) sources[i] = i < present ? value(block * KEYS + i) : nullptr;
       for (int64_t first = 0; first < depth; first += QUERIES) {
-        for (int64_t i = 0; i < KEYS; i++) {
-          const float* from = block * KEYS + i < count ? value(block * KEYS + i) : nullptr;
-          for (int64_t at = first; at < first + QUERIES; at += LANES)
-            store(staged + i * QUERIES + at - first,
-                  from && at < size ? load<Floats>(from + at, size - at) : Floats{});
-        }
-        pack_rows<Kind>(staged, KEYS, VALUE_LIMIT, work, values, block * depth + first,
-                        smaller<int64_t>(QUERIES, depth - first), KEYS / Kind::CHANNELS);
+        for (int64_t i = 0; i < padded; i++) FREESAM_UNROLL for (int half = 0; half < 2; half++) {
+            const int64_t at = first + half * LANES;
+            store(staged + i * QUERIES + half * LANES,
+                  sources[i] && at < size ? load<Floats>(sources[i] + at, size - at) : Floats{});
+          }
+        pack_rows<Kind>(staged, padded, VALUE_LIMIT, work, values, block * depth + first,
+                        smaller<int64_t>(QUERIES, depth - first));
       }
+    }
   }
 
+  // query(lane) gives each of the first `lanes` queries.
   template <class Source>
-  void set_queries(Source query) {
-    stage(query);
-    pack_columns<Kind>(staged, depth, limit, queries);
+  void set_queries(int64_t lanes, Source query) {
+    for (int lane = 0; lane < QUERIES; lane++)
+      pack_row<Kind>(lane < lanes ? query(lane) : nullptr, lane < lanes ? size : 0, limit, query_rows, lane,
+                     words, LAZY ? scale * float(M_LOG2E) : 1);
+    to_columns<Kind>(query_rows, QUERIES, words, queries);
   }
 
   // Writes the queries' dot products with some packed vectors into `to` [rows][QUERIES].
-  void score(Rows vectors, int64_t rows, float* to) const {
-    multiply<Kind>(vectors, 0, round_up(rows, ROWS), words, queries, words, to);
+  void score(const Rows& vectors, int64_t rows, float* to) const {
+    multiply<Kind>(vectors, 0, round_up(rows, ROWS), queries, words, to);
     for (int64_t i = 0; i < 2 * rows; i++)
-      store(to + i * LANES, scaled_at<Kind>(to + i * LANES, vectors.scales[i / 2]) * queries.scales[i % 2]);
+      store(to + i * LANES, scaled_at<Kind>(to + i * LANES, vectors.scales + i / 2) * queries.scales[i % 2]);
   }
 
-  // Leaves the output in `acc` [depth][QUERIES] and the log-sum-exp in lse. `terms` is [height + width]
-  // [QUERIES]. With `diagonal` >= 0, the query in lane i sees the keys up to diagonal + i.
-  void attend(float scale, int64_t diagonal, float* lse) {
+  // After `attend`, the first `lanes` queries' output, as rows that are `line` apart.
+  const float* output(int64_t lanes) {
+    transpose(acc, QUERIES, size, lanes, staged, line);
+    return staged;
+  }
+
+  // Writes the log-sum-exp into lse. `terms` is [height + width][QUERIES]. With `diagonal` >= 0, the query in
+  // lane i sees the keys up to diagonal + i.
+  void attend(int64_t diagonal, float* lse) {
+    if constexpr (LAZY) return attend_lazily();
     // Whole blocks, since the excess of the values is that of a whole block.
     const int64_t seen = diagonal < 0 ? count : smaller(count, round_up(diagonal + QUERIES, KEYS));
     Floats peak[2] = {all<Floats>(LOWEST), all<Floats>(LOWEST)}, total[2] = {};
     std::memset(acc, 0, 4 * depth * QUERIES);
     for (int64_t first = 0; first < seen; first += KEYS) {
-      const int64_t present = smaller<int64_t>(KEYS, seen - first), padded = round_up(present, 4);
+      const int64_t present = smaller<int64_t>(KEYS, seen - first), padded = round_up(present, Kind::DEPTH);
       Floats fade[2];
-      multiply<Kind>(keys, first, round_up(present, ROWS), words, queries, words, scores);
+      multiply<Kind>(keys, first, round_up(present, ROWS), queries, words, scores);
       for (int half = 0; half < 2; half++) {
         // Weights are relative to the block's own maximum, so rounding loses no mass in a long, flat row.
-        const Floats own = add_bias(first, present, half, scale, diagonal), highest = larger(peak[half], own);
+        const Floats own = add_bias(first, present, half, diagonal), highest = larger(peak[half], own);
         const Floats factor = exp(own - highest) / (Kind::SCALED ? WEIGHT_OF_PEAK : 1.0f);
         fade[half] = exp(peak[half] - highest), peak[half] = highest, weights.scales[half] = factor;
         total[half] = total[half] * fade[half] + weigh(present, padded, half, own) * factor;
       }
       const int64_t top = first / KEYS * depth;
-      multiply<Kind>(values, top, depth, KEYS / Kind::CHANNELS, weights, padded / Kind::CHANNELS, staged);
+      multiply<Kind>(values, top, depth, weights, padded / Kind::CHANNELS, staged);
       add_values(values.scales + top, fade[0], fade[1]);
     }
     for (int half = 0; half < 2; half++) {
       const Floats mass = peak[half] > LOWEST ? total[half] : total[half] * 0;  // a row of -inf, as in torch
-      for (int64_t i = 0; i < depth; i++) {
-        float* at = acc + i * QUERIES + half * LANES;
-        store(at, load<Floats>(at) * (peak[half] > LOWEST ? 1 / mass : all<Floats>(NAN)));
-      }
+      scale_output(half, peak[half] > LOWEST ? 1 / mass : all<Floats>(NAN));
       for (int i = 0; lse && i < LANES; i++) lse[half * LANES + i] = peak[half][i] + std::log(mass[i]);
     }
   }
@@ -129,17 +126,69 @@ struct Head {
   // Clamped at 2^-60, which is negligible next to 1 and keeps the matmuls clear of slow subnormals.
   static FREESAM_INLINE Floats exp(Floats x) { return exp2(larger(all<Floats>(-60.0f), x * float(M_LOG2E))); }
 
+  // With AMX the softmax costs more than the matmuls. bf16 has fp32's range, so weights can stay relative to
+  // an old maximum until they grow huge: most blocks need no maximum, and add straight to the output. The
+  // queries hold the scale. It takes no bias or diagonal, and gives no log-sum-exp.
+  void attend_lazily() {
+    Floats peak[2], total[2] = {};
+    for (int64_t first = 0; first < count; first += KEYS) {
+      const int64_t present = smaller<int64_t>(KEYS, count - first), padded = round_up(present, Kind::DEPTH);
+      multiply<Kind>(keys, first, padded, queries, words, scores);
+      for (int64_t i = 2 * present; i < 2 * padded; i++) store(scores + i * LANES, all<Floats>(LOWEST));
+      for (int half = 0; half < 2; half++) {
+        Floats mass = first ? weigh_coarsely(padded, half, peak[half]) : Floats{};
+        if (!first || !(largest(magnitude(mass)) < 0x1p30f)) {
+          Floats highest[2] = {all<Floats>(LOWEST), first ? peak[half] : all<Floats>(LOWEST)};
+          for (int64_t key = 0; key < padded; key += 2)
+            FREESAM_UNROLL for (int i = 0; i < 2; i++) highest[i] =
+                larger(load<Floats>(scores + (key + i) * QUERIES + half * LANES), highest[i]);
+          const Floats higher = larger(highest[0], highest[1]);
+          if (first) {
+            const Floats fade = exp2(larger(all<Floats>(-100.0f), peak[half] - higher));
+            total[half] *= fade, scale_output(half, fade);
+          }
+          mass = weigh_coarsely(padded, half, peak[half] = higher);
+        }
+        total[half] += mass;
+      }
+      for (int64_t top = 0; top < depth; top += ROWS)
+        amx_block<float>(values.words + (first / KEYS * depth + top) * values.pitch, values.pitch,
+                         weights.words, padded / 2, first ? acc + top * QUERIES : nullptr, QUERIES,
+                         acc + top * QUERIES, QUERIES);
+    }
+    for (int half = 0; half < 2; half++) scale_output(half, 1 / total[half]);
+  }
+
+  FREESAM_INLINE Floats weigh_coarsely(int64_t padded, int half, Floats peak) {
+    const float* from = scores + half * LANES;
+    int32_t* to = weights.words + half * LANES;
+    Floats total = {};
+#pragma GCC unroll 4
+    for (int64_t word = 0; word < padded / 2; word++, from += 2 * QUERIES, to += QUERIES) {
+      const Floats low = coarse_exp2(load<Floats>(from) - peak),
+                   high = coarse_exp2(load<Floats>(from + QUERIES) - peak);
+      total += low + high;
+      store(to, Kind::pack(low, high));
+    }
+    return total;
+  }
+
+  FREESAM_INLINE void scale_output(int half, Floats factor) {
+    for (float *at = acc + half * LANES, *end = acc + depth * QUERIES; at < end; at += QUERIES)
+      store(at, load<Floats>(at) * factor);
+  }
+
   FREESAM_INLINE void add_values(const float* scales, Floats fade, Floats other_fade) {
     const Floats fades[2] = {fade, other_fade}, factors[2] = {weights.scales[0], weights.scales[1]};
     const float *from = staged, *end = scales + depth;
     for (float* to = acc; scales < end; scales++)
       FREESAM_UNROLL for (int half = 0; half < 2; half++, to += LANES, from += LANES) {
-        store(to, load<Floats>(to) * fades[half] + scaled_at<Kind>(from, *scales) * factors[half]);
+        store(to, load<Floats>(to) * fades[half] + scaled_at<Kind>(from, scales) * factors[half]);
       }
   }
 
   // Completes the scores, and returns each query's largest.
-  FREESAM_INLINE Floats add_bias(int64_t first, int64_t present, int half, float scale, int64_t diagonal) {
+  FREESAM_INLINE Floats add_bias(int64_t first, int64_t present, int half, int64_t diagonal) {
     Floats peak = all<Floats>(LOWEST);
     const Floats factor = queries.scales[half] * scale;
     float* const own = scores + half * LANES;
@@ -152,7 +201,7 @@ struct Head {
       const bool biased = width;
 #pragma GCC unroll 2
       for (; key < end; key++, by_column += biased ? QUERIES : 0) {
-        Floats x = scaled_at<Kind>(own + key * QUERIES, scales[key]) * factor + by_row;
+        Floats x = scaled_at<Kind>(own + key * QUERIES, scales + key) * factor + by_row;
         if (biased) x += load<Floats>(by_column);
         store(own + key * QUERIES, x);
         peak = larger(x, peak);

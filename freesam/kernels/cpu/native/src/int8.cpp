@@ -1,5 +1,8 @@
 // The C interface to quantization and int8 matmuls. Arrays are contiguous, sizes are positive, and an
 // optional operand is null when absent. Nothing is allocated here.
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include "matmul.h"
 #include "rows.h"
 
@@ -20,7 +23,17 @@ struct Dequantization {
 
 }  // namespace
 
-FREESAM_API freesam_interface() { return 1; }
+FREESAM_API freesam_interface() { return 2; }
+
+// Whether this process may use the build's instructions. Linux gives AMX only to a process that asks.
+FREESAM_API freesam_permitted() {
+#ifdef __AMX_TILE__
+  constexpr int ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18;
+  return syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0;
+#else
+  return 1;
+#endif
+}
 
 // x [rows, channels] to values [rows, padded channels] and scales [rows]. work: [threads, padded channels].
 FREESAM_API freesam_quantize(const float* x, const float* norm_weight, const float* norm_bias,

@@ -10,22 +10,22 @@
 
 #include <omp.h>
 
-#include "simd.h"
+#include "amx.h"
 
 namespace freesam {
 
 // A tile of accumulators and its operands fill the registers: 16 of them, or 32 with AVX-512.
 #ifdef FREESAM_VNNI
-constexpr int CHANNELS = 4, TILE_ROWS = 6;  // CHANNELS in a word
+constexpr int CHANNELS = 4, TILE_ROWS = HAS_AMX ? AMX_SIDE : 6;  // CHANNELS in a word
 #else
 constexpr int CHANNELS = 2, TILE_ROWS = 4;
 #endif
 constexpr int STEP = 4 / CHANNELS;  // words at a time
-constexpr int TILE_VECTORS = LANES / 4, PANEL = TILE_VECTORS * LANES;
+constexpr int TILE_VECTORS = HAS_AMX ? 2 : LANES / 4, PANEL = TILE_VECTORS * LANES;
 constexpr int RUN = LANES == 8 ? 384 : 192;  // words of depth at a time: a panel's then stay in or near L1
 constexpr int PITCH = RUN + 16;  // between a's packed rows; not a power of two, for the cache's sets
-constexpr int BLOCK_ROWS = 48;   // that a thread takes at a time
-constexpr int FEW_ROWS = 8;      // up to which packing b would cost more than it saves
+constexpr int BLOCK_ROWS = HAS_AMX ? 64 : 48;  // that a thread takes at a time
+constexpr int FEW_ROWS = 8;                    // up to which packing b would cost more than it saves
 
 constexpr int STREAMS = 4;
 constexpr Words UNSIGNED = int32_t(0x80808080) - Words{};
@@ -33,27 +33,18 @@ constexpr Words UNSIGNED = int32_t(0x80808080) - Words{};
 struct Matmul {
   int64_t m, n, k, threads;
 
-  int64_t words() const { return round_up(k, 4) / CHANNELS; }
+  int64_t words() const { return round_up(k, HAS_AMX ? 4 * AMX_WORDS : 4) / CHANNELS; }
   int64_t columns() const { return round_up(n, 64); }  // whole panels, and whole rotations
+  int64_t pitch() const { return columns() + 16; }     // between rows of accumulators, for the cache's sets
   int64_t block_rows() const {
     return smaller<int64_t>(BLOCK_ROWS, round_up(round_up(m, threads) / threads, TILE_ROWS));
   }
   int64_t shared_words() const { return m <= FEW_ROWS ? m * columns() : columns() * (words() + 1); }
   int64_t thread_words() const {
-    return m <= FEW_ROWS ? m * round_up(k, 2 * LANES) / 2 : block_rows() * (PITCH + columns());
+    return m <= FEW_ROWS ? m * round_up(k, 2 * LANES) / 2 : block_rows() * (PITCH + pitch());
   }
   int64_t workspace_bytes() const { return 4 * (shared_words() + threads * thread_words()); }
 };
-
-// The first `count` channels at `from`, or if there are more a word's worth.
-FREESAM_INLINE int32_t word_of(const int8_t* from, int64_t count) {
-  const auto bytes = load<Vector<int8_t, CHANNELS>>(from, count);
-#ifdef FREESAM_VNNI
-  return load<int32_t>(&bytes);
-#else
-  return int32_t(uint16_t(bytes[0]) | uint32_t(bytes[1]) << 16);
-#endif
-}
 
 // 2 * LANES channels as int16, of which those from `count` on are zero.
 FREESAM_INLINE Words widen(const int8_t* from, int64_t count) {
@@ -67,15 +58,27 @@ FREESAM_INLINE Words widen(const int8_t* from, int64_t count) {
 #endif
 }
 
+// LANES words of a row that has `count` channels, from word `first` on.
+FREESAM_INLINE Words words_of(const int8_t* row, int64_t count, int64_t first) {
+  const int64_t at = first * CHANNELS;
+  return CHANNELS == 4 ? load<Words>(row + at, count - at) : widen(row + at, count - at);
+}
+
 // PANEL rows of b as [1 + words][PANEL]. The first words initialize the accumulators, to undo a's 128.
 inline void pack_panel(const Matmul& p, const int8_t* b, int64_t first, int32_t* panel) {
-  const int64_t words = p.words(), rows = smaller<int64_t>(PANEL, p.n - first);
-  if (rows < PANEL) std::memset(panel, 0, 4 * PANEL * (words + 1));
-  for (int64_t start = 0; start < words; start += 64)
-    for (int64_t row = 0; row < rows; row++)
-      for (int64_t word = start; word < smaller(start + 64, words); word++)
-        panel[(1 + word) * PANEL + row] =
-            word_of(b + (first + row) * p.k + word * CHANNELS, p.k - word * CHANNELS);
+  const int64_t words = p.words();
+  for (int column = 0; column < PANEL; column += LANES)
+    for (int64_t word = 0; word < words; word += LANES) {
+      Words x[LANES];
+      FREESAM_UNROLL for (int i = 0; i < LANES; i++) {
+        const int64_t row = first + column + i;
+        x[i] = row < p.n ? words_of(b + row * p.k, p.k, word) : Words{};
+      }
+      transpose(x);
+      FREESAM_UNROLL for (int i = 0; i < LANES; i++) {
+        if (word + i < words) store(panel + (1 + word + i) * PANEL + column, x[i]);
+      }
+    }
   for (int column = 0; column < PANEL; column += LANES) {
     Words excess = {};
     for (const int32_t* at = panel + PANEL + column; at < panel + PANEL * (words + 1); at += STEP * PANEL)
@@ -89,18 +92,19 @@ inline void pack_panel(const Matmul& p, const int8_t* b, int64_t first, int32_t*
 inline void pack_row(const int8_t* from, int64_t count, int64_t words, int32_t* to) {
   Words excess = {};
   for (int64_t word = 0; word < words; word += LANES) {
-    const int64_t at = word * CHANNELS;
-    const Words x =
-        CHANNELS == 4 ? load<Words>(from + at, count - at) ^ UNSIGNED : widen(from + at, count - at);
+    const Words x = words_of(from, count, word) ^ (CHANNELS == 4 ? UNSIGNED : Words{});
     store(to + word, x);
     if (CHANNELS == 2) excess = dot_int16(excess, x, Words(Vector<uint64_t, LANES / 2>(x) >> 32));
   }
-  to[RUN] = sum(excess);
+  to[RUN] = int32_t(sum(Bits(excess)));
 }
 
 __attribute__((noinline)) inline void multiply_tile(const int32_t* a, const int32_t* b, int64_t words,
                                                     const int32_t* start, int64_t start_pitch, int32_t* out,
                                                     int64_t pitch) {
+#ifdef FREESAM_AMX
+  amx_block(a, PITCH, b, words, start, start_pitch, out, pitch);
+#else
   Words acc[TILE_ROWS][TILE_VECTORS], right[STEP][TILE_VECTORS];
   FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++) FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++)
       acc[i][j] = Words(load<Bits>(start + i * start_pitch + j * LANES) - uint32_t(a[i * PITCH + RUN]));
@@ -119,12 +123,13 @@ __attribute__((noinline)) inline void multiply_tile(const int32_t* a, const int3
   }
   FREESAM_UNROLL for (int i = 0; i < TILE_ROWS; i++) FREESAM_UNROLL for (int j = 0; j < TILE_VECTORS; j++)
       store(out + i * pitch + j * LANES, acc[i][j]);
+#endif
 }
 
-// `rows` rows of a times all panels, into acc [block_rows][columns].
+// `rows` rows of a times all panels, into acc [block_rows][pitch].
 inline void multiply_block(const Matmul& p, const int8_t* a, int64_t rows, const int32_t* panels,
                            int32_t* packed, int32_t* acc) {
-  const int64_t pitch = p.columns(), whole = round_up(rows, TILE_ROWS);
+  const int64_t pitch = p.pitch(), whole = round_up(rows, TILE_ROWS);
   for (int64_t first = 0; first < p.words(); first += RUN) {
     const int64_t words = smaller<int64_t>(RUN, p.words() - first), at = first * CHANNELS;
     for (int64_t row = 0; row < whole; row++)
@@ -185,12 +190,13 @@ void multiply(const Matmul& p, const int8_t* a, const int8_t* b, int32_t* worksp
 #pragma omp for schedule(static)
       for (int64_t column = 0; column < p.n; column += PANEL)
         pack_panel(p, b, column, workspace + column * (p.words() + 1));
+      const AmxScope tiles_in_use;
       int32_t* acc = own + p.block_rows() * PITCH;
 #pragma omp for schedule(dynamic) nowait
       for (int64_t first = 0; first < p.m; first += p.block_rows()) {
         const int64_t rows = smaller(p.block_rows(), p.m - first);
         multiply_block(p, a + first * p.k, rows, workspace, own, acc);
-        for (int64_t row = 0; row < rows; row++) finish(first + row, acc + row * p.columns());
+        for (int64_t row = 0; row < rows; row++) finish(first + row, acc + row * p.pitch());
       }
     }
   }

@@ -21,12 +21,11 @@ FREESAM_INLINE Floats gelu(Floats x) {
 // `to` gets x, centred and scaled to unit variance, times weight plus bias.
 inline void normalise(const float* x, const float* weight, const float* bias, float eps, float* to,
                       int64_t count) {
-  Floats total = {}, squares = {}, lane = {};
-  for (int i = 0; i < LANES; i++) lane[i] = i;
+  Floats total = {}, squares = {};
   for (int64_t i = 0; i < count; i += LANES) total += load<Floats>(x + i, count - i);
   const float mean = sum(total) / count;
   for (int64_t i = 0; i < count; i += LANES) {
-    const Floats centred = lane < float(count - i) ? load<Floats>(x + i, count - i) - mean : Floats{};
+    const Floats centred = LANE < int32_t(count - i) ? load<Floats>(x + i, count - i) - mean : Floats{};
     squares += centred * centred;
     store(to + i, centred);
   }
@@ -38,39 +37,44 @@ inline void normalise(const float* x, const float* weight, const float* bias, fl
 
 // 64 channels times the regular Hadamard matrix, which is the third Kronecker power of the 4 x 4 matrix that
 // takes x[i] to sum(x) / 2 - x[3 - i].
-FREESAM_INLINE void rotate(float* block) {
-  using Four = Vector<float, 4>;
-  Four x[16];
-  FREESAM_UNROLL for (int i = 0; i < 16; i++) {
-    const Four own = load<Four>(block + 4 * i), mirror = Four(_mm_permute_ps(own, 0x1b)),
-               pairs = own + mirror;
-    x[i] = (pairs + Four(_mm_permute_ps(pairs, 0xb1))) * 0.5f - mirror;
+FREESAM_INLINE void rotate(Floats (&x)[ROTATION / LANES]) {
+  constexpr int COUNT = ROTATION / LANES;
+  FREESAM_UNROLL for (int step = 1; step < ROTATION; step *= 4) {
+    // The channels whose index differs by these bits: in other lanes, other vectors, or both.
+    auto across = [](const Floats* y, int i, int bits) {
+      const Floats other = y[i ^ bits / LANES];
+      return pick(other, other, LANE ^ bits % LANES);
+    };
+    Floats mirror[COUNT], pairs[COUNT];
+    FREESAM_UNROLL for (int i = 0; i < COUNT; i++) mirror[i] = across(x, i, 3 * step),
+                                                   pairs[i] = x[i] + mirror[i];
+    FREESAM_UNROLL for (int i = 0; i < COUNT; i++) x[i] =
+        (pairs[i] + across(pairs, i, step)) * 0.5f - mirror[i];
   }
-  auto mix = [](Four* y, int step) {
-    const Four a = y[0], b = y[step], c = y[2 * step], d = y[3 * step], half = (a + b + (c + d)) * 0.5f;
-    y[0] = half - d, y[step] = half - c, y[2 * step] = half - b, y[3 * step] = half - a;
-  };
-  FREESAM_UNROLL for (int i = 0; i < 4; i++) mix(x + 4 * i, 1);
-  FREESAM_UNROLL for (int i = 0; i < 4; i++) mix(x + i, 4);
-  FREESAM_UNROLL for (int i = 0; i < 16; i++) store(block + 4 * i, x[i]);
 }
 
 // Smooth, rotate and round x, and give its scale. `work`, which may be x, and `out` have the padded width.
 inline float quantize(const float* x, const float* gain, const float* offset, float* work,
                       int8_t* __restrict out, int64_t count) {
   const int64_t width = round_up(count, ROTATION);
-  int64_t i = 0;
-  for (; i < count; i += LANES)
-    store(work + i, load<Floats>(x + i, count - i) * load<Floats>(gain + i, count - i) +
-                        load<Floats>(offset + i, count - i));
-  for (; i < width; i += LANES) store(work + i, Floats{});
-  for (i = 0; i < width; i += ROTATION) rotate(work + i);
-  Words peaks = {};  // as integers, among which NaN is the largest and so reaches the scale
-  for (i = 0; i < width; i += LANES) peaks = larger(peaks, load<Words>(work + i) & INT32_MAX);
-  int32_t bits = 0;
-  for (int lane = 0; lane < LANES; lane++) bits = larger(bits, peaks[lane]);
-  const float peak = load<float>(&bits), factor = 127 / larger(peak, 1e-30f);
-  for (i = 0; i < width; i++) {
+  Words peaks = {};
+  for (int64_t first = 0; first < width; first += ROTATION) {
+    Floats block[ROTATION / LANES];
+    auto fill = [&](int64_t left) {
+      FREESAM_UNROLL for (int i = 0; i < ROTATION; i += LANES) {
+        auto part = [=](const float* from) { return load<Floats>(from + first + i, left - i); };
+        block[i / LANES] = part(x) * part(gain) + part(offset);
+      }
+    };
+    count - first >= ROTATION ? fill(ROTATION) : fill(count - first);
+    rotate(block);
+    FREESAM_UNROLL for (int i = 0; i < ROTATION; i += LANES) {
+      store(work + first + i, block[i / LANES]);
+      peaks = larger(peaks, magnitude(block[i / LANES]));  // so NaN reaches the scale
+    }
+  }
+  const float peak = largest(peaks), factor = 127 / larger(peak, 1e-30f);
+  for (int64_t i = 0; i < width; i++) {
     const float shifted = work[i] * factor + ROUNDER;
     out[i] = int8_t(load<int32_t>(&shifted));
   }

@@ -1,7 +1,8 @@
 // Vectors of the build's width, and the few operations that C++ has no operator for.
 //
-// FREESAM_WIDE, FREESAM_VNNI and FREESAM_BF16 choose the algorithms. Where the compiler's flags lack the
-// instruction that one of them stands for, it is emulated, so that any AVX2 machine can test every build.
+// FREESAM_WIDE, FREESAM_VNNI, FREESAM_BF16 and FREESAM_AMX choose the algorithms. Where the compiler's flags
+// lack the instruction that one of them stands for, it is emulated, so that any AVX2 machine can test every
+// build.
 #pragma once
 
 #include <immintrin.h>
@@ -61,10 +62,18 @@ FREESAM_INLINE void store(void* to, V value) {
   static_cast<Unaligned<V>*>(to)->value = value;
 }
 
+#if defined(__AVX512BW__) && !defined(__SANITIZE_ADDRESS__)  // which cannot see through a mask
+#define FREESAM_MASKS
+FREESAM_INLINE uint64_t first_bytes(int64_t count) { return count > 0 ? (uint64_t(1) << count) - 1 : 0; }
+#endif
+
 // For the end of a row: only the first `count` values, if that is fewer than all. The others load as zero.
 template <class V, class T>
 FREESAM_INLINE V load(const T* from, int64_t count) {
   if (count * int64_t(sizeof(T)) >= int64_t(sizeof(V))) return load<V>(from);
+#ifdef FREESAM_MASKS
+  if constexpr (sizeof(V) == 64) return V(_mm512_maskz_loadu_epi8(first_bytes(count * sizeof(T)), from));
+#endif
   V value = {};
   if (count > 0) std::memcpy(&value, from, count * sizeof(T));
   return value;
@@ -73,6 +82,10 @@ FREESAM_INLINE V load(const T* from, int64_t count) {
 template <class V, class T>
 FREESAM_INLINE void store(T* to, V value, int64_t count) {
   if (count * int64_t(sizeof(T)) >= int64_t(sizeof(V))) return store(to, value);
+#ifdef FREESAM_MASKS
+  if constexpr (sizeof(V) == 64)
+    return _mm512_mask_storeu_epi8(to, first_bytes(count * sizeof(T)), __m512i(value));
+#endif
   V copy = value;  // so that only this branch needs it in memory
   if (count > 0) std::memcpy(to, &copy, count * sizeof(T));
 }
@@ -82,11 +95,73 @@ FREESAM_INLINE V all(T value) {
   return value - V{};
 }
 
+#ifdef FREESAM_WIDE
+constexpr Words LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#else
+constexpr Words LANE = {0, 1, 2, 3, 4, 5, 6, 7};
+#endif
+
+// The lanes of a, followed by those of b, at a constant `index`.
+template <class V>
+FREESAM_INLINE V pick(V a, V b, Words index) {
+#ifdef __clang__
+  V picked;
+  FREESAM_UNROLL for (int i = 0; i < LANES; i++) picked[i] = (index[i] < LANES ? a : b)[index[i] % LANES];
+  return picked;
+#else
+  return __builtin_shuffle(a, b, index);
+#endif
+}
+
+template <class V, class Join>
+FREESAM_INLINE auto reduce(V x, Join join) {
+  FREESAM_UNROLL for (int step = LANES / 2; step; step /= 2) x = join(x, pick(x, x, LANE ^ step));
+  return x[0];
+}
+
 template <class V>
 FREESAM_INLINE auto sum(V values) {
-  auto total = values[0];
-  for (int i = 1; i < LANES; i++) total += values[i];
-  return total;
+  return reduce(values, [](V a, V b) { return a + b; });
+}
+
+FREESAM_INLINE Words magnitude(Floats x) { return Words(x) & INT32_MAX; }  // as integers, NaN is the largest
+
+FREESAM_INLINE float largest(Words magnitudes) {
+  const int32_t bits = reduce(magnitudes, [](Words a, Words b) { return larger(a, b); });
+  return load<float>(&bits);
+}
+
+// The largest of a 2 x 2 patch of vectors, of which `count` lanes exist. NaN in any of them is kept.
+FREESAM_INLINE Floats largest_of_four(const float* x, int64_t across, int64_t down, int64_t count) {
+  auto join = [](Floats a, Floats b) { return a != a ? a : larger(a, b); };
+  auto pair = [=](const float* at) {
+    return join(load<Floats>(at, count), load<Floats>(at + across, count));
+  };
+  return join(pair(x), pair(x + down));
+}
+
+FREESAM_INLINE void transpose(Words (&x)[LANES]) {
+  FREESAM_UNROLL for (int step = 1; step < LANES; step *= 2) FREESAM_UNROLL for (int i = 0; i < LANES; i++) {
+    if (i & step) continue;
+    const Words a = x[i], b = x[i + step], first = LANE + (((LANE & step) != 0) & (LANES - step));
+    x[i] = pick(a, b, first), x[i + step] = pick(a, b, first + step);
+  }
+}
+
+// `to` [columns][rows] gets from [rows][columns]. Both must have room for whole vectors, and whole squares
+// of `from` are read.
+template <class T>
+void transpose(const T* from, int64_t from_pitch, int64_t rows, int64_t columns, T* to, int64_t to_pitch) {
+  for (int64_t row = 0; row < rows; row += LANES)
+    for (int64_t column = 0; column < columns; column += LANES) {
+      Words x[LANES];
+      FREESAM_UNROLL for (int i = 0; i < LANES; i++) x[i] =
+          load<Words>(from + (row + i) * from_pitch + column);
+      transpose(x);
+      FREESAM_UNROLL for (int i = 0; i < LANES; i++) {
+        if (column + i < columns) store(to + (column + i) * to_pitch + row, x[i]);
+      }
+    }
 }
 
 // acc + the dot product of each word's two int16.
@@ -156,6 +231,18 @@ FREESAM_INLINE Floats exp2(Floats x) {
           f +
       1.00000007f;
   return fraction * Floats((Bits(shifted) + 127) << 23);
+}
+
+// 2^x within 1e-4, likewise, but under -60 counts as that, and above 127 gives at least 2^126.
+FREESAM_INLINE Floats coarse_exp2(Floats x) {
+  x = larger(all<Floats>(-60.0f), x);
+#ifdef __AVX512DQ__
+  const Floats f = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  const Floats fraction = ((0.07802452f * f + 0.22606716f) * f + 0.69583354f) * f + 0.99992522f;
+  return _mm512_maskz_scalef_ps(0xffff, fraction, x);
+#else
+  return exp2(smaller(all<Floats>(127.0f), x));
+#endif
 }
 
 }  // namespace freesam
