@@ -1,4 +1,4 @@
-"""Real ViT-B weights against stock fp32, with limits that plain W8A8 does not meet."""
+"""Real weights against fp32: ViT-B, with limits that plain W8A8 does not meet, and SAM 2.1 tiny."""
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ import freesam
 from freesam.data import SAMPLE_IMAGE
 from freesam.int8_ops import LLMInt8Linear
 from freesam.loader import read_float
+from freesam.sam2.sam2_image_predictor import SAM2ImagePredictor
 
 pytestmark = pytest.mark.weights
 
@@ -21,6 +22,10 @@ BOXES = [
     (75, 70, 480, 390),
     (194, 228, 260, 308),
 ]
+
+
+def mean_iou(masks, true_masks):
+    return np.mean([(a & b).sum() / (a | b).sum() for a, b in zip(masks, true_masks, strict=True)])
 
 
 def predict(sam):
@@ -36,8 +41,7 @@ def distance():
 
     def measure(sam):
         embedding, masks = predict(sam)
-        ious = [(a & b).sum() / (a | b).sum() for a, b in zip(masks, true_masks, strict=True)]
-        return float((embedding - true_embedding).norm() / true_embedding.norm()), np.mean(ious)
+        return float((embedding - true_embedding).norm() / true_embedding.norm()), mean_iou(masks, true_masks)
 
     return measure
 
@@ -57,3 +61,17 @@ def test_plain_w8a8_would_not_pass(distance):
     with torch.no_grad():
         error, _ = distance(sam.to(DEVICE))
     assert error > 2 * ERROR
+
+
+@pytest.mark.slow
+def test_int8_keeps_every_level_and_the_masks_of_sam2():
+    def predict_with(precision):
+        predictor = SAM2ImagePredictor(freesam.load("sam2.1_hiera_tiny", device=DEVICE, precision=precision))
+        predictor.set_image(SAMPLE_IMAGE)
+        masks = predictor.predict(box=BOXES, multimask_output=False)[0] > 0
+        return [predictor.get_image_embedding(), *predictor._features["high_res_feats"]], masks
+
+    (levels, masks), (true_levels, true_masks) = predict_with("int8"), predict_with("fp32")
+    errors = [float((x - true).norm() / true.norm()) for x, true in zip(levels, true_levels, strict=True)]
+    assert errors[0] < 0.02 and max(errors[1:]) < 0.003
+    assert mean_iou(masks, true_masks) > 0.995
