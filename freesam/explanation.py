@@ -72,9 +72,9 @@ def _steps(
     elif (
         isinstance(parent, FusedAttention)
         and module is parent.proj
-        and (wide := parent.widened_proj(kernels, torch.float16))
+        and (wide := parent.widened_proj(kernels, between or torch.float16))
     ):
-        yield from _steps(wide, parent, kernels)
+        yield from _steps(wide, parent, kernels, between)
     elif isinstance(module, Int8Linear):
         shape = Shape(torch.int8, module.weight.shape[1], module.out_features)
         if isinstance(parent, FusedMlp) and module is parent.lin2:  # lin1 has quantized its input

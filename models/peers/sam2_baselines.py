@@ -24,7 +24,8 @@ class Compiled:
 
     def __init__(self, model: Any, device: torch.device) -> None:
         self.model = model.to(device, torch.float16, memory_format=torch.channels_last).requires_grad_(False)
-        trunk, self.graph = model.image_encoder.trunk, None
+        self.graph: torch.cuda.CUDAGraph | None = None
+        trunk = model.image_encoder.trunk
         positions = trunk._get_pos_embed((model.image_size // 4,) * 2).contiguous()
         trunk._get_pos_embed = lambda size: positions
         model.image_encoder.neck.position_encoding.forward = lambda level: level  # only video reads these

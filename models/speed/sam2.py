@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ ROUTES = (*BASELINES, "freesam-fp16", "freesam-int8")
 COLUMNS = "route:16 ms:9.2f speed:.2f load_s:.1f warm_up_s:.1f error:7.5f"
 
 
-def build(route: str, model: Sam2, device: torch.device) -> sam2_baselines.Encoder:
+def build(route: str, model: Sam2, device: torch.device) -> Any:
     if route in BASELINES:
         return BASELINES[route](metas_model(model), device)
     precision = route.removeprefix("freesam-")

@@ -70,9 +70,9 @@ def test_without_it_torch_runs_and_says_so_once(machine, owner, name, replacemen
 @needs_avx2
 def test_a_build_that_linux_refuses_gives_way_to_the_next(machine):
     """As with AMX in some sandboxes."""
-    call = library.Library.call
+    call, path = library.Library.call, library.path_of("avx2")
     machine.setattr(library, "runnable", lambda: ["amx", "avx2"])
-    machine.setattr(library, "path_of", lambda name, path=library.path_of("avx2"): path)
+    machine.setattr(library, "path_of", lambda name: path)
     machine.setattr(
         library.Library,
         "call",

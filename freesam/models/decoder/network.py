@@ -39,6 +39,7 @@ def embed_masks(sam: Any, masks: Tensor) -> Tensor:
     )
     for layer in layers:
         if isinstance(layer, torch.nn.Conv2d):
+            assert layer.bias is not None
             side = layer.kernel_size[0]
             patches = x.unfold(1, side, side).unfold(2, side, side).flatten(3).contiguous()
             (x,) = kernels.project([patches], [Affine(layer.weight.flatten(1), layer.bias)])

@@ -231,6 +231,6 @@ def norm_attention(
         x.device,
         *(boxes(weight.values, rows, columns) for rows in heights for columns in widths),
         *((x, bias, out), tuple(norm), patches, scale),
-        plan=Plan(*(field if field is parts else gl.constexpr(field) for field in plan)),
+        plan=Plan._make(field if field is parts else gl.constexpr(field) for field in plan),
     )
     return out
