@@ -73,7 +73,8 @@ class Cpu(Backend):
         else:
             kernels = f"freesam's own for {built.name} ({reason or 'the best that this CPU runs'})"
             integers = "exact, with quantization, GELU and the residual fused"
-            attends = "fused flash attention, on 16-bit integers in an int8 model"
+            numbers = "bf16" if built.name == "amx" else "16-bit integers"
+            attends = f"fused flash attention, on {numbers} in an int8 model"
         return [
             ("CPU kernels", kernels),
             ("threads", str(torch.get_num_threads())),
