@@ -21,7 +21,7 @@ def has_large_windows(shape: Shape) -> bool:
 
 
 def unsupported_reason(kernel: str, shape: Shape) -> str | None:
-    dtype, inputs, outputs, grouped, window, is_whole_grid, _ = shape
+    dtype, inputs, outputs, grouped, window, is_whole_grid, *_ = shape
     if dtype == torch.float32:
         return "the Hopper kernels have no fp32 version"
     is_global = is_whole_grid and window == whole_grid.GRID
