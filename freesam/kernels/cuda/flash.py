@@ -159,8 +159,10 @@ def flash_attention_kernel(
                 state, query_side, source, bias, first, scale, BN, True, True, BIAS, SW, D, HEAD, TAIL
             )
     elif LAST > 0:
+        # Outside a loop, one-hot rows would reuse k's buffer in another layout: `kernels/fit.py` has why not.
+        HOW: tl.constexpr = GATHER if BIAS == ONE_HOT else BIAS
         state = _step(
-            state, query_side, source, bias, unmasked, scale, LAST, True, False, BIAS, SW, D, HEAD, TAIL
+            state, query_side, source, bias, unmasked, scale, LAST, True, False, HOW, SW, D, HEAD, TAIL
         )
     results = out + batch * out_strides[0] + head * out_strides[1] + row * out_strides[2]
     finish(state, results, query < N, None, D, TAIL)
