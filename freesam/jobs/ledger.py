@@ -70,11 +70,12 @@ class Ledger:
             kept = f"{self.output / first}" + f" and {count - 1} more" * (count > 1)
             log.warning("kept %s: --overwrite deletes no input, and no result that has been changed", kept)
 
-    def _stamp(self, item: Item) -> str:
+    def _stamp(self, item: Item, status: Status | None) -> str:
         """Changes with the image's size or time (an array's pixels), its prompts or the settings."""
-        if item.pixels is None:
-            image: Iterable[object] = status_of(item.path)[1:3]
+        if status is not None:
+            image: Iterable[object] = status[1:3]
         else:
+            assert item.pixels is not None
             image = item.pixels.shape, hashlib.sha256(item.pixels.data).hexdigest()
         prompts = item.prompts and [
             {name: getattr(prompt, name) for name in _PROMPT_V1} | {"origin": None} for prompt in item.prompts
@@ -92,7 +93,7 @@ class Ledger:
         stamp = status = None
         with suppress(OSError):  # reading the image will report it
             status = status_of(item.path) if item.pixels is None else None
-            stamp = self._stamp(item)
+            stamp = self._stamp(item, status)
         record = self._records.read(item.name) if self._resumes and stamp else None
         if record and record.stamp == stamp and (outcome := self._earlier_outcome(item, record, status)):
             return outcome
@@ -157,7 +158,8 @@ class Ledger:
             self.guard.discard(record)
             self._records.path(record.name).unlink()
             raise
-        os.utime(self._records.path(record.name))  # from now on, a newer file is suspect
+        if record.files:
+            os.utime(self._records.path(record.name))  # from now on, a newer file is suspect
 
     def require_free(self, names: Iterable[str]) -> None:
         """Fail now if `store_whole` is sure to fail at the end."""
@@ -199,15 +201,16 @@ class Ledger:
     def _reserve(self, new: Record) -> Record:
         """Delete the files that its name had before, and record that this job is about to write its own."""
         old = self._records.before(new)
-        is_another = os.path.exists(old.source) and not (
-            os.path.exists(new.source) and os.path.samefile(old.source, new.source)
-        )
-        if old.files and is_another and not self.claim.is_shared:
+        if old.files and not self.claim.is_shared and _is_another(old.source, new.source):
             result = self.output / list(old.files)[-1]
             raise FreesamError(f"{result} is a result of {old.source}; choose another output folder")
         new = replace(new, found=self.guard.make_room(old, new))
         self._records.write(new)
         return new
+
+
+def _is_another(old: str, new: str) -> bool:
+    return os.path.exists(old) and not (os.path.exists(new) and os.path.samefile(old, new))
 
 
 def _failure(item: Item, cause: object) -> Outcome:

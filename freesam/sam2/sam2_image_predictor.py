@@ -1,6 +1,6 @@
 """The names of `sam2.sam2_image_predictor`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from freesam.errors import FreesamError
 from freesam.io.images import ImageLike
-from freesam.kernels.transfer import to_numpy
+from freesam.kernels.transfer import Download
 from freesam.models.decoder.prompts import Prompts, as_numbers
 from freesam.models.replaced import replaced_method
 from freesam.models.sam.decoding import decode
@@ -26,6 +26,10 @@ LOGIT_LIMIT = 32.0  # of the low-resolution logits that are returned
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]
 Prompt = ArrayLike | None
+
+
+def _download(*results: Tensor) -> Download:
+    return Download(*(result.squeeze(0).float() for result in results), sleeps=False)
 
 
 class SAM2ImagePredictor:
@@ -151,22 +155,28 @@ class SAM2ImagePredictor:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """From `_prep_prompts`' tensors, on any device: masks (bool or logits), scores and logits."""
         self._require_image()
+        prompts = Prompts(point_coords, point_labels, boxes, mask_input)
+        return self._decode(prompts, multimask_output, return_logits, img_idx, lambda *results: results)
+
+    def _decode(
+        self, prompts: Prompts, multimask: bool, return_logits: bool, index: int, then: Callable[..., Any]
+    ) -> Any:
+        """`then` of the masks, scores and logits, which it gets before the model is checked for changes."""
         levels = self._features["image_embed"], *self._features["high_res_feats"]
-        features, *skips = (level[img_idx][None] for level in levels)
-        height, width = map(int, self._orig_hw[img_idx])
+        height, width = map(int, self._orig_hw[index])
+        features, *skips = (level if len(level) == 1 else level[index][None] for level in levels)
         threshold = None if return_logits else self.mask_threshold
 
-        def finish(logits: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def finish(logits: Tensor, scores: Tensor) -> Any:
             if replaced_method(self._transforms, "postprocess_masks"):
                 masks = self._transforms.postprocess_masks(logits.clone(), (height, width))
                 masks = masks if threshold is None else masks > threshold
             else:
                 frame = Sam2Segmenter(self.model).frame((height, width))
                 masks = enlarged(self._transforms._filled(logits), frame, threshold)
-            return masks, scores.clone(), logits.clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
+            return then(masks, scores.clone(), logits.clamp(-LOGIT_LIMIT, LOGIT_LIMIT))
 
-        prompts = Prompts(point_coords, point_labels, boxes, mask_input)
-        return decode(self.model, features, prompts, multimask_output, skips=skips, use=finish)
+        return decode(self.model, features, prompts, multimask, skips=skips, use=finish)
 
     def _set_images(self, images: Sequence[ImageLike]) -> None:
         self.reset_predictor()
@@ -189,10 +199,13 @@ class SAM2ImagePredictor:
         if replaced_method(self, "_prep_prompts", "_predict"):  # which may count on the device's tensors
             points, labels, boxes, masks = given
             masks, points, labels, boxes = self._prep_prompts(points, labels, boxes, masks, normalize, index)
+            results = self._predict(points, labels, boxes, masks, multimask, return_logits, img_idx=index)
+            started = _download(*results)
         else:
-            points, labels, boxes, masks = self._read(given, normalize, index)
-        results = self._predict(points, labels, boxes, masks, multimask, return_logits, img_idx=index)
-        full, scores, logits = to_numpy(*(result.squeeze(0).float() for result in results))
+            started = self._decode(
+                self._read(given, normalize, index), multimask, return_logits, index, _download
+            )
+        full, scores, logits = started.wait()
         return full, scores, logits
 
     def _read(self, given: Sequence[Prompt], normalize: bool, index: int) -> Prompts:

@@ -233,6 +233,6 @@ def test_new_fields_leave_a_version_1_stamp_as_it_is():
         ledger = Ledger(
             Path("out"), describe(settings("yolo"), [], None, None), replace_existing=False, overwrite=False
         )
-        return ledger._stamp(Item(Path("in/a.png"), "a", "a.png", 1, (prompt(BOX),)))
+        return ledger._stamp(Item(Path("in/a.png"), "a", "a.png", 1, (prompt(BOX),)), [1, 2, 3, 4])
 
     assert stamp(LaterSettings, LaterPrompt) == stamp(Settings, Prompt) is not None

@@ -22,6 +22,7 @@ from freesam.io.images.stretch import Stretch
 from freesam.io.images.stretch import parse_stretch as parse_stretch
 
 ImageLike = np.ndarray | Image.Image | str | os.PathLike[str]
+_BUFFER = 1 << 18  # each system call passes the GIL to another thread, which slows a job
 
 
 def read_image(
@@ -112,7 +113,7 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, ModuleType
         if not stat.S_ISREG(mode):  # opening a pipe would wait for a writer
             kind = "a folder" if stat.S_ISDIR(mode) else "a pipe or a device"
             raise FreesamError(f"not an image file, but {kind}")
-        with open(path, "rb") as file, quiet():
+        with open(path, "rb", buffering=_BUFFER) as file, quiet():
             head = file.read(signatures.HEAD)
             if not head:
                 raise FreesamError("not an image: the file is empty")

@@ -15,7 +15,7 @@ from freesam.io.images.raster import Raster
 from freesam.io.images.samples import upright
 
 JPEG_2000 = (b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP  ")  # how a bare codestream starts, and a JP2 file
-_HEADERS = 1 << 16  # bytes
+HEADERS = 1 << 16  # bytes
 _NETPBM = re.compile(rb"P([2356Ff])" + rb"(?:\s|#[^\r\n]*+)++([-+.\deE]+)" * 3 + rb"\s")
 _FITS_TYPES = {16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
 
@@ -50,7 +50,7 @@ def open_deep(file: BinaryIO) -> Deep | None:
 def is_deep_avif(file: BinaryIO) -> bool:
     """By the high_bitdepth flag of its codec's configuration."""
     file.seek(0)
-    flags = re.match(rb".{4}ftyp.*?av1C..(.)", file.read(_HEADERS), re.S)
+    flags = re.match(rb".{4}ftyp.*?av1C..(.)", file.read(HEADERS), re.S)
     return flags is not None and bool(flags[1][0] & 0x40)
 
 
@@ -67,7 +67,7 @@ def open_avif(file: BinaryIO, shallow: Raster) -> Deep:
 
 
 def _open_jpeg(file: BinaryIO) -> Deep | None:
-    bits, width, height, bands = jpeg.frame(file.read(_HEADERS))
+    bits, width, height, bands = jpeg.frame(file.read(HEADERS))
     if bits <= 8:
         return None
 
@@ -80,7 +80,7 @@ def _open_jpeg(file: BinaryIO) -> Deep | None:
 
 
 def _open_netpbm(file: BinaryIO) -> Deep | None:
-    header = _NETPBM.match(file.read(_HEADERS))
+    header = _NETPBM.match(file.read(HEADERS))
     if header is None or (header[1].isdigit() and int(header[4]) < 256):
         return None
     kind, width, height = header[1], int(header[2]), int(header[3])

@@ -16,6 +16,12 @@ def frame(data: bytes) -> tuple[int, int, int, int]:
     return header[0], int.from_bytes(header[3:5]), int.from_bytes(header[1:3]), header[5]
 
 
+def decoded_bytes(head: bytes) -> int:
+    """0 if the frame's header comes later."""
+    bits, width, height, bands = frame(head)
+    return width * height * max(3, bands * -(-bits // 8))
+
+
 def has_every_scan(data: bytes) -> bool:
     """Whether there are scans for the last bit of all 64 coefficients of each component."""
     scans = (body for marker, body in _segments(data) if marker == _SCAN and len(body) > 3)

@@ -54,7 +54,7 @@ def raster_of(image: Image.Image, request: Request) -> Raster:
     if image.format in _NOT_RASTER and getattr(image, "tile", None):  # a caller's, and not yet decoded
         raise FreesamError(f"freesam does not decode {image.format} files: convert the image to PNG first")
     orientation = orientation_of(image)
-    image, no_data, masked = _upright(image), request.no_data, None
+    image, no_data, masked = _turned(image, orientation), request.no_data, None
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
         raster = _keyed(pixels(image)[..., None], image.info.get("transparency"), request)
         return raster._replace(orientation=orientation)
@@ -152,6 +152,10 @@ def _open(file: BinaryIO, request: Request) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
+    return _turned(image, orientation_of(image))
+
+
+def _turned(image: Image.Image, orientation: object) -> Image.Image:
     """Not `exif_transpose`, which copies an upright image and fails on EXIF that it cannot write back."""
-    turn = _TURNS.get(orientation_of(image))
+    turn = _TURNS.get(orientation)
     return image if turn is None else image.transpose(turn)

@@ -19,6 +19,8 @@ def count(file: BinaryIO, request: Request) -> int:
 def decoded_bytes(file: BinaryIO, request: Request) -> int:
     if (head := file.read(32)).startswith(png.SIGNATURE):
         return png.decoded_bytes(head)
+    if head.startswith(jpeg.START) and (size := jpeg.decoded_bytes(head + file.read(deep.HEADERS))):
+        return size
     if found := deep.open_deep(file):
         return found.width * found.height * max(3, found.pixel_bytes)
     return pillow.decoded_bytes(file, request)
