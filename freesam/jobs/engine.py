@@ -30,6 +30,42 @@ class _Queue(deque[tuple[Future[T], int]]):
         return len(self) > _WINDOW or sum(size for _, size in self) >= _WINDOW_BYTES
 
 
+class _ReadAhead:
+    """Reads items in order. Each one's header comes first, to tell whether there is room for its pixels."""
+
+    def __init__(
+        self, items: Iterable[Item], threads: ThreadPoolExecutor, settings: Settings, max_pixels: int | None
+    ) -> None:
+        self._unread, self._threads, self._how = iter(items), threads, (settings, max_pixels)
+        self._sizing: deque[tuple[Item, Future[int]]] = deque()
+        self._reading: _Queue[Loaded | Outcome] = _Queue()
+
+    def next_batch(self, most: int) -> list[tuple[Loaded | Outcome, int]]:
+        """About half of a full queue at most, so that the other half is read while the device works."""
+        batch: list[tuple[Loaded | Outcome, int]] = []
+        most, room = min(most, 1 + _WINDOW // 2), _WINDOW_BYTES // 2
+        self._fill(2 * most)
+        while self._reading and len(batch) < most and room > 0:
+            future, size = self._reading.popleft()
+            batch.append((future.result(), size))
+            room -= size
+        return batch
+
+    def _fill(self, least: int) -> None:
+        """Waits for headers only while fewer than `least` items are being read."""
+        sizing, reading = self._sizing, self._reading
+        while not reading.is_full():
+            # An array is a copy from the moment that it is taken, so it must count at once.
+            if not (sizing and (sizing[0][1].done() or sizing[0][0].pixels is not None)):
+                if len(sizing) + len(reading) <= _WINDOW and (item := next(self._unread, None)) is not None:
+                    sizing.append((item, self._threads.submit(item_bytes, item, *self._how)))
+                    continue
+                if not sizing or len(reading) >= least:
+                    return
+            item, size = sizing.popleft()
+            reading.append((self._threads.submit(read_item, item, *self._how), size.result()))
+
+
 class Engine:
     def __init__(self, settings: Settings, options: RunOptions, model: Model = None) -> None:
         self.settings, self.options, self._given = settings, options, model
@@ -43,17 +79,12 @@ class Engine:
 
     def outcomes(self, items: Iterable[Item], store: Store = lambda x: x) -> Generator[Outcome, None, None]:
         """In the items' order. Each passes through `store` on a writing thread."""
-        unread, batch_size = iter(items), 1
-        reading: _Queue[Loaded | Outcome] = _Queue()
         writing: _Queue[Outcome] = _Queue()
         readers, writers = (ThreadPoolExecutor(_THREADS, "freesam-job") for _ in range(2))
+        reading, batch_size = _ReadAhead(items, readers, self.settings, self.options.max_pixels), 1
         try:
             while True:
-                while not reading.is_full() and (item := next(unread, None)) is not None:
-                    request = item, self.settings, self.options.max_pixels
-                    reading.append((readers.submit(read_item, *request), item_bytes(*request)))
-
-                batch = _next_batch(reading, batch_size)
+                batch = reading.next_batch(batch_size)
                 queued = {}
                 if readable := [one for one, _ in batch if isinstance(one, Loaded)]:
                     queued = dict(zip(readable, self.model.start(readable), strict=True))
@@ -75,14 +106,3 @@ class Engine:
     def _write(self, one: Loaded, queued: "Queued", store: Store) -> Outcome:
         made = self.model.finish(one, queued)
         return store(replace(made, errors=one.errors + made.errors, warnings=one.warnings + made.warnings))
-
-
-def _next_batch(reading: _Queue[T], most: int) -> list[tuple[T, int]]:
-    """It takes about half of a full queue at most, so that the other half is read while the device works."""
-    batch: list[tuple[T, int]] = []
-    most, room = min(most, 1 + _WINDOW // 2), _WINDOW_BYTES // 2
-    while reading and len(batch) < most and room > 0:
-        future, size = reading.popleft()
-        batch.append((future.result(), size))
-        room -= size
-    return batch

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -106,19 +108,34 @@ def test_every_readable_suffix_in_a_folder_is_segmented(sam):
 
 
 @given(
-    st.lists(st.sampled_from([2, 10, 30, 60]), max_size=40).map(lambda sides: [2, *sides]), st.integers(1, 16)
+    st.lists(st.sampled_from([2, 10, 30, 60]), max_size=40).map(lambda sides: [2, *sides]),
+    st.integers(1, 16),
+    st.booleans(),
 )
-def test_read_ahead_is_bounded_in_bytes_whatever_comes_first(tmp_path_factory, sides, batch_size):
+def test_read_ahead_is_bounded_in_bytes_whatever_comes_first(tmp_path_factory, sides, batch_size, are_arrays):
+    """A file takes memory once it is sent to be read, and an array once it is taken."""
     folder, budget = tmp_path_factory.mktemp("sizes"), 6000
     for side in set(sides):
         Image.new("RGB", (side, side)).save(folder / f"{side}.jpg")
     sizes, taken, started = [3 * side**2 for side in sides], [], []
 
+    def take(index):
+        assert sum(sizes[len(started) : index]) < budget
+        taken.append(index)
+
     def items():
         for index, side in enumerate(sides):
-            assert sum(sizes[len(started) : index]) < budget
-            taken.append(index)
-            yield Item(folder / f"{side}.jpg", str(index), "a", index)
+            item = Item(folder / f"{side}.jpg", str(index), "a", index)
+            if are_arrays:
+                take(index)
+                item = replace(item, pixels=np.zeros((side, side, 3), np.uint8))
+            yield item
+
+    class Threads(ThreadPoolExecutor):
+        def submit(self, function, *arguments):
+            if function is engine.read_item and not are_arrays:
+                take(arguments[0].image_id)
+            return super().submit(function, *arguments)
 
     running = engine.Engine(Settings("png"), RunOptions())
     running.model = SimpleNamespace(
@@ -126,10 +143,11 @@ def test_read_ahead_is_bounded_in_bytes_whatever_comes_first(tmp_path_factory, s
         start=lambda batch: started.extend(batch) or batch,
         finish=lambda one, queued: Outcome(one.item, "done"),
     )
-    with mock.patch.object(engine, "_WINDOW_BYTES", budget):
+    with mock.patch.multiple(engine, _WINDOW_BYTES=budget, ThreadPoolExecutor=Threads):
         for index, outcome in enumerate(running.outcomes(items())):
             assert (outcome.item.image_id, outcome.summary) == (index, "done")
             assert sum(sizes[index : len(taken)]) < 2 * budget + max(sizes)
             if index == 0:  # it does read ahead
-                assert len(taken) == len(sides) or sum(sizes[: len(taken)]) >= budget
+                assert len(taken) >= min(2, len(sides))
+                assert not are_arrays or len(taken) == len(sides) or sum(sizes[: len(taken)]) >= budget
     assert index == len(sides) - 1
