@@ -164,7 +164,7 @@ class SAM2ImagePredictor:
         """`then` of the masks, scores and logits, which it gets before the model is checked for changes."""
         levels = self._features["image_embed"], *self._features["high_res_feats"]
         height, width = map(int, self._orig_hw[index])
-        features, *skips = (level if len(level) == 1 else level[index][None] for level in levels)
+        features, *skips = (level if level.shape[0] == 1 else level[index][None] for level in levels)
         threshold = None if return_logits else self.mask_threshold
 
         def finish(logits: Tensor, scores: Tensor) -> Any:
@@ -212,7 +212,9 @@ class SAM2ImagePredictor:
         """`predict`'s four prompts as a batch on the CPU."""
         names = "point_coords", "point_labels", "box", "mask_input"
         arrays = map(as_numbers, names, given)
-        points, labels, boxes, masks = (x if x is None else torch.from_numpy(x).float() for x in arrays)
+        points, labels, boxes, masks = (
+            x if x is None else torch.from_numpy(x.astype(np.float32)) for x in arrays
+        )
         if points is not None:
             if points.ndim not in (2, 3) or points.shape[-1] != 2:
                 raise FreesamError(f"point_coords must be N x 2 or B x N x 2, not {tuple(points.shape)}")

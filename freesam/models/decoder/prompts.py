@@ -13,8 +13,9 @@ from freesam.errors import FreesamError
 from freesam.kernels.decoder_operands import CORNER, UNLABELLED, UNPLACED
 from freesam.models.decoder.variants import is_sam2, own_tokens
 
-_KINDS = {0: 0, 1: 1, -1: UNPLACED}  # by a point's label
-_SAM2_KINDS = _KINDS | {2: CORNER, 3: CORNER + 1}
+# The labels that a point may have, and their kinds.
+_KINDS = (0, 1, -1), (0, 1, UNPLACED)
+_SAM2_KINDS = (0, 1, -1, 2, 3), (0, 1, UNPLACED, CORNER, CORNER + 1)
 
 
 class Prompts(NamedTuple):
@@ -26,7 +27,10 @@ class Prompts(NamedTuple):
     masks: Tensor | None = None  # [B or 1, 1, 4 h, 4 w]
 
     def size(self) -> int:
-        return next((len(part) for part in (self.points, self.boxes, self.masks) if part is not None), 1)
+        for part in (self.points, self.boxes, self.masks):
+            if part is not None:
+                return part.shape[0]
+        return 1
 
     def split(self, size: int) -> list["Prompts"]:
         """Batches of at most `size`. Each keeps a mask that all prompts share."""
@@ -60,7 +64,8 @@ class Prompts(NamedTuple):
             if not isinstance(part, Tensor | None) or (part is not None and part.ndim == 0):
                 kind = type(part).__name__
                 raise FreesamError(f"the {name} must be a tensor with a batch axis, not {kind}")
-        batch, shared = self.size(), batch_of(masks, 4) == 1 or self.size() == 1
+        batch = self.size()
+        shared = batch == 1 or batch_of(masks, 4) == 1
         require_one_batch(
             point_coords=batch_of(points, 3),
             point_labels=None if points is None else batch_of(labels, 2),
@@ -106,7 +111,7 @@ def as_numbers(name: str, values: ArrayLike | None) -> np.ndarray | None:
 
 def batch_of(prompt: Tensor | np.ndarray | None, ndim: int) -> int | None:
     """The length of its batch axis, which it has if it has `ndim` axes."""
-    return len(prompt) if prompt is not None and prompt.ndim == ndim else None
+    return prompt.shape[0] if prompt is not None and prompt.ndim == ndim else None
 
 
 def require_one_batch(**sizes: int | None) -> None:
@@ -125,37 +130,45 @@ def moved(part: Tensor, device: torch.device) -> Tensor:
     return (part.float() if part.dtype == torch.float64 else part).to(device)
 
 
+def _workable(part: Tensor, device: torch.device) -> Any:
+    """Packing adds to every click's latency, and on a CPU NumPy does it five times as fast as torch."""
+    if device.type != "cpu":
+        return moved(part, device)
+    return (part if part.dtype in (torch.float32, torch.int32) else part.float()).numpy(force=True)
+
+
 @functools.cache
-def _blank(outputs: int, points: int, boxed: bool, used: int, length: int, device: torch.device) -> Tensor:
+def _constant(rows: tuple[tuple[float, ...], ...], device: torch.device) -> Any:
+    with torch.inference_mode(False):
+        return _workable(torch.tensor(rows, dtype=torch.float32, device=device), device)
+
+
+@functools.cache
+def _blank(outputs: int, points: int, boxed: bool, used: int, length: int, device: torch.device) -> Any:
     """A prompt [length, 4] without its coordinates and labels."""
     kinds = [UNPLACED + 1 + i for i in range(outputs)] + [UNPLACED] * points + [CORNER, CORNER + 1] * boxed
     kinds += [UNPLACED] * (length - len(kinds))
-    with torch.inference_mode(False):
-        rows = [[0, 0, kind, 0 if i < used else -math.inf] for i, kind in enumerate(kinds)]
-        return torch.tensor(rows, dtype=torch.float32, device=device)
+    return _constant(
+        tuple((0, 0, kind, 0 if i < used else -math.inf) for i, kind in enumerate(kinds)), device
+    )
 
 
 def pack(prompts: Prompts, sam: Any, length: int) -> Tensor:
     """[B, length, 4], as `decoder_operands` describes it, on the device of the points or the boxes."""
-    points, labels, boxes, _ = prompts
-    first, batch = own_tokens(sam.mask_decoder), prompts.size()
+    (points, labels, boxes, _), decoder = prompts, sam.mask_decoder
+    first, batch = own_tokens(decoder), prompts.size()
     device = next((part.device for part in (points, boxes) if part is not None), torch.device("cpu"))
     count = 0 if points is None else points.shape[1]
-    blank = _blank(first, count, boxes is not None, first + prompts.tokens(), length, device)
-    result = blank.expand(batch, -1, -1).clone(memory_format=torch.contiguous_format)
-
-    def view(part: Tensor) -> Any:
-        """These steps add to every click's latency, and NumPy runs them five times as fast."""
-        return part.detach().float().numpy(force=True) if device.type == "cpu" else moved(part, device)
-
-    packed = view(result)
+    result = torch.empty((batch, length, 4), dtype=torch.float32, device=device)
+    packed, end = _workable(result, device), first + count
+    packed[:] = _blank(first, count, boxes is not None, first + prompts.tokens(), length, device)
     if points is not None and labels is not None:
-        packed[:, first : first + count, :2], label = view(points), view(labels)
-        kinds = _SAM2_KINDS if is_sam2(sam.mask_decoder) else _KINDS
-        known = [(label == given) * (kind - UNLABELLED) for given, kind in kinds.items()]
-        packed[:, first : first + count, 2] = sum(known, UNLABELLED)
+        known, kinds = _constant(_SAM2_KINDS if is_sam2(decoder) else _KINDS, device)
+        matches = _workable(labels, device)[..., None] == known
+        packed[:, first:end, :2] = _workable(points, device)
+        packed[:, first:end, 2] = (matches * (kinds - UNLABELLED)).sum(-1) + UNLABELLED
     if boxes is not None:
-        packed[:, first + count : first + count + 2, :2] = view(boxes).reshape(batch, 2, 2)
+        packed[:, end : end + 2, :2] = _workable(boxes, device).reshape(batch, 2, 2)
     for axis, side in enumerate(reversed(sam.prompt_encoder.input_image_size)):
         packed[..., axis] = (packed[..., axis] + 0.5) / side  # the pixel's centre
     return result

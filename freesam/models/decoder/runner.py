@@ -93,7 +93,8 @@ class Runner:
         with graph.turn():
             for room, given in zip(graph.inputs, (packed, image, *skips), strict=True):
                 # Spare rows keep an earlier prompt, and their results are dropped.
-                (room if len(room) == len(given) else room[: len(given)]).copy_(given, non_blocking=True)
+                rows = given.shape[0]
+                (room if room.shape[0] == rows else room[:rows]).copy_(given, non_blocking=True)
             graph.replay()
             logits, scores = graph.outputs
             return use(logits[:batch, wanted.masks], scores[:batch, wanted.masks])
