@@ -84,7 +84,7 @@ def test_int8_products_are_exact(cuda, m, n, blocks):
     [
         (3, 40, 100),
         (70, 128, 320),
-        *(on_gpu(*case) for case in [(197, 384, 1536), (4096, 576, 2304), (4096, 1280, 5120)]),
+        *(on_gpu(*case) for case in [(197, 384, 1536), (9, 192, 576), (4096, 576, 2304), (4096, 1280, 5120)]),
     ],
 )
 def test_int8_mlp(cuda, m, width, hidden):
