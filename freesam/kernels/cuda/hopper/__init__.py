@@ -10,7 +10,7 @@ from freesam.kernels.cuda.hopper import grids, matmul, mlp, norm, patches, shape
 class Hopper(Portable):
     name = "Hopper"
     PATCH = patches.SIDE
-    SMALL = 1152
+    SMALL = 576
 
     quantize = staticmethod(norm.quantize)
     linear = staticmethod(matmul.linear)
