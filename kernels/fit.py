@@ -6,7 +6,7 @@ python kernels/fit.py [80 86 89 90 120]
 import argparse
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from decoder_workloads import decoder_workloads
@@ -17,6 +17,8 @@ from resize_workloads import resize_workloads
 from workloads import workloads
 
 from freesam.kernels.cuda import Portable
+
+Calls = Iterator[tuple[str, Callable[[], object]]]
 
 
 def shares_a_descriptor(ptx: str) -> bool:
@@ -39,20 +41,20 @@ def fits(kernel: Any, capability: int, label: str) -> bool:
     return not faults
 
 
-def calls_for(capability: int) -> Iterator[tuple[str, Callable[[], object]]]:
-    backends = [Portable()]
+def _encoder_calls(kernels: Portable, vits: Iterable[str], hieras: Iterable[str]) -> Calls:
+    for models, calls_of in ((vits, workloads), (hieras, hiera_workloads)):
+        for model in models:
+            for label, (_, call) in calls_of(kernels, model, "meta").items():
+                yield f"{model} {label}", call
+
+
+def calls_for(capability: int) -> Calls:
+    # The widest heads and rows. The Hopper kernels choose their tiles by the shape, so they get each model.
+    yield from _encoder_calls(Portable(), ["vit_h"], ["hiera_t", "hiera_l"])
     if capability == 90:
         from freesam.kernels.cuda.hopper import Hopper  # which needs Triton 3.6
 
-        backends.append(Hopper())
-    for kernels in backends:
-        # ViT-H has the widest rows and heads. The Hopper kernels choose their tiles by the shape.
-        for model in ("vit_b", "vit_h") if kernels.name == "Hopper" else ("vit_h",):
-            for label, (_, call) in workloads(kernels, model, "meta").items():
-                yield f"{model} {label}", call
-    for model in HIERAS if capability == 90 else ["hiera_t", "hiera_l"]:  # the widest heads, and rows
-        for label, (_, call) in hiera_workloads(backends[-1], model, "meta").items():
-            yield f"{model} {label}", call
+        yield from _encoder_calls(Hopper(), ["vit_b", "vit_h"], HIERAS)
     for around_encoder in (resize_workloads, decoder_workloads, mask_workloads):
         yield from around_encoder("meta").items()
 

@@ -64,7 +64,7 @@ def generate(predictor):
         (ENCODER, lambda p: p.model.image_encoder(torch.zeros(2, 3, 128, 128)), "pass fewer images"),
         (ENCODER, generate, "use a smaller model"),
         (DECODER, generate, "lower points_per_batch"),
-        ("freesam.automatic_mask_generator.to_mask", generate, "use output_mode='uncompressed_rle'"),
+        ("freesam.segmentation.generators.to_mask", generate, "use output_mode='uncompressed_rle'"),
     ],
 )
 def test_the_error_keeps_its_class_and_words(monkeypatch, predictor, failure, place, call, advice):

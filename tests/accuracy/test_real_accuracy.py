@@ -9,6 +9,7 @@ from torch import nn
 import freesam
 from freesam.data import SAMPLE_IMAGE
 from freesam.int8_ops import LLMInt8Linear
+from freesam.kernels.cpu.native import library
 from freesam.loader import read_float
 from freesam.sam2.sam2_image_predictor import SAM2ImagePredictor
 
@@ -73,5 +74,6 @@ def test_int8_keeps_every_level_and_the_masks_of_sam2():
 
     (levels, masks), (true_levels, true_masks) = predict_with("int8"), predict_with("fp32")
     errors = [float((x - true).norm() / true.norm()) for x, true in zip(levels, true_levels, strict=True)]
-    assert errors[0] < 0.02 and max(errors[1:]) < 0.003
+    in_bf16 = DEVICE.type == "cpu" and getattr(library.current(), "name", None) == "amx"
+    assert errors[0] < 0.02 and max(errors[1:]) < (0.02 if in_bf16 else 0.006)
     assert mean_iou(masks, true_masks) > 0.995

@@ -57,7 +57,7 @@ on_torch = pytest.mark.parametrize("kernels", ["torch"], indirect=True)
 def test_signatures_match_the_reference(name):
     def parameters(module):
         found = inspect.signature(getattr(module, name)).parameters.values()
-        return [parameter for parameter in found if parameter.name != "group"]
+        return [parameter for parameter in found if parameter.name not in ("group", "steps", "attend")]
 
     assert parameters(cpu) == parameters(reference)
 

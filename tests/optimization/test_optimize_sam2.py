@@ -92,7 +92,8 @@ def test_metas_predictor_under_its_autocast():
 
 
 def test_the_masks_and_hidden_states_of_transformers():
-    stock, model = transformers_own(), freesam.optimize(transformers_own(), "fp32")
+    stock = transformers_own()
+    model = freesam.optimize(copy.deepcopy(stock), "fp32")
     prompt = {"input_boxes": torch.tensor([[[4.0, 4, 90, 70]]], device=DEVICE), "output_hidden_states": True}
     got, wanted = (one(IMAGES[:1], **prompt) for one in (model, stock))
     assert error(got.pred_masks, wanted.pred_masks) < 5 * BOUNDS["fp32"]

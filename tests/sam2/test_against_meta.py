@@ -298,10 +298,10 @@ def test_real_weights():
 @pytest.mark.slow
 def test_real_weights_at_another_size_with_crops():
     ours = build_sam2("configs/sam2.1_hiera_t512.yaml", "sam2.1_hiera_tiny", precision="fp32")
-    settings = {"crop_n_layers": 1, "crop_n_points_downscale_factor": 2, "stability_score_thresh": 0.9}
+    settings = {"crop_n_layers": 1, "crop_n_points_downscale_factor": 2, "stability_score_thresh": 0.6}
     models = ours, meta.metas_copy_of(ours)
     assert ours.image_size == models[1].image_size == 512
     assert_generates_alike(
         models, PHOTO, points_per_side=4, min_mask_region_area=10, stability_score_thresh=0.85
     )
-    assert_generates_alike(models, PHOTO, points_per_side=2, pred_iou_thresh=0.7, use_m2m=True, **settings)
+    assert_generates_alike(models, PHOTO, points_per_side=2, pred_iou_thresh=0.3, use_m2m=True, **settings)

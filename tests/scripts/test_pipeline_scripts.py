@@ -1,5 +1,6 @@
 """The scripts that set the whole pipeline beside stock's run, and their tables say what happened."""
 
+import argparse
 import importlib
 import json
 from dataclasses import replace
@@ -113,6 +114,7 @@ def test_sam2s_encoders_are_timed_with_their_errors(script, miniature):
 
 def test_sam2s_accuracy_is_set_beside_bf16s(script, miniature, coco):
     entries = read_annotations(coco / "instances.json", coco / "images")
-    bf16, int8 = script("accuracy.sam2").compare(str(miniature), entries, 0, DEVICE)
+    options = argparse.Namespace(device=DEVICE, automatic=0, image=None)
+    bf16, int8 = script("accuracy.sam2").compare(str(miniature), entries, options)
     assert 0 < int8["fine"] < bf16["fine"] < 0.05 and 0 < int8["coarse"] <= int8["worst"] < 0.05
     assert int8["boxes"] == bf16["boxes"] == 2
