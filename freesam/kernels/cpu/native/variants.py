@@ -25,12 +25,15 @@ class Variant(NamedTuple):
 
 _AVX2 = Variant(("avx2", "fma", "f16c"), (), ("-mavx2", "-mfma", "-mf16c", "-mtune=haswell"))
 _AVX512 = Variant(
-    (*_AVX2.needs, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"),
-    ("-DFREESAM_VNNI", "-DFREESAM_WIDE"),
-    (*_AVX2.flags, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"),
+    (*_AVX2.needs, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    ("-DFREESAM_WIDE",),
+    (*_AVX2.flags, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
+)
+_VNNI = Variant(
+    (*_AVX512.needs, "avx512_vnni"), (*_AVX512.defines, "-DFREESAM_VNNI"), (*_AVX512.flags, "-mavx512vnni")
 )
 _BF16 = Variant(
-    (*_AVX512.needs, "avx512_bf16"), (*_AVX512.defines, "-DFREESAM_BF16"), (*_AVX512.flags, "-mavx512bf16")
+    (*_VNNI.needs, "avx512_bf16"), (*_VNNI.defines, "-DFREESAM_BF16"), (*_VNNI.flags, "-mavx512bf16")
 )
 VARIANTS = {  # the best first
     "amx": Variant(
@@ -39,7 +42,8 @@ VARIANTS = {  # the best first
         (*_BF16.flags, "-mamx-tile", "-mamx-int8", "-mamx-bf16"),
     ),
     "avx512_bf16": _BF16,
-    "avx512_vnni": _AVX512,
+    "avx512_vnni": _VNNI,
     "avx_vnni": Variant((*_AVX2.needs, "avx_vnni"), ("-DFREESAM_VNNI",), (*_AVX2.flags, "-mavxvnni")),
+    "avx512": _AVX512,
     "avx2": _AVX2,
 }

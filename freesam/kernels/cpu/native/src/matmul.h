@@ -21,7 +21,7 @@ constexpr int CHANNELS = 4, TILE_ROWS = HAS_AMX ? AMX_SIDE : 6;  // CHANNELS in 
 constexpr int CHANNELS = 2, TILE_ROWS = 4;
 #endif
 constexpr int STEP = 4 / CHANNELS;  // words at a time
-constexpr int TILE_VECTORS = HAS_AMX ? 2 : LANES / 4, PANEL = TILE_VECTORS * LANES;
+constexpr int TILE_VECTORS = HAS_AMX || CHANNELS == 2 ? 2 : LANES / 4, PANEL = TILE_VECTORS * LANES;
 constexpr int RUN = LANES == 8 ? 384 : 192;  // words of depth at a time: a panel's then stay in or near L1
 constexpr int PITCH = RUN + 16;  // between a's packed rows; not a power of two, for the cache's sets
 constexpr int BLOCK_ROWS = HAS_AMX ? 64 : 48;  // that a thread takes at a time

@@ -170,6 +170,10 @@ FREESAM_INLINE Words dot_int16(Words acc, Words a, Words b) {
   return Words(_mm512_dpwssd_epi32(__m512i(acc), __m512i(a), __m512i(b)));
 #elif defined(__AVXVNNI__)
   return Words(_mm256_dpwssd_avx_epi32(__m256i(acc), __m256i(a), __m256i(b)));
+#elif defined(__AVX512BW__)
+  acc = Words(_mm512_add_epi32(__m512i(acc), _mm512_madd_epi16(__m512i(a), __m512i(b))));
+  asm("" : "+v"(acc));  // as below
+  return acc;
 #elif !defined(FREESAM_WIDE)
   acc = Words(_mm256_add_epi32(__m256i(acc), _mm256_madd_epi16(__m256i(a), __m256i(b))));
   asm("" : "+x"(acc));  // otherwise the compiler delays the additions, and runs out of registers
