@@ -44,7 +44,7 @@ class _ReadAhead:
         """About half of a full queue at most, so that the other half is read while the device works."""
         batch: list[tuple[Loaded | Outcome, int]] = []
         most, room = min(most, 1 + _WINDOW // 2), _WINDOW_BYTES // 2
-        self._fill(2 * most)
+        self._fill(2 * most if self._reading else _WINDOW + 1)
         while self._reading and len(batch) < most and room > 0:
             future, size = self._reading.popleft()
             batch.append((future.result(), size))

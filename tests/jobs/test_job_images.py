@@ -148,6 +148,5 @@ def test_read_ahead_is_bounded_in_bytes_whatever_comes_first(tmp_path_factory, s
             assert (outcome.item.image_id, outcome.summary) == (index, "done")
             assert sum(sizes[index : len(taken)]) < 2 * budget + max(sizes)
             if index == 0:  # it does read ahead
-                assert len(taken) >= min(2, len(sides))
-                assert not are_arrays or len(taken) == len(sides) or sum(sizes[: len(taken)]) >= budget
+                assert len(taken) == len(sides) or sum(sizes[: len(taken)]) >= budget
     assert index == len(sides) - 1
