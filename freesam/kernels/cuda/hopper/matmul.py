@@ -39,7 +39,7 @@ class Plan(NamedTuple):
     across: int  # tiles in a row of tiles
     depth: int  # of a step
     steps: int
-    run: int  # steps that share the left side's scales
+    run: int  # the depth that shares the left side's scales: a multiple of half a step, or all of K
     stages: int
     stage_bytes: int
 
@@ -63,9 +63,9 @@ def group_for(n: int) -> int:
     return min(fitting, key=lambda group: group * triton.cdiv(4096 // _ROWS * n // group, 132))
 
 
-def _step_bytes(a: Tensor, group: int) -> int:
-    """A step must not cross into the next group, and had better not run past a row's end."""
-    return 64 if a.dtype == torch.int8 and group % 128 else 128
+def _step_bytes(a: Tensor) -> int:
+    """Long steps are faster, unless the last would run past a row's end."""
+    return 64 if a.dtype == torch.int8 and a.shape[1] % 128 else 128
 
 
 def _run(
@@ -84,7 +84,7 @@ def _run(
         requantized: tuple[Tensor, ...] = (out.values, out.scales, rotation.matrix(a.device, False))
     else:
         groups, tail, plain, requantized = 2, _choose_tail(m, n, group < k, gpu.processors), out, ()
-    step_bytes = _step_bytes(a, group)
+    step_bytes = _step_bytes(a)
     rows, columns, depth = _ROWS, _HEAD + tail, step_bytes // a.element_size()
     stage_bytes = (rows + columns) * step_bytes
     # Beside the ring there are the output tile, or the rotation, and the vectors over the columns.
@@ -106,7 +106,7 @@ def _run(
         across=triton.cdiv(n, columns),
         depth=depth,
         steps=triton.cdiv(k, depth),
-        run=triton.cdiv(group, depth),
+        run=group,
         stages=spare // stage_bytes,
         stage_bytes=stage_bytes,
     )

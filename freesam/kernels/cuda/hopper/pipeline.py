@@ -56,18 +56,38 @@ def _feed(a: gl.tensor, b: gl.tuple, ring: gl.tuple, M: gl.tensor, plan: gl.tupl
 
 @gluon.jit
 def _multiply(
-    totals: gl.tuple, ring: gl.tuple, step: gl.tensor, adding: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple
+    totals: gl.tuple,
+    ring: gl.tuple,
+    step: gl.tensor,
+    adding: gl.tensor,
+    START: gl.constexpr,
+    END: gl.constexpr,
+    GROUP: gl.constexpr,
+    plan: gl.tuple,
 ) -> gl.tuple:
-    """Wait for a step's operands and start their matmul."""
+    """Wait for a step's operands and start their matmul, over what the step has of depths START to END."""
     a_ring, b_ring, ready, _, _ = ring
     stage = step % plan.stages
     mbarrier.wait(ready.index(stage), step // plan.stages & 1)
-    a = a_ring.index(stage * plan.groups + GROUP)
+    a = _within(a_ring.index(stage * plan.groups + GROUP), START, END)
     started = ()
     for part in gl.static_range(plan.parts):
-        b = b_ring[part].index(stage).permute((1, 0))
+        b = _within(b_ring[part].index(stage), START, END).permute((1, 0))
         started += (warpgroup_mma(a, b, totals[part], use_acc=adding, is_async=True),)
     return started
+
+
+@gluon.jit
+def _within(
+    operand: gl.shared_memory_descriptor, START: gl.constexpr, END: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    if START > 0:
+        part = operand.slice(START, operand.shape[1] - START, 1)
+    elif operand.shape[1] > END:
+        part = operand.slice(0, END, 1)
+    else:
+        part = operand
+    return part
 
 
 @gluon.jit
@@ -87,7 +107,7 @@ def _sum_all(ring: gl.tuple, first: gl.tensor, GROUP: gl.constexpr, plan: gl.tup
     # Counting from `first` instead has Triton 3.6 drop the tile counter as unused, and the kernel hangs.
     for count in range(plan.steps):
         step = first + count
-        totals = finished(_multiply(totals, ring, step, True, GROUP, plan), plan.parts)
+        totals = finished(_multiply(totals, ring, step, True, 0, plan.depth, GROUP, plan), plan.parts)
         mbarrier.arrive(free.index((step + plan.stages - 1) % plan.stages), pred=count > 0)
     totals = finished(totals)
     mbarrier.arrive(free.index((first + plan.steps - 1) % plan.stages))
@@ -95,27 +115,47 @@ def _sum_all(ring: gl.tuple, first: gl.tensor, GROUP: gl.constexpr, plan: gl.tup
 
 
 @gluon.jit
+def _sum_run(
+    ring: gl.tuple, step: gl.tensor, START: gl.constexpr, GROUP: gl.constexpr, plan: gl.tuple
+) -> gl.tuple:
+    """The exact sums of the run that begins at depth START, counted from `step`. It may begin or end in the
+    middle of a step, which the run that ends it frees."""
+    free = ring[3]
+    END: gl.constexpr = START + plan.run
+    FIRST: gl.constexpr = START // plan.depth
+    LAST: gl.constexpr = (END - 1) // plan.depth
+    exact = _zeros(gl.int32, plan)
+    await_turn(ring[4], GROUP, (step * plan.depth + START) // plan.run)
+    for i in gl.static_range(FIRST, LAST + 1):
+        exact = _multiply(
+            exact, ring, step + i, i > FIRST, START - i * plan.depth, END - i * plan.depth, GROUP, plan
+        )
+        if i == LAST:
+            end_turn(ring[4], GROUP)
+        if i > FIRST:
+            exact = finished(exact, plan.parts)
+            mbarrier.arrive(free.index((step + i - 1) % plan.stages))
+    exact = finished(exact, 0)
+    if END % plan.depth == 0:
+        mbarrier.arrive(free.index((step + LAST) % plan.stages))
+    return exact
+
+
+@gluon.jit
 def _sum_scaled_runs(
     ring: gl.tuple, first: gl.tensor, scales: gl.tensor, M: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple
 ) -> gl.tuple:
-    """Each run of steps has its own scales. While one warp group accumulates a run, the other multiplies."""
-    free = ring[3]
+    """Each run has its own scales. While one warp group accumulates a run, the other multiplies."""
     totals = _zeros(gl.float32, plan)
-    for count in range(0, plan.steps, plan.run):
-        step = first + count
+    for depth in range(0, plan.K, plan.run):
+        step = first + depth // plan.depth
         scale = gl.load(scales)
         scales += M
-        exact = _zeros(gl.int32, plan)
-        await_turn(ring[4], GROUP, step // plan.run)
-        for i in gl.static_range(plan.run):
-            exact = _multiply(exact, ring, step + i, i > 0, GROUP, plan)
-            if i == plan.run - 1:
-                end_turn(ring[4], GROUP)
-            if i > 0:
-                exact = finished(exact, plan.parts)
-                mbarrier.arrive(free.index((step + i - 1) % plan.stages))
-        exact = finished(exact, 0)
-        mbarrier.arrive(free.index((step + plan.run - 1) % plan.stages))
+        # A branch, because unrolled runs would both keep their sums in registers, and spill.
+        if plan.run % plan.depth != 0 and depth % plan.depth != 0:
+            exact = _sum_run(ring, step, plan.depth // 2, GROUP, plan)
+        else:
+            exact = _sum_run(ring, step, 0, GROUP, plan)
         added = ()
         for part in gl.static_range(plan.parts):
             by = gl.convert_layout(scale, gl.SliceLayout(1, exact[part].type.layout), True)[:, None]
@@ -165,7 +205,7 @@ def _drain(
             index = gl.arange(0, plan.height, gl.SliceLayout(1, acc_layout(plan.head, 8, gl.num_warps())))
             row_scales = a_scales + gl.minimum(row + index, M - 1)
         row_scale = None
-        if plan.run < plan.steps:
+        if plan.run < plan.K:
             totals = _sum_scaled_runs(ring, done * plan.steps, row_scales, M, GROUP, plan)
         else:
             if a_scales is not None:
