@@ -10,6 +10,7 @@ from .embeddings import save_embedding as save_embedding
 from .errors import FreesamError as FreesamError
 from .explanation import explain as explain
 from .io.images import read_image as read_image
+from .io.video import read_video as read_video
 from .jobs.api import embed as embed
 from .jobs.api import segment as segment
 from .jobs.report import JobReport as JobReport
