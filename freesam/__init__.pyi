@@ -14,6 +14,7 @@ from .io.video import read_video as read_video
 from .jobs.api import embed as embed
 from .jobs.api import segment as segment
 from .jobs.report import JobReport as JobReport
+from .jobs.videos.api import track as track
 from .loader import load as load
 from .loader import save as save
 from .optimization.graph_pass.rewrite import fuse_attention as fuse_attention

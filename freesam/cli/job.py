@@ -1,4 +1,4 @@
-"""What `segment` and `embed` share: their options for many images, and showing a job as it runs."""
+"""What `segment`, `embed` and `track` share: their options for many images, and showing a job as it runs."""
 
 import os
 import time
@@ -11,7 +11,7 @@ import typer
 from freesam.cli.console import FAILED, print_line, print_result, reporting
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
+    from rich.progress import Progress, TaskID
 
     from freesam.jobs.report import ImageResult, JobReport
 
@@ -58,8 +58,8 @@ def parse_page(text: str | None) -> int | str | None:
     return int(text) if text is not None and text.isdecimal() else text
 
 
-def run_job(function: Callable[..., "JobReport"], images: list[Path], output: Path, **options: Any) -> None:
-    """Call `freesam.segment` or `freesam.embed`, with a line for each image and a progress bar."""
+def run_job(function: Callable[..., "JobReport"], inputs: list[Path], output: Path, **options: Any) -> None:
+    """Call a job's function, with a line for each image or video and a progress bar."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -67,8 +67,11 @@ def run_job(function: Callable[..., "JobReport"], images: list[Path], output: Pa
     hidden = not console.is_terminal
     bar = Progress(*columns, console=console, transient=True, disable=hidden, redirect_stdout=os.isatty(1))
     with reporting(FAILED), bar:
-        display = _Display(bar)
-        report = function(images, output, progress=display.show, **options)
+        of_videos = function.__name__ == "track"
+        display = _Display(bar, "videos" if of_videos else "images")
+        if of_videos:
+            options["frame_progress"] = display.show_frame
+        report = function(inputs, output, progress=display.show, **options)
     for path in report.files:
         print_result(f"wrote {path}")
     if report.total >= (_MANY if hidden else 2):
@@ -78,11 +81,20 @@ def run_job(function: Callable[..., "JobReport"], images: list[Path], output: Pa
 
 
 class _Display:
-    def __init__(self, bar: "Progress") -> None:
-        self._bar, self._task = bar, bar.add_task("images", visible=False)
+    def __init__(self, bar: "Progress", unit: str) -> None:
+        self._bar, self._unit, self._task = bar, unit, bar.add_task(unit, visible=False)
+        self._frames: TaskID | None = None  # the bar of the video under way
         self._first = self._last = 0.0
 
+    def show_frame(self, video: str, done: int, total: int | None) -> None:
+        if self._frames is None:
+            self._frames = self._bar.add_task("frames", total=total)
+        self._bar.update(self._frames, completed=done)
+
     def show(self, result: "ImageResult", report: "JobReport") -> None:
+        if self._frames is not None:
+            self._bar.remove_task(self._frames)
+            self._frames = None
         self._bar.update(self._task, total=report.total, advance=1, visible=report.total > 1)
         if result.status == "done":
             self._last = time.perf_counter()
@@ -96,7 +108,7 @@ class _Display:
     def summary(self, report: "JobReport") -> str:
         counts = {"done": report.done, "done before": report.skipped, "failed": report.failed}
         text = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
-        if self._last > self._first:
+        if self._last > self._first and self._unit == "images":
             rate = (report.done - 1) / (self._last - self._first)
             text += f"; {rate:.1f} images per second after the first"
         return text

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import freesam
-from freesam.cli import check, convert, demo, embed, info, segment
+from freesam.cli import check, convert, demo, embed, info, segment, track
 from freesam.cli.help import GroupedCommand
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 for command, examples in (
     (segment.segment, segment.EXAMPLES),
+    (track.track, track.EXAMPLES),
     (embed.embed, embed.EXAMPLES),
     (demo.demo, demo.EXAMPLES),
     (check.check, check.EXAMPLES),

@@ -35,18 +35,24 @@ Queued = QueuedMasks | _QueuedEmbedding | list[Mask] | str
 """An image's pending or finished results, or an error message."""
 
 
+def load_model(settings: Settings, options: RunOptions, model: Model) -> Model:
+    """`model`, if it is loaded already."""
+    with checking():
+        require_precision(settings.precision)
+        device = pick_device(options.device)
+    try:
+        return load(settings.model, device=device, precision=settings.precision) if model is None else model
+    except Exception as error:
+        end_job("the model", error)
+
+
 class JobModel:
     def __init__(self, settings: Settings, options: RunOptions, model: Model = None) -> None:
-        with checking():
-            require_precision(settings.precision)
-            device = pick_device(options.device)
+        model = load_model(settings, options, model)
         try:
-            model = (
-                load(settings.model, device=device, precision=settings.precision) if model is None else model
-            )
             self.identity = identity_of(model) if settings.format == "embedding" else None
         except Exception as error:
-            _end_job("the model", error)
+            end_job("the model", error)
         with checking():
             if options.model_type is not None:
                 family_of(model).require_size(options.model_type, settings.model, model)
@@ -93,7 +99,7 @@ class JobModel:
             return [*self.segmenter.embed([one.pixels for one in batch])] if batch else []
         except Exception as error:
             if len(batch) == 1 and memory.advice_of(error) is memory.MODEL:
-                _end_job("the image encoder", error)
+                end_job("the image encoder", error)
             failure = _failure(error)
         return [failure] if len(batch) == 1 else [self._embed([one])[0] for one in batch]
 
@@ -144,7 +150,7 @@ def _failure(error: Exception) -> str:
     raise error
 
 
-def _end_job(subject: str, error: Exception) -> NoReturn:
+def end_job(subject: str, error: Exception) -> NoReturn:
     """Running out of memory here ends the job, because every other image would fail too."""
     if memory.is_out_of_memory(error):
         raise FreesamError(f"{subject} ran {memory.out_of_memory_line(error, memory.MODEL)}") from error

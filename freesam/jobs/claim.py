@@ -47,15 +47,20 @@ class Claim:
                 return place == self._prompt_folder
         return False
 
+    def lock(self) -> None:
+        """Keep other jobs out, without yet touching an earlier job's settings or results."""
+        self._home.mkdir(parents=True, exist_ok=True)
+        try:
+            if not self._lock.is_locked:
+                self._lock.acquire()
+        except Timeout:
+            raise FreesamError(f"another job is writing to {self._output}") from None
+
     def take(self) -> None:
         with self._taking:
             if self._is_taken:
                 return
-            self._home.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire()
-            except Timeout:
-                raise FreesamError(f"another job is writing to {self._output}") from None
+            self.lock()
             try:
                 self._note_settings()
                 self._is_taken = True

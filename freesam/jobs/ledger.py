@@ -8,7 +8,8 @@ import errno
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from freesam.jobs.guards import Guard
 from freesam.jobs.records import FOLDER, Record, Records, checksum_of, read_record
 from freesam.jobs.report import log
 from freesam.jobs.sources import Status, is_as_seen, is_source, status_of, with_source
-from freesam.jobs.work import Item, Outcome
+from freesam.jobs.work import Item, Outcome, Staged, Video
 
 # The fields of a prompt that are part of a stamp, in this order.
 _PROMPT_V1 = ("box", "points", "relative", "id", "category_id", "category", "score")
@@ -81,6 +82,7 @@ class Ledger:
             {name: getattr(prompt, name) for name in _PROMPT_V1} | {"origin": None} for prompt in item.prompts
         ]
         facts = item.file_name, item.page, item.size, *image, prompts, self._settings
+        facts += (item.recipe,) if isinstance(item, Video) else ()
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def recall(self, item: Item) -> Outcome | None:
@@ -121,6 +123,24 @@ class Ledger:
         with suppress(OSError):
             self._records.write(record if status is None else with_source(record, item.path, status))
 
+    def foresee(self, item: Item, names: Iterable[str]) -> Outcome | None:
+        """The failure that `commit` is bound for, if any, before long work on files that include `names`."""
+        old = self._records.read(item.name)
+        if old is None and self._records.path(item.name).exists():  # damaged: only the new files can tell
+            return None
+        old = old or Record()
+        written = dict.fromkeys(old.written)
+        try:
+            if self._resumes:
+                self._require_same_source(old, os.path.abspath(item.path))
+            for name in written | dict.fromkeys(names):
+                is_own = name in written and self.guard.may_delete(name, old)
+                if os.path.lexists(self.output / name) and not is_own:
+                    raise self.guard.refusal(name, recorded=name in written)
+        except FreesamError as error:
+            return _failure(item, error)
+        return None
+
     def commit(self, outcome: Outcome) -> Outcome:
         """Write an outcome's files, from any thread. Returns it, or a failure if they cannot be written."""
         item, files = outcome.item, outcome.files
@@ -131,8 +151,8 @@ class Ledger:
         record = Record(
             item.name,
             stamp=stamp,
-            files={name: len(content) for name, content in files.items()},
-            checksums={name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+            files={name: _size(content) for name, content in files.items()},
+            checksums={name: _checksum(content) for name, content in files.items()},
             summary=outcome.summary,
             part=outcome.part,
             errors=list(outcome.errors),
@@ -148,12 +168,15 @@ class Ledger:
             return _failure(item, f"cannot write {error.filename}: {first_line(error)}")
         return replace(outcome, files=dict.fromkeys(files, b""))
 
-    def _store(self, record: Record, files: dict[str, bytes]) -> None:
+    def _store(self, record: Record, files: Mapping[str, bytes | Staged]) -> None:
         record = self._reserve(record)
         try:
             for name in record.written:
                 with atomic_write(self.output / name, resumable=True) as file:
-                    file.write_bytes(files[name])
+                    if isinstance(content := files[name], Staged):
+                        shutil.move(content.path, file)
+                    else:
+                        file.write_bytes(content)
         except OSError:
             self.guard.discard(record)
             self._records.path(record.name).unlink()
@@ -201,12 +224,23 @@ class Ledger:
     def _reserve(self, new: Record) -> Record:
         """Delete the files that its name had before, and record that this job is about to write its own."""
         old = self._records.before(new)
-        if old.files and not self.claim.is_shared and _is_another(old.source, new.source):
-            result = self.output / list(old.files)[-1]
-            raise FreesamError(f"{result} is a result of {old.source}; choose another output folder")
+        self._require_same_source(old, new.source)
         new = replace(new, found=self.guard.make_room(old, new))
         self._records.write(new)
         return new
+
+    def _require_same_source(self, old: Record, source: str) -> None:
+        if old.files and not self.claim.is_shared and _is_another(old.source, source):
+            result = self.output / list(old.files)[-1]
+            raise FreesamError(f"{result} is a result of {old.source}; choose another output folder")
+
+
+def _size(content: bytes | Staged) -> int:
+    return content.size if isinstance(content, Staged) else len(content)
+
+
+def _checksum(content: bytes | Staged) -> str:
+    return content.checksum if isinstance(content, Staged) else hashlib.sha256(content).hexdigest()
 
 
 def _is_another(old: str, new: str) -> bool:

@@ -69,6 +69,11 @@ def path(name: str, value: object) -> Path:
     return Path(value)
 
 
+def paths(name: str, given: object) -> list[Path]:
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    return [path(name, one) for one in (given if several else [given])]  # type: ignore[attr-defined]
+
+
 def images(given: object) -> Inputs:
     inputs: Inputs
     if isinstance(given, Mapping):
@@ -80,8 +85,7 @@ def images(given: object) -> Inputs:
     elif hasattr(given, "__array_interface__"):
         raise FreesamError('an image in memory needs a name for its results: pass {"name": image}')
     else:
-        several = isinstance(given, Iterable) and not isinstance(given, str)
-        inputs = [path("each image", one) for one in (given if several else [given])]  # type: ignore[attr-defined]
+        inputs = paths("each image", given)
     if not inputs:
         raise FreesamError("name an image or a folder of images")
     return inputs
@@ -170,13 +174,15 @@ def generator_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def common_prompts(boxes: Any, points: Any) -> tuple[Prompt, ...]:
+def common_prompts(
+    boxes: Any, points: Any, otherwise: str = "pass None to find every object"
+) -> tuple[Prompt, ...]:
     """The prompts that every image gets: one for each box, then one for the points together."""
     clicks, prompts = tuple(map(_point, _rows(points))), tuple(Prompt(_box(row)) for row in _rows(boxes))
     if clicks and not any(label for _, _, label in clicks):
         raise FreesamError("at least one --point must have label 1: points are separate from any --box")
     if not clicks and not prompts and (boxes is not None or points is not None):
-        raise FreesamError("the list of boxes or points is empty: pass None to find every object")
+        raise FreesamError(f"the list of boxes or points is empty: {otherwise}")
     prompts = (*prompts, Prompt(points=clicks)) if clicks else prompts
     for problem in filter(None, map(normalized_part, prompts)):
         raise FreesamError(problem)

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from freesam.jobs.work import Outcome
+from freesam.jobs.work import Outcome, Video
 
 log = logging.getLogger("freesam.jobs")
 
 
 @dataclass
 class JobReport:
-    """What `freesam.segment` and `freesam.embed` return."""
+    """What `freesam.segment`, `freesam.embed` and `freesam.track` return."""
 
-    total: int = 0  # images in the job; each page counts as one
+    total: int = 0  # images or videos in the job; each page counts as one
     done: int = 0  # by this run
     skipped: int = 0  # because an earlier run had done them
     failed: int = 0
@@ -25,7 +25,7 @@ class JobReport:
 
 @dataclass(frozen=True)
 class ImageResult:
-    """The result for one image."""
+    """The result for one image, or for one video."""
 
     image: str  # its path, or its name
     status: str  # done, skipped or failed
@@ -34,6 +34,7 @@ class ImageResult:
 
 
 Progress = Callable[[ImageResult, JobReport], object]
+FrameProgress = Callable[[str, int, int | None], object]  # a video's path, its frames so far, and their total
 
 
 def note_error(report: JobReport, message: str) -> None:
@@ -49,5 +50,6 @@ def note_outcome(report: JobReport, outcome: Outcome, output: Path, *, earlier: 
     status = "failed" if outcome.summary is None else "skipped" if earlier else "done"
     setattr(report, status, getattr(report, status) + 1)
     files = [name.removesuffix("/metadata.csv") for name in outcome.files]
+    files = [outcome.item.name] if files and isinstance(outcome.item, Video) else files
     place = output / os.path.commonpath(files) if files else None
     return ImageResult(str(outcome.item.path), status, outcome.summary, place)

@@ -17,6 +17,7 @@ from freesam.jobs.options import checking
 from freesam.jobs.records import Records, checksum_of
 from freesam.jobs.rendering import whole_job_files
 from freesam.jobs.report import JobReport, Progress, log, note_error, note_outcome
+from freesam.jobs.videos.engine import VideoEngine
 from freesam.jobs.work import Inputs, Item, Job, JobPrompts, Outcome, Settings
 from freesam.models.family import Model, hub_ids
 
@@ -30,7 +31,7 @@ def describe(
 ) -> Description:
     """The settings as the ledger compares them."""
     record: Description = {name: getattr(settings, name) for name in _SETTINGS_V1}
-    record["model"] = _model_by_source(settings.model) if model is None else _model_by_weights(model)
+    record["model"] = model_identity(settings.model, model)
     record["page"] = page + 1 if isinstance(page, int) else page
     if isinstance(prompts, Path):  # by name only, so that a correction redoes only the images it changes
         record["prompts"] = os.path.basename(os.path.abspath(prompts))
@@ -43,6 +44,10 @@ def describe(
         record["inputs"] = names if len(names) < 5 else hashlib.sha256(repr(names).encode()).hexdigest()
     # points_per_batch changes only the memory.
     return record | {name: value for name, value in settings.generator.items() if name != "points_per_batch"}
+
+
+def model_identity(source: str, model: Model) -> str:
+    return _model_by_source(source) if model is None else _model_by_weights(model)
 
 
 def _model_by_source(source: str) -> str:
@@ -98,11 +103,13 @@ def run(job: Job, progress: Progress | None) -> JobReport:
             if progress is not None:
                 progress(result, report)
 
+        engine, items = (
+            Engine(job.settings, job.options, job.model),
+            remaining(job, catalogue, ledger, notify),
+        )
         # Close it first: its threads must stop writing before the ledger's lock is released.
-        with contextlib.closing(
-            _outcomes(job, _remaining(job, catalogue, ledger, notify), ledger)
-        ) as outcomes:
-            for outcome in outcomes:
+        with contextlib.closing(outcomes(job, items, ledger, engine)) as stored:
+            for outcome in stored:
                 notify(outcome, False)
         if (prompts or report.errors) and not replace_existing:
             _point_out_leftovers(job.output, sum(not parts.has(name) for name in ledger.earlier_names()))
@@ -133,7 +140,7 @@ def _point_out_leftovers(output: Path, count: int) -> None:
         )
 
 
-def _remaining(
+def remaining(
     job: Job, items: Iterable[Item], ledger: Ledger, notify: Callable[[Outcome, bool], None]
 ) -> Iterator[Item]:
     """The items that need the model. The others go to `notify`."""
@@ -147,14 +154,17 @@ def _remaining(
             yield found
 
 
-def _outcomes(job: Job, items: Iterator[Item], ledger: Ledger) -> Generator[Outcome, None, None]:
+def outcomes(
+    job: Job, items: Iterator[Item], ledger: Ledger, engine: Engine | VideoEngine
+) -> Generator[Outcome, None, None]:
+    """Once they are stored. With Ray, each worker has an engine of its own instead."""
     if not job.options.uses_ray:
-        yield from Engine(job.settings, job.options, job.model).outcomes(items, ledger.commit)
+        yield from engine.outcomes(items, ledger.commit)
         return
     from freesam.jobs.cluster import driver
 
-    with contextlib.closing(driver.outcomes(items, job.settings, job.options)) as outcomes:
-        yield from map(ledger.commit, outcomes)
+    with contextlib.closing(driver.outcomes(items, job.settings, job.options)) as finished:
+        yield from map(ledger.commit, finished)
 
 
 class _Parts(Scratch):

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from freesam.io.prompts.tracks import FramePrompt
 from freesam.masks.records import Prompt
 from freesam.models.family import Model
 
@@ -28,6 +29,13 @@ class Settings:
     tile_overlap: int | None = None
     generator: dict[str, Any] = field(default_factory=dict)  # for `AutomaticSettings.with_grid`
     stretch: str = "auto"  # from `parse_stretch`
+
+
+@dataclass(frozen=True)
+class TrackSettings(Settings):
+    """Those of a job over videos, whose format is davis, coco or yolo."""
+
+    staging: str = field(kw_only=True)  # the folder in which results wait until their video is finished
 
 
 @dataclass(frozen=True)
@@ -73,12 +81,29 @@ class Item:
 
 
 @dataclass(frozen=True)
+class Video(Item):
+    """A video file, or a folder of frames."""
+
+    frame_prompts: tuple[FramePrompt, ...] = ()
+    recipe: str = ""  # its prompts and settings, for its stamp
+
+
+class Staged(NamedTuple):
+    """A result that is on the disk already, as a video's do not fit in memory."""
+
+    path: str
+    size: int
+    checksum: str
+
+
+@dataclass(frozen=True)
 class Outcome:
     """An item's result. If it failed, `summary` is None and there are no files."""
 
     item: Item
     summary: str | None = None  # "3 masks"
-    files: dict[str, bytes] = field(default_factory=dict)  # by path in the output folder, in writing order
+    # By path in the output folder, in writing order.
+    files: Mapping[str, bytes | Staged] = field(default_factory=dict)
     part: str = ""  # its part of a whole-job file, such as COCO's annotations
     errors: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -18,6 +18,13 @@ def run_lengths(edges: np.ndarray, pixels: int) -> np.ndarray:
     return lengths if lengths[-1] else lengths[:-1]
 
 
+def from_mask(mask: np.ndarray) -> np.ndarray:
+    """The int64 run lengths of an H x W bool array."""
+    flat = mask.ravel("F")
+    edges = np.flatnonzero(flat[1:] != flat[:-1]) + 1
+    return np.diff(np.concatenate([[0, 0] if flat[0] else [0], edges, [flat.size]]))
+
+
 def to_mask(lengths: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """A new H x W bool array, column-major as segment-anything's are. Columns beside the mask are never
     written, so the system need not give them memory."""

@@ -3,12 +3,11 @@
 import csv
 import io
 import json
-import struct
-import zlib
 from collections.abc import Sequence
 
 import numpy as np
 
+from freesam.io.outputs.png import blank_rows, png_of
 from freesam.masks.records import Mask, Prompt
 from freesam.masks.rle import to_patch, to_strings
 
@@ -22,19 +21,10 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def mask_png(mask: Mask, size: tuple[int, int]) -> bytes:
-    """An 8-bit PNG of H x W pixels, 255 on the mask. Pillow would spend most of its time trying row filters,
-    which a mask does not need."""
-    box, patch = to_patch(mask.runs, size[0])
-    rows = np.zeros((size[0], 1 + size[1]), np.uint8)  # each starts with its filter: 0, none
-    np.multiply(patch, np.uint8(255), out=rows[:, 1:][box])
-    deflate = zlib.compressobj(1, strategy=zlib.Z_RLE)
-    chunks = (
-        b"IHDR" + struct.pack(">IIB4x", size[1], size[0], 8),
-        b"IDAT" + deflate.compress(rows.data) + deflate.flush(),
-        b"IEND",
-    )
-    framed = (struct.pack(">I", len(one) - 4) + one + struct.pack(">I", zlib.crc32(one)) for one in chunks)
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+    """An 8-bit PNG of H x W pixels, 255 on the mask."""
+    (box, patch), (rows, pixels) = to_patch(mask.runs, size[0]), blank_rows(size)
+    np.multiply(patch, np.uint8(255), out=pixels[box])
+    return png_of(rows)
 
 
 def metadata_csv(masks: Sequence[Mask], *, prompts: bool, labels: bool = False) -> bytes:

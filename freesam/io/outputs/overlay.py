@@ -11,7 +11,7 @@ from freesam.masks.rle import to_patch
 
 _LONGEST_SIDE = 2048
 _OPACITY = [255] * 255 + [128]  # by a pixel's blurred mask value: a solid edge, a tint inside
-_COLOURS = ["#1e90ff", "#2ee66b", "#ffd91a", "#ff3dc8", "#19e0e0", "#9b5cff", "#ff7a1a", "#b6f21d"]
+COLOURS = ["#1e90ff", "#2ee66b", "#ffd91a", "#ff3dc8", "#19e0e0", "#9b5cff", "#ff7a1a", "#b6f21d"]
 
 
 def draw_overlay(
@@ -36,7 +36,7 @@ def draw_overlay(
         if areas[index]:
             corner, shape = _scaled(masks[index], image.shape[:2], overlay.size, line)
             opacity = ImageChops.multiply(shape, shape.filter(ImageFilter.BoxBlur(line)).point(_OPACITY))
-            overlay.paste(_COLOURS[index % len(_COLOURS)], corner, opacity)
+            overlay.paste(COLOURS[index % len(COLOURS)], corner, opacity)
 
     draw = ImageDraw.Draw(overlay)
     for box in boxes:

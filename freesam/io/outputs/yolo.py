@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from freesam.errors import FreesamError
 from freesam.masks.polygons import join, to_polygons
 from freesam.masks.records import Mask
@@ -13,15 +15,18 @@ _MOST_CLASSES = 100_000
 
 def yolo_text(masks: Sequence[Mask], size: tuple[int, int]) -> bytes:
     """size: H, W. No mask is empty."""
+    categories = [(mask.prompt and mask.prompt.category_id) or 0 for mask in masks]
+    return "".join(
+        yolo_line(one, mask.runs, size) for one, mask in zip(categories, masks, strict=True)
+    ).encode()
+
+
+def yolo_line(category: int, runs: np.ndarray, size: tuple[int, int]) -> str:
+    if category < 0:
+        raise FreesamError(f"category {category} cannot be a YOLO class, as it is negative")
     number = f" %.{max(6, len(str(max(size))) + 1)}f"  # to a twentieth of a pixel, or better
-    lines = []
-    for mask in masks:
-        category = (mask.prompt and mask.prompt.category_id) or 0
-        if category < 0:
-            raise FreesamError(f"category {category} cannot be a YOLO class, as it is negative")
-        coords = (join(to_polygons(mask.runs, size[0])) / size[::-1]).ravel().tolist()
-        lines.append(f"{category}{number * len(coords) % tuple(coords)}\n")
-    return "".join(lines).encode()
+    coords = (join(to_polygons(runs, size[0])) / size[::-1]).ravel().tolist()
+    return f"{category}{number * len(coords) % tuple(coords)}\n"
 
 
 def class_lines(categories: Iterable[Mapping[str, Any]]) -> list[str]:

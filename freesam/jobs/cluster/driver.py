@@ -11,7 +11,7 @@ from typing import Any
 from freesam.errors import FreesamError, SettingError, first_line
 from freesam.jobs.cluster.session import session
 from freesam.jobs.cluster.worker import Attempts, Worker
-from freesam.jobs.work import Item, Outcome, RunOptions, Settings
+from freesam.jobs.work import Item, Outcome, RunOptions, Settings, TrackSettings
 
 _QUEUED = 2  # chunks per worker, so that it never waits for the driver
 _CORES_PER_WORKER = 8  # on CPUs, unless --workers says otherwise
@@ -41,11 +41,13 @@ def outcomes(
         on_gpus = "num_gpus" in requests[0]
         if options.ray is not None and options.device is None and not on_gpus:
             options = replace(options, device="cpu")
-        size = _chunk_size(settings, first[0]) if on_gpus else 2
-        chunks = _chunks(itertools.chain(first, items), len(requests) * _QUEUED, size)
+        size, queued = _chunk_size(settings, first[0]) if on_gpus else 2, _QUEUED
+        if isinstance(settings, TrackSettings):  # no video should wait behind another while a worker is idle
+            size = queued = 1
+        chunks = _chunks(itertools.chain(first, items), len(requests) * queued, size)
         attempts, workers = _actors(requests, settings, options)
         try:
-            yield from _spread(chunks, attempts, workers)
+            yield from _spread(chunks, attempts, workers, queued)
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
             if isinstance(cause, FreesamError | OSError):
@@ -118,7 +120,9 @@ def _actors(requests: list[Resources], settings: Settings, options: RunOptions) 
     ]
 
 
-def _spread(chunks: Iterator[list[Item]], attempts: Any, workers: list[Any]) -> Iterator[Outcome]:
+def _spread(
+    chunks: Iterator[list[Item]], attempts: Any, workers: list[Any], queued: int
+) -> Iterator[Outcome]:
     import ray
     from ray.util import ActorPool
 
@@ -130,7 +134,7 @@ def _spread(chunks: Iterator[list[Item]], attempts: Any, workers: list[Any]) -> 
         for ready in ray.wait(list(starting), num_returns=len(starting), timeout=0)[0] if starting else ():
             ray.get(ready)
             worker = starting.pop(ready)
-            for place in range(_QUEUED):
+            for place in range(queued):
                 pool.push((worker, place))  # type: ignore[arg-type]  # it refuses the same entry twice
         while chunk and pool.has_free():
             pool.submit(lambda entry, one: entry[0].run.remote(one, attempts), chunk)  # type: ignore[index]

@@ -13,7 +13,8 @@ from typing import Any
 
 from freesam.errors import FreesamError
 from freesam.jobs.engine import Engine
-from freesam.jobs.work import Item, Outcome, RunOptions, Settings
+from freesam.jobs.videos.engine import VideoEngine
+from freesam.jobs.work import Item, Outcome, RunOptions, Settings, TrackSettings
 
 _DEATHS = 2  # worker deaths in one step before that step is blamed
 
@@ -34,7 +35,12 @@ class Attempts:
 class Worker:
     def __init__(self, number: int, settings: Settings, options: RunOptions, folder: str) -> None:
         """`folder` is the driver's working directory."""
-        self._engine, self._is_loaded = Engine(settings, options), False
+        self._engine = (
+            VideoEngine(settings, options)
+            if isinstance(settings, TrackSettings)
+            else Engine(settings, options)
+        )
+        self._is_loaded = False
         self._number, self._folder = number, folder
         self._is_there = os.path.isdir(folder)
         if self._is_there:

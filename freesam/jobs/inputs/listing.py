@@ -33,7 +33,7 @@ def list_files(index: Index, inputs: Inputs, output: Path, *, version_1: bool = 
     query = "SELECT path, inside FROM left_out WHERE reason = ? ORDER BY id"
     for late, inside in index.stream(query, _NEW_FORMAT):
         # Beside a.jpg, a.jfif would also make the prompts for `a` ambiguous.
-        if not index.all("SELECT 1 FROM names WHERE name = ?", folded(_stem(decode(inside)))):
+        if not index.all("SELECT 1 FROM names WHERE name = ?", folded(stem_of(decode(inside)))):
             _add(index, Path(decode(late)), decode(inside), reserve=False)
     for note in _left_out(index):
         index.note(note, problem=False)
@@ -120,13 +120,13 @@ def _left_out(index: Index, below: Path | None = None) -> Iterator[str]:
 
 def _add(index: Index, path: Path, inside: str, *, strip: bool = True, reserve: bool = True) -> None:
     """reserve: keep an earlier file from getting this one's name as its `stem-2`."""
-    stem = _stem(inside, strip=strip)
+    stem = stem_of(inside, strip=strip)
     values = map(encode, (os.path.abspath(path), str(path), inside, stem))
     if index.run("INSERT OR IGNORE INTO files VALUES (NULL, ?, ?, ?, ?)", *values) and reserve:
         index.run("INSERT OR IGNORE INTO names VALUES (?, NULL)", folded(stem))
 
 
-def _stem(inside: str, *, strip: bool = True) -> str:
+def stem_of(inside: str, *, strip: bool = True) -> str:
     """The name that a file's results should have. strip: whether it leaves the suffix out."""
     parts = *inside.split("/")[:-1], PurePosixPath(inside).stem if strip else PurePosixPath(inside).name
     return "/".join(re.sub(r"\.\.+", "_", part.lstrip(".")) or "image" for part in parts)

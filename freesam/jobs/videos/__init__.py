@@ -1,0 +1,1 @@
+"""The job `track`, whose items are videos."""
