@@ -341,8 +341,8 @@ def test_a_users_files_are_kept_and_found_before_any_tracking():
 def test_frames_do_not_pile_up_behind_a_slow_writer(monkeypatch):
     read, written, gaps, append = [], [], [], writer.Writer._append
 
-    def counted(path):
-        frames, total = open_video(path)
+    def counted(path, ahead):
+        frames, total = open_video(path, ahead)
         return (read.append(1) or frame for frame in frames), total
 
     def slowly(self, *arguments):

@@ -22,10 +22,16 @@ def read_video(source: str | os.PathLike[str]) -> Iterator[np.ndarray]:
     return (frame.pixels for frame in open_video(_path(source))[0])
 
 
-def open_video(path: Path) -> tuple[Generator[Frame, None, None], int | None]:
-    """The frames with their times, and how many there should be, if the file says so."""
-    video = FrameFolder(path) if os.path.isdir(path) else VideoStream(path)
-    return video.frames(), video.stated_length
+def open_video(path: Path, ahead: int = 0) -> tuple[Generator[Frame, None, None], int | None]:
+    """The frames with their times, and how many there should be, if the file says so.
+
+    ahead: let another thread decode this many frames of a file, while the reader's converts them to RGB.
+    """
+    if os.path.isdir(path):
+        folder = FrameFolder(path)
+        return folder.frames(), len(folder)
+    video = VideoStream(path)
+    return video.frames(ahead), video.stated_length
 
 
 class Frames:

@@ -39,7 +39,6 @@ class FrameFolder:
             raise FreesamError(f"cannot read {folder}: {first_line(error)}") from error
         if not self._names:
             raise no_images(folder, ())
-        self.stated_length = len(self._names)
 
     def __len__(self) -> int:
         return len(self._names)

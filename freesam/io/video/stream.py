@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from freesam.errors import FreesamError, first_line, prefixed
 from freesam.io.video.frame import DEFAULT_DURATION, Frame
 from freesam.io.video.pixels import Upright
+from freesam.io.video.prefetch import prefetched
 from freesam.io.video.structure import CUT_OFF, DAMAGED, first_flaw
 
 if TYPE_CHECKING:
@@ -74,22 +75,23 @@ class VideoStream:
         self._stream = max(streams, key=lambda one: bool(one.disposition & Disposition.default))
         if (codec := self._stream.codec_context) is None:
             raise FreesamError("PyAV has no decoder for the video's codec")
-        # With more threads, decoders report damage late or not at all.
+        # With more threads, damage in the last frames would go unreported.
         codec.thread_count = 1
         if codec.name == "hevc":  # it does not mark a frame that it could not decode
             codec.options = {"err_detect": "explode"}
         self.stated_length = self._stream.frames or None
 
-    def frames(self) -> Generator[Frame, None, None]:
-        """Every frame once. Closes the file at the end."""
+    def frames(self, ahead: int = 0) -> Generator[Frame, None, None]:
+        """Every frame once. Closes the file at the end. ahead: as for `open_video`."""
         import av
 
         stream, upright, start, time = self._stream, None, None, None
         unit, rate, aspect = stream.time_base, stream.guessed_rate, stream.sample_aspect_ratio or Fraction(1)
         assert unit is not None
         duration = usual = 1 / rate if rate else DEFAULT_DURATION
+        decoded = prefetched(self.decoded(), ahead)
         try:
-            for frame in self.decoded():
+            for frame in decoded:
                 if upright is None:
                     upright, start = Upright(frame), frame.pts
                     aspect = 1 / aspect if upright.is_transposed else aspect
@@ -101,6 +103,7 @@ class VideoStream:
         except av.FFmpegError as error:
             raise FreesamError(f"{self.name}: cannot convert its colours: {first_line(error)}") from error
         finally:
+            decoded.close()
             self.close()
 
     def decoded(self) -> Iterator["VideoFrame"]:

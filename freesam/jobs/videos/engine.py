@@ -1,11 +1,11 @@
-"""The job loop for videos. One thread decodes ahead, the calling thread tracks, and others write."""
+"""The job loop for videos. Threads decode and write frames while the calling thread tracks."""
 
+import itertools
 import os
 import shutil
 import tempfile
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from freesam import memory
 from freesam.errors import FreesamError, prefixed
 from freesam.io.video import open_video
 from freesam.io.video.frame import Frame
+from freesam.io.video.prefetch import prefetched
 from freesam.jobs.report import FrameProgress
 from freesam.jobs.videos.prompts import Objects, objects_of
 from freesam.jobs.videos.writer import Writer
@@ -34,29 +35,20 @@ class _ReadAhead:
     """A video's frames, which end quietly at any damage."""
 
     def __init__(self, stack: ExitStack, path: Path) -> None:
-        self._frames, self.total = open_video(path)
-        self.first = next(stack.enter_context(closing(self._frames)))
+        frames, self.total = open_video(path, ahead=4)
+        self.first = next(stack.enter_context(closing(frames)))
         self.window = max(2, min(_WINDOW, _WINDOW_BYTES // self.first.pixels.nbytes))
+        self._later = stack.enter_context(closing(prefetched(frames, self.window)))
         self.taken: deque[Frame] = deque()  # those that the tracker has, and has not yet answered
         self.damage: str | None = None
-        self._thread = ThreadPoolExecutor(1, "freesam-job")
-        stack.callback(self._thread.shutdown, cancel_futures=True)
 
     def pixels(self) -> Iterator[np.ndarray]:
-        reading = deque(self._thread.submit(self._read) for _ in range(self.window))
-        frame: Frame | None = self.first
-        while frame is not None:
-            self.taken.append(frame)
-            yield frame.pixels
-            reading.append(self._thread.submit(self._read))
-            frame = reading.popleft().result()
-
-    def _read(self) -> Frame | None:
         try:
-            return next(self._frames, None)
+            for frame in itertools.chain([self.first], self._later):
+                self.taken.append(frame)
+                yield frame.pixels
         except FreesamError as error:
             self.damage = str(error)
-            return None
 
 
 class VideoEngine:
