@@ -51,7 +51,7 @@ def track(
     progress: called after each video.
     frame_progress: called after each frame with the video's path, the frames done, and their total or None.
 
-    The other arguments are the command's options. A bad one raises FreesamError, and nothing is written.
+    The other arguments are the command's options. A bad one raises FreesamError before any tracking.
     A bad video is logged and counted, and the job goes on. The same call resumes a stopped job.
     """
     with options.checking():
