@@ -12,6 +12,7 @@ from typing import Any
 from decoder_workloads import decoder_workloads
 from hiera_workloads import HIERAS, hiera_workloads
 from mask_workloads import mask_workloads
+from memory_workloads import memory_workloads
 from offline import SHARED_MEMORY, compiling_for
 from resize_workloads import resize_workloads
 from workloads import workloads
@@ -42,7 +43,7 @@ def fits(kernel: Any, capability: int, label: str) -> bool:
 
 
 def _encoder_calls(kernels: Portable, vits: Iterable[str], hieras: Iterable[str]) -> Calls:
-    for models, calls_of in ((vits, workloads), (hieras, hiera_workloads)):
+    for models, calls_of in ((vits, workloads), (hieras, hiera_workloads), (["video"], memory_workloads)):
         for model in models:
             for label, (_, call) in calls_of(kernels, model, "meta").items():
                 yield f"{model} {label}", call

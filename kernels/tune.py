@@ -19,6 +19,7 @@ from unittest import mock
 import torch
 from fit import shares_a_descriptor
 from hiera_workloads import hiera_workloads
+from memory_workloads import memory_workloads
 from offline import compiling_for
 from timing import microseconds
 from workloads import Call, workloads
@@ -26,7 +27,13 @@ from workloads import Call, workloads
 from freesam.kernels.cuda import Portable, launch, matmul, tiles
 from freesam.kernels.cuda.tiles import Tile
 
-MODELS = {"vit_b": workloads, "vit_h": workloads, "hiera_t": hiera_workloads, "hiera_l": hiera_workloads}
+MODELS = {
+    "vit_b": workloads,
+    "vit_h": workloads,
+    "hiera_t": hiera_workloads,
+    "hiera_l": hiera_workloads,
+    "video": memory_workloads,
+}
 
 
 def _tiles(
@@ -42,6 +49,11 @@ _MATMULS = [
 ]
 _HALF_MATMULS = [tile._replace(k=tile.k // 2) for tile in _MATMULS]
 _NARROW = _tiles([(64, 32, 0, 4), (64, 64, 0, 4), (128, 32, 0, 8), (128, 64, 0, 8), (128, 64, 0, 4)], [2, 3])
+_CROSS = [
+    *_tiles([(128, 128, 4, 8), (128, 64, 4, 8), (128, 64, 8, 4), (64, 64, 4, 4), (64, 128, 4, 4)], [2, 3]),
+    *_tiles([(128, 64, 8, 8)], [2, 3], registers=128),
+]
+_SELF = _tiles([(128, 64, 4, 8), (64, 64, 4, 4), (64, 32, 4, 4), (128, 32, 4, 8)], [2, 3])
 # For grid attention, a tile is m queries, and k rows of n keys.
 CANDIDATES = {
     "norm": _tiles([(2, 0, 0, 2), (4, 0, 0, 4), (8, 0, 0, 4)], [1]),
@@ -74,6 +86,8 @@ CANDIDATES = {
     "stem_16": _tiles([(64, 0, 0, 4), (128, 0, 0, 8)], [1, 3]),
     "stem_32": _tiles([(32, 0, 0, 8), (64, 0, 0, 8)], [1]),
     **{f"{kernel}_{width}": _NARROW for kernel in ("norm_linear", "mlp") for width in (144, 288)},
+    **{f"memory_cross_{bits}": _CROSS for bits in (8, 16)},
+    **{f"memory_self_{bits}": _SELF for bits in (8, 16)},
     "flash_64": _tiles([(64, 64, 0, 4), (128, 64, 0, 4), (128, 64, 0, 8), (64, 128, 0, 4)], [2, 3]),
     "flash_128": _tiles([(64, 64, 0, 4), (64, 32, 0, 4), (128, 64, 0, 8), (128, 128, 0, 8)], [2, 3]),
     "flash_256": _tiles([(64, 32, 0, 4), (128, 32, 0, 8), (128, 64, 0, 8)], [2, 3]),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from freesam.kernels import reference
 from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
-from freesam.kernels.reference import decoder, masks, resize
+from freesam.kernels.reference import decoder, masks, memory, regions, resize
 
 
 class Shape(NamedTuple):
@@ -46,13 +46,13 @@ class Backend:
     linear_quantize = staticmethod(reference.linear_quantize)
     int8_matmul = staticmethod(reference.int8_matmul)
     norm_linear = staticmethod(reference.norm_linear)
-    mlp = staticmethod(reference.mlp)
+    mlp: Callable[..., Tensor] = staticmethod(reference.mlp)
     stem = staticmethod(reference.stem)
     attention = staticmethod(reference.attention)
     grid_attention = staticmethod(reference.grid_attention)
     window_attention: Callable[..., Tensor] = staticmethod(reference.window_attention)
     norm_attention: Callable[..., Tensor] = staticmethod(reference.norm_attention)
-    conv_norm = staticmethod(reference.conv_norm)
+    conv_norm: Callable[..., Tensor] = staticmethod(reference.conv_norm)
 
     encoder_input = staticmethod(resize.encoder_input)
     stretch = staticmethod(resize.stretch)
@@ -68,6 +68,12 @@ class Backend:
     enlarge = staticmethod(masks.enlarge)
     measure = staticmethod(masks.measure)
     edges = staticmethod(masks.edges)
+    small_regions = staticmethod(regions.small_regions)
+
+    rotary_linear = staticmethod(memory.rotary_linear)
+    memory_attention: Callable[..., Tensor] = staticmethod(memory.memory_attention)
+    mask_stem = staticmethod(memory.mask_stem)
+    depthwise = staticmethod(memory.depthwise)
 
     def __init__(self) -> None:
         self.failures: dict[str, str] = {}  # the kernels that did not compile, and why

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from freesam.kernels import reference
 from freesam.kernels.operands import Positions
+from freesam.kernels.reference import memory
 from freesam.kernels.reference.attention import from_windows, position_terms, to_windows
 
 _ALIGNMENT = 8  # channels: torch's fused kernels take no other head sizes
@@ -53,3 +54,13 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, *, rounded: bool) -> t
 
 
 window_attention = functools.partial(reference.window_attention, attend=_fused)
+
+
+def _any_widths(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    narrower = v.is_cuda and not torch.version.hip
+    return F.scaled_dot_product_attention(q, k, v if narrower else _joined(v, width=q.shape[3]))[
+        ..., : v.shape[3]
+    ]
+
+
+memory_attention = functools.partial(memory.memory_attention, attend=_any_widths)

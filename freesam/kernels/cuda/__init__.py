@@ -12,10 +12,13 @@ from freesam.kernels.cuda import (
     neck,
     norm,
     plain_windows,
+    regions,
     resize,
     windows,
 )
 from freesam.kernels.cuda.decoder import cross, tokens, upscaling
+from freesam.kernels.cuda.memory import encoder, rotary
+from freesam.kernels.cuda.memory.attention import memory_attention
 
 
 class Portable(Backend):
@@ -51,6 +54,12 @@ class Portable(Backend):
     enlarge = staticmethod(masks.enlarge)
     measure = staticmethod(masks.measure)
     edges = staticmethod(masks.edges)
+    small_regions = staticmethod(regions.small_regions)
+
+    rotary_linear = staticmethod(rotary.rotary_linear)
+    memory_attention = staticmethod(memory_attention)
+    mask_stem = staticmethod(encoder.mask_stem)
+    depthwise = staticmethod(encoder.depthwise)
 
     @staticmethod
     def group_for(n: int) -> int:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from freesam.kernels.cuda import splits
 from freesam.kernels.cuda.launch import launch, tile_for
 from freesam.kernels.cuda.softmax import absorb, dot_scores, finish, load_heads, split_head, start
 from freesam.kernels.cuda.transpose import transposed
@@ -116,6 +117,7 @@ def flash_attention_kernel(
     BM: tl.constexpr,
     BN: tl.constexpr,
     LAST: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(N, BM)
     if CAUSAL:  # the longest rows of every head first, so that the short ones fill the end
@@ -147,7 +149,13 @@ def flash_attention_kernel(
     bias = (by_row, by_column, held, one_hot)
     state = start(BM, HEAD, TAIL)
     unmasked = (tl.minimum(T, tile * BM) if CAUSAL else T) // BN * BN
-    for first in range(0, unmasked, BN):
+    begin = 0
+    if SPLIT:  # `out` and `lse` then have a leading axis of splits
+        begin, unmasked = splits.share_of(T, BN)
+        earlier = tl.program_id(1).to(tl.int64) * (tl.num_programs(0) // tiles) * N
+        out += earlier * D
+        lse += earlier
+    for first in range(begin, unmasked, BN):
         first = tl.multiple_of(tl.cast(first, tl.int32), BN)
         state = _step(
             state, query_side, source, bias, first, scale, BN, False, False, BIAS, SW, D, HEAD, TAIL
@@ -161,9 +169,10 @@ def flash_attention_kernel(
     elif LAST > 0:
         # Outside a loop, one-hot rows would reuse k's buffer in another layout: `kernels/fit.py` has why not.
         HOW: tl.constexpr = GATHER if BIAS == ONE_HOT else BIAS
-        state = _step(
-            state, query_side, source, bias, unmasked, scale, LAST, True, False, HOW, SW, D, HEAD, TAIL
-        )
+        if not SPLIT or tl.program_id(1) == tl.num_programs(1) - 1:
+            state = _step(
+                state, query_side, source, bias, unmasked, scale, LAST, True, False, HOW, SW, D, HEAD, TAIL
+            )
     results = out + batch * out_strides[0] + head * out_strides[1] + row * out_strides[2]
     finish(state, results, query < N, None, D, TAIL)
     tl.store(lse + flat, state[0] + tl.log(state[1]), query < N)
@@ -220,15 +229,17 @@ def attention(
     grid = None if bias is None else (bias[0].shape[3], bias[1].shape[3])
     kind, mode = _kind(q.dtype, size, grid)
     tile, (sh, sw), (head, tail) = tile_for(kind, q.device), grid or (0, 0), split_head(size)
-    keys = sw if mode == ROWS else tile.n
+    keys, programs = sw if mode == ROWS else tile.n, heads * triton.cdiv(n, tile.m)
+    count = 1 if causal or grid else splits.count_for(programs, t)
+    parts = (out, lse) if count == 1 else [x.new_empty((count * batch, *x.shape[1:])) for x in (out, lse)]
     launch(
         flash_attention_kernel,
-        (batch * heads * triton.cdiv(n, tile.m),),
+        (batch * programs, count),
         tile,
-        *(q, k, v, out, lse),
+        *(q, k, v, *parts),
         *((None, None) if bias is None else (term.contiguous() for term in bias)),
         one_hot_places(sw, q.dtype, q.device) if mode == ONE_HOT else None,
-        *(x.stride()[:3] for x in (q, k, v, out)),
+        *(x.stride()[:3] for x in (q, k, v, parts[0])),
         *(heads, n, t, scale),
         CAUSAL=causal,
         BIAS=mode.value,
@@ -240,5 +251,9 @@ def attention(
         BM=tile.m,
         BN=keys,
         LAST=0 if causal or t % keys == 0 else max(16, triton.next_power_of_2(t % keys)),
+        SPLIT=count > 1,
     )
-    return out, lse
+    if count == 1:
+        return out, lse
+    merged, lse = splits.merge(*(x.unflatten(0, (count, batch)) for x in parts))
+    return merged if out.is_contiguous() else out.copy_(merged), lse

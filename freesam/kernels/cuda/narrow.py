@@ -145,8 +145,10 @@ def mlp_kernel(
     first_bias: tl.tensor,
     second: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tensor,
     out: tl.tensor,
     M: int,
+    RELU: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     HEAD: tl.constexpr,
@@ -163,13 +165,14 @@ def mlp_kernel(
     tail = tl.zeros((BM, TAIL if TAIL > 0 else 16), tl.float32)
     for start in range(0, N, BN):
         column = start + tl.arange(0, BN)
-        hidden = gelu(_affine(rows, first, first_bias, column, N, K, TAIL), False).to(x.dtype.element_ty)
+        hidden = _affine(rows, first, first_bias, column, N, K, TAIL)
+        hidden = (tl.maximum(hidden, 0.0) if RELU else gelu(hidden, False)).to(x.dtype.element_ty)
         head = _add_product(head, hidden, second + column, column < N, 0, N, K)
         if TAIL > 0:
             tail = _add_product(tail, hidden, second + column, column < N, HEAD, N, K)
-    _store_sum(head, x, bias, out, row, M, 0, K)
+    _store_sum(head, residual, bias, out, row, M, 0, K)
     if TAIL > 0:
-        _store_sum(tail, x, bias, out, row, M, HEAD, K)
+        _store_sum(tail, residual, bias, out, row, M, HEAD, K)
 
 
 @triton.jit
@@ -227,10 +230,22 @@ def norm_linear(x: Tensor, norm: Norm, weight: Weight, bias: Tensor, *, pooled: 
     return out
 
 
-def mlp(x: Tensor, norm: Norm, first: Weight, first_bias: Tensor, second: Weight, bias: Tensor) -> Tensor:
+def mlp(
+    x: Tensor,
+    norm: Norm,
+    first: Weight,
+    first_bias: Tensor,
+    second: Weight,
+    bias: Tensor,
+    *,
+    relu: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
     out, (grid, tile, constants) = x.new_empty(x.shape), _plan("mlp", x)
-    operands = x.contiguous(), tuple(norm), first.values, first_bias, second.values, bias, out
-    launch_early(mlp_kernel, grid, tile, *operands, N=len(first_bias), **constants)
+    x = x.contiguous()
+    added = x if residual is None else residual.contiguous()
+    operands = x, tuple(norm), first.values, first_bias, second.values, bias, added, out
+    launch_early(mlp_kernel, grid, tile, *operands, RELU=relu, N=len(first_bias), **constants)
     return out
 
 

@@ -41,6 +41,17 @@ def gelu(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def cos_and_sin(x: tl.tensor, EXACT: tl.constexpr) -> tl.tuple:
+    """Unless EXACT, in one instruction each, which loses accuracy as x grows: within 1e-4 up to 100."""
+    if EXACT or _INTERPRETED:
+        cos, sin = tl.cos(x), tl.sin(x)
+    else:
+        cos = tl.inline_asm_elementwise("cos.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+        sin = tl.inline_asm_elementwise("sin.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    return cos, sin
+
+
+@triton.jit
 def narrowed(x: tl.tensor) -> tl.tensor:
     """fp32 to fp16, on the way into a matmul. Triton would move a plain cast, and the arithmetic before it,
     past the change of layout, and send each fp32 input of that through shared memory."""

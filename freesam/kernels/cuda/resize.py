@@ -1,4 +1,4 @@
-"""Antialiased bilinear resizing of bytes. Pillow's is bit for bit: a pass along each axis, each rounded to
+"""Antialiased resizing of bytes. Pillow's is bit for bit: a pass along each axis, each rounded to
 uint8. torch's is one pass in fp32.
 
 The kernels work out the filter's weights themselves, so that a new size costs the host nothing.
@@ -40,9 +40,15 @@ def _first_byte(
 
 
 @triton.jit
-def _triangle(at: tl.tensor, end: tl.tensor, centre: tl.tensor, slope: tl.tensor) -> tl.tensor:
-    distance = tl.abs((at.to(tl.float64) - centre + 0.5) * slope)
-    return tl.where((at < end) & (distance < 1.0), 1.0 - distance, 0.0)
+def _weight(
+    at: tl.tensor, end: tl.tensor, centre: tl.tensor, slope: tl.tensor, CUBIC: tl.constexpr
+) -> tl.tensor:
+    x = tl.abs((at.to(tl.float64) - centre + 0.5) * slope)
+    if CUBIC:  # Keys's, with a = -0.5
+        weight = tl.where(x < 1.0, (1.5 * x - 2.5) * x * x + 1.0, (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5)
+    else:
+        weight = 1.0 - x
+    return tl.where((at < end) & (x < (2.0 if CUBIC else 1.0)), weight, 0.0)
 
 
 @triton.jit
@@ -55,24 +61,26 @@ def _filter(
     length: tl.tensor,
     new_length: tl.tensor,
     taps: tl.tensor,
+    CUBIC: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Pixel `index` of each resized line. Every fp64 operation is one of Pillow's, in Pillow's order."""
     scale = length.to(tl.float32).to(tl.float64) / new_length.to(tl.float64)
-    support = tl.maximum(scale, 1.0)
-    slope = 1.0 / support
+    slope = 1.0 / tl.maximum(scale, 1.0)
+    support = tl.maximum(scale, 1.0) * (2.0 if CUBIC else 1.0)
     centre = (index.to(tl.float64) + 0.5) * scale
     first = tl.maximum((centre - support + 0.5).to(tl.int32), 0)
     end = tl.minimum((centre + support + 0.5).to(tl.int32), length)
     total = tl.zeros(index.shape, tl.float64)
     for tap in range(taps):
-        total += _triangle(first + tap, end, centre, slope)
+        total += _weight(first + tap, end, centre, slope, CUBIC)
     total = tl.where(total > 0.0, total, 1.0)  # past the end of the line
 
     red = tl.full(inside.shape, 1 << 21, tl.int32)  # a half: the weights have 22 bits after the point
     green, blue = red, red
     for tap in range(taps):
         at = first + tap
-        weight = (_triangle(at, end, centre, slope) / total * (1 << 22) + 0.5).to(tl.int32)
+        exact = _weight(at, end, centre, slope, CUBIC) / total * (1 << 22)
+        weight = tl.where(exact < 0.0, exact - 0.5, exact + 0.5).to(tl.int32)
         pixel, used = lines + at.to(tl.int64) * step, inside & (at < end)
         red += tl.load(pixel, used, 0).to(tl.int32) * weight
         green += tl.load(pixel + channel_step, used, 0).to(tl.int32) * weight
@@ -97,6 +105,7 @@ def resize_kernel(
     out_width: int,
     vertical: int,
     taps: int,
+    CUBIC: tl.constexpr,
     NORMALISE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -107,14 +116,18 @@ def resize_kernel(
     x += _first_byte(row_step, column_step, channel_step, height, width)
     if vertical != 0:
         columns = x + column.to(tl.int64) * column_step
-        red, green, blue = _filter(columns, row, inside, row_step, channel_step, height, new_height, taps)
+        red, green, blue = _filter(
+            columns, row, inside, row_step, channel_step, height, new_height, taps, CUBIC
+        )
     else:
         rows = x + row.to(tl.int64) * row_step
-        red, green, blue = _filter(rows, column, inside, column_step, channel_step, width, new_width, taps)
+        red, green, blue = _filter(
+            rows, column, inside, column_step, channel_step, width, new_width, taps, CUBIC
+        )
 
     acc = red, green, blue
     for channel in tl.static_range(3):
-        value = tl.minimum(acc[channel] >> 22, 255)
+        value = tl.minimum(tl.maximum(acc[channel] >> 22, 0), 255)
         if NORMALISE:
             centred = value.to(tl.float32) - tl.load(mean + channel)
             value = tl.where(inside, tl.div_rn(centred, tl.load(std + channel)), 0.0)
@@ -200,38 +213,42 @@ def _vertical_first(old: tuple[int, int], new: tuple[int, int]) -> bool:
     return old[0] > 100 * old[1] if _PILLOW < (13, 0) else old[0] - new[0] > 2 * (old[1] - new[1])
 
 
-def _pass(image: _Image, size: tuple[int, int], out: Tensor, mean: Tensor | None, std: Tensor | None) -> None:
+def _pass(
+    image: _Image, size: tuple[int, int], out: Tensor, mean: Tensor | None, std: Tensor | None, cubic: bool
+) -> None:
     """Resize along the one axis where `size` differs. If neither does, the weights are 1 and 0: a copy."""
     vertical = size[0] != image.size[0]
-    taps = 2 * math.ceil(max(image.size[0] / size[0], image.size[1] / size[1])) + 1
+    taps = 2 * math.ceil((1 + cubic) * max(image.size[0] / size[0], image.size[1] / size[1])) + 1
     grid = -(-out.shape[2] // _TILE.m), -(-out.shape[3] // _TILE.n)
     numbers = *image.strides, *image.size, *size, *out.shape[2:], int(vertical), taps
-    constants = {"NORMALISE": mean is not None, "ROWS": _TILE.m, "COLUMNS": _TILE.n}
+    constants = {"CUBIC": cubic, "NORMALISE": mean is not None, "ROWS": _TILE.m, "COLUMNS": _TILE.n}
     # A fused multiply-add rounds once where Pillow rounds twice.
     launch(
         resize_kernel, grid, _TILE, image.data, out, mean, std, *numbers, **constants, enable_fp_fusion=False
     )
 
 
-def _first_pass(pixels: np.ndarray, size: tuple[int, int], device: torch.device) -> _Image:
+def _first_pass(pixels: np.ndarray, size: tuple[int, int], device: torch.device, cubic: bool) -> _Image:
     image = _upload(pixels, device)
     half = (size[0], image.size[1]) if _vertical_first(image.size, size) else (image.size[0], size[1])
     out = image.data.new_empty((1, 3, *half))
-    _pass(image, half, out, None, None)
+    _pass(image, half, out, None, None, cubic)
     return _Image(out, half, (half[1], 1, half[0] * half[1]))
 
 
-def resize(pixels: np.ndarray, size: tuple[int, int], device: torch.device) -> Tensor:
-    image = _first_pass(pixels, size, device)
+def resize(pixels: np.ndarray, size: tuple[int, int], device: torch.device, cubic: bool = False) -> Tensor:
+    image = _first_pass(pixels, size, device, cubic)
     out = image.data.new_empty((1, 3, *size))
-    _pass(image, size, out, None, None)
+    _pass(image, size, out, None, None, cubic)
     return out
 
 
-def encoder_input(pixels: np.ndarray, size: tuple[int, int], mean: Tensor, std: Tensor, side: int) -> Tensor:
-    image = _first_pass(pixels, size, mean.device)
+def encoder_input(
+    pixels: np.ndarray, size: tuple[int, int], mean: Tensor, std: Tensor, side: int, cubic: bool = False
+) -> Tensor:
+    image = _first_pass(pixels, size, mean.device, cubic)
     out = mean.new_empty((1, 3, side, side))
-    _pass(image, size, out, mean.contiguous(), std.contiguous())
+    _pass(image, size, out, mean.contiguous(), std.contiguous(), cubic)
     return out
 
 

@@ -28,7 +28,7 @@ def attention(
     query i sees keys 0 to i. Returns the output, in q's dtype, and the fp32 log-sum-exp [B, heads, N].
     `rounded` allows a backend to multiply fp32 operands in 16 bits, as an int8 model can afford.
     """
-    out = torch.empty_like(q)
+    out = torch.empty_like(q) if v.shape[3] == q.shape[3] else q.new_empty((*q.shape[:3], v.shape[3]))
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
     k, v = k.float(), v.float()
     step = max(16, _SCORES_AT_ONCE // max(1, k.shape[:3].numel()))

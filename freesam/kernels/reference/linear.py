@@ -67,10 +67,24 @@ def norm_linear(x: Tensor, norm: Norm, weight: Weight, bias: Tensor, *, pooled: 
     return max_pooled(y) if pooled else y
 
 
-def mlp(x: Tensor, norm: Norm, first: Weight, first_bias: Tensor, second: Weight, bias: Tensor) -> Tensor:
-    """`x + gelu(norm(x) @ first.T + first_bias) @ second.T + bias` for x [..., K] of the weights' dtype."""
-    hidden = linear(layer_norm(x, norm), first, first_bias, dtype=x.dtype, gelu=True)
-    return linear(hidden, second, bias, dtype=x.dtype, residual=x)
+def mlp(
+    x: Tensor,
+    norm: Norm,
+    first: Weight,
+    first_bias: Tensor,
+    second: Weight,
+    bias: Tensor,
+    *,
+    relu: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`x + gelu(norm(x) @ first.T + first_bias) @ second.T + bias` for x [..., K] of the weights' dtype.
+
+    ReLU may take the place of GELU, and `residual` that of the first x.
+    """
+    hidden = linear(layer_norm(x, norm), first, first_bias, dtype=x.dtype, gelu=not relu)
+    added = x if residual is None else residual
+    return linear(hidden.relu() if relu else hidden, second, bias, dtype=x.dtype, residual=added)
 
 
 def stem(images: Tensor, weight: Tensor, added: Tensor) -> Tensor:

@@ -12,15 +12,27 @@ def layer_norm(x: Tensor, norm: Norm) -> Tensor:
     return F.layer_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.bias.float(), norm.eps).to(x.dtype)
 
 
-def conv_norm(x: Tensor, weight: Tensor, norm: Norm, *, last: bool = False) -> Tensor:
-    """A same-size convolution of x [B, H, W, C] by weight [O, k, k, C], then a LayerNorm over O.
+def conv_norm(
+    x: Tensor,
+    weight: Tensor,
+    norm: Norm,
+    *,
+    bias: Tensor | None = None,
+    stride: int = 1,
+    gelu: bool = False,
+    last: bool = False,
+) -> Tensor:
+    """A convolution of x [B, H, W, C] by weight [O, k, k, C], padded by k // 2, then a LayerNorm over O.
 
-    Accumulators and statistics are fp32, because ViT-H overflows fp16. Returns [B, H, W, O] in x's dtype,
-    or with `last` the encoder's output: fp32 [B, O, H, W].
+    Accumulators and statistics are fp32, because ViT-H overflows fp16. Returns [B, H / stride, W / stride, O]
+    in x's dtype, or with `last` the encoder's output: fp32, with O as its second axis.
     """
     size, (_, height, width, _) = weight.shape[1], x.shape
     padded = F.pad(x.float(), (0, 0) + (size // 2,) * 4)
     # Matmuls, not conv2d, which cuDNN computes in TF32 by default.
-    taps = [padded[:, i : i + height, j : j + width] for i in range(size) for j in range(size)]
-    y = layer_norm(F.linear(torch.cat(taps, -1), weight.float().flatten(1)), norm)
+    taps = [
+        padded[:, i : i + height : stride, j : j + width : stride] for i in range(size) for j in range(size)
+    ]
+    y = layer_norm(F.linear(torch.cat(taps, -1), weight.float().flatten(1), bias), norm)
+    y = F.gelu(y) if gelu else y
     return y.permute(0, 3, 1, 2).contiguous() if last else y.to(x.dtype)

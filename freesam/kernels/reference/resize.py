@@ -9,15 +9,19 @@ from torch import Tensor
 from freesam.kernels.transfer import to_device
 
 
-def resize(pixels: np.ndarray, size: tuple[int, int], device: torch.device) -> Tensor:
-    """H x W x 3 uint8 of any strides to uint8 [1, 3, *size], by Pillow's antialiased bilinear filter."""
-    image = Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR)
+def resize(pixels: np.ndarray, size: tuple[int, int], device: torch.device, cubic: bool = False) -> Tensor:
+    """H x W x 3 uint8 of any strides to uint8 [1, 3, *size], by Pillow's bilinear or bicubic filter."""
+    image = Image.fromarray(pixels).resize(
+        size[::-1], Image.Resampling.BICUBIC if cubic else Image.Resampling.BILINEAR
+    )
     return torch.from_numpy(np.array(image)).to(device).permute(2, 0, 1)[None]
 
 
-def encoder_input(pixels: np.ndarray, size: tuple[int, int], mean: Tensor, std: Tensor, side: int) -> Tensor:
+def encoder_input(
+    pixels: np.ndarray, size: tuple[int, int], mean: Tensor, std: Tensor, side: int, cubic: bool = False
+) -> Tensor:
     """`resize`, normalised by fp32 [3, 1, 1] statistics and padded with zeros to [1, 3, side, side]."""
-    normalised = (resize(pixels, size, mean.device) - mean) / std
+    normalised = (resize(pixels, size, mean.device, cubic) - mean) / std
     return F.pad(normalised, (0, side - size[1], 0, side - size[0]))
 
 

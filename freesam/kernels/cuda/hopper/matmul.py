@@ -46,6 +46,8 @@ class Plan(NamedTuple):
 
 def _choose_tail(m: int, n: int, grouped: bool, processors: int) -> int:
     """The tile that loads the least data over all waves: these matmuls are bound by L2, not by compute."""
+    if n == 2 * _HEAD:  # SAM 2's memory: one more object must not mean one more kernel to compile
+        return 0
 
     def cost(tail: int) -> float:
         waves = triton.cdiv(triton.cdiv(m, _ROWS) * triton.cdiv(n, _HEAD + tail), processors)

@@ -74,19 +74,21 @@ def _start_second(totals: gl.tuple, hidden: gl.tensor, weights: gl.tuple) -> gl.
 
 
 @gluon.jit
-def _activated(total: gl.tensor, bias: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """A third of the GELU."""
-    return narrowed_now(gelu_of_six_times((total + bias) * (1 / 6)), dtype)
+def _activated(total: gl.tensor, bias: gl.tensor, dtype: gl.constexpr, RELU: gl.constexpr) -> gl.tensor:
+    """The ReLU, or a third of the GELU."""
+    y = gl.maximum(total + bias, 0.0) if RELU else gelu_of_six_times((total + bias) * (1 / 6))
+    return narrowed_now(y, dtype)
 
 
 @gluon.jit
 def _drain(
     pointers: gl.tuple, norm: gl.tuple, rings: gl.tuple, M: gl.tensor, GROUP: gl.constexpr, sizes: gl.tuple
 ) -> None:
-    x, first_bias, bias, out = pointers
+    x, first_bias, bias, residual, out = pointers
     dtype: gl.constexpr = x.dtype.element_ty
     STEPS: gl.constexpr = sizes[0] // 64
     K: gl.constexpr = sizes[1]
+    RELU: gl.constexpr = sizes[4]
     staged = ()
     for i in gl.static_range(len(rings[0]) - 2):
         staged += (gl.allocate_shared_memory(dtype, [64, sizes[2 + i]], swizzled(sizes[2 + i])),)
@@ -109,7 +111,7 @@ def _drain(
         inner = finished((_start_first(staged, take(rings[0], first)),))[0]
         release(rings[0], first)
         for step in range(1, STEPS):
-            hidden = _activated(inner, shift, dtype)
+            hidden = _activated(inner, shift, dtype, RELU)
             shift = gl.load(first_bias + 64 * step)
             weights = (take(rings[1], first + step - 1), take(rings[0], first + step))
             await_turn(rings[2], GROUP, first - done + step - 1)
@@ -120,15 +122,17 @@ def _drain(
             totals, inner = results[:-1], results[-1]
             release(rings[1], first + step - 1)
             release(rings[0], first + step)
-        hidden = _activated(inner, shift, dtype)
+        hidden = _activated(inner, shift, dtype, RELU)
         totals = finished(_start_second(totals, hidden, take(rings[1], first + STEPS - 1)))
         release(rings[1], first + STEPS - 1)
 
         for i in gl.static_range(len(staged)):
             staged[i].store(totals[i].to(dtype))
         for i in gl.static_range(len(staged)):
-            y = load_part(x + place, i * sizes[2], sizes[2 + i], K).to(gl.float32)
-            y += 3 * staged[i].load(ROWS).to(gl.float32) + load_part(bias, i * sizes[2], sizes[2 + i], K)
+            y = load_part(residual + place, i * sizes[2], sizes[2 + i], K).to(gl.float32)
+            y += (1 if RELU else 3) * staged[i].load(ROWS).to(gl.float32) + load_part(
+                bias, i * sizes[2], sizes[2 + i], K
+            )
             channel = i * sizes[2] + columns_of(sizes[2 + i], ROWS)
             gl.store(out + place + channel, y.to(dtype), (row < M) & (channel < K))
         done += 1
@@ -146,7 +150,7 @@ def hopper_mlp_kernel(
     sizes: gl.tuple,
     STAGES: gl.constexpr,
 ) -> None:
-    """sizes: the hidden channels, the row's, and its two parts'."""
+    """sizes: the hidden channels, the row's, and its two parts'. Then whether the activation is ReLU."""
     first, second = given(first_head, first_tail), given(second_head, second_tail)
     rings = (ring_of(first, STAGES), ring_of(second, STAGES), turns())
     fence_async_shared()
@@ -162,11 +166,21 @@ def hopper_mlp_kernel(
     retire(rings[0][:2] + rings[1][:2] + rings[2:])
 
 
-def mlp(x: Tensor, norm: Norm, first: Weight, first_bias: Tensor, second: Weight, bias: Tensor) -> Tensor:
+def mlp(
+    x: Tensor,
+    norm: Norm,
+    first: Weight,
+    first_bias: Tensor,
+    second: Weight,
+    bias: Tensor,
+    *,
+    relu: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
     x, (hidden, width) = x.contiguous(), first.values.shape
     usual = x.numel() and aligned(x.view(-1, width), first.values, second.values)
     if not (is_supported("mlp", Shape(x.dtype, width, hidden)) and usual):
-        return portable.mlp(x, norm, first, first_bias, second, bias)
+        return portable.mlp(x, norm, first, first_bias, second, bias, relu=relu, residual=residual)
     out, rows, widths, gpu = (
         x.new_empty(x.shape),
         x.numel() // width,
@@ -179,8 +193,8 @@ def mlp(x: Tensor, norm: Norm, first: Weight, first_bias: Tensor, second: Weight
         x.device,
         *(boxes(first.values, 64, part) for part in widths),
         *(boxes(second.values, part, 64) for part in widths),
-        *((x, first_bias, bias, out), tuple(norm), rows),
-        sizes=tuple(map(gl.constexpr, (hidden, width, *widths))),
+        *((x, first_bias, bias, x if residual is None else residual.contiguous(), out), tuple(norm), rows),
+        sizes=tuple(map(gl.constexpr, (hidden, width, *widths, relu))),
         # A stage of both rings is as large as the rows of both groups.
         STAGES=min(4, (gpu.shared_memory - 2048) // (256 * sum(widths)) - 1),
     )
