@@ -26,5 +26,6 @@ from .registry import build_sam_vit_b as build_sam_vit_b
 from .registry import build_sam_vit_h as build_sam_vit_h
 from .registry import build_sam_vit_l as build_sam_vit_l
 from .registry import sam_model_registry as sam_model_registry
+from .tracking.tracker import Tracker as Tracker
 
 __version__: str

@@ -60,6 +60,7 @@ POINTS = Advice(
     "lower points_per_batch, or use a smaller image or model",
     "lower --points-per-batch, or use --tile or a smaller model",
 )
+OBJECTS = Advice(*["track fewer objects at a time, or use a smaller model"] * 2)
 MASKS = Advice("use output_mode='uncompressed_rle', or a smaller image", IMAGE.on_command_line)
 
 

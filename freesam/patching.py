@@ -13,7 +13,12 @@ from freesam.errors import FallbackWarning
 from freesam.predictor import SamPredictor
 
 _BUILDERS = ("build_sam", "build_sam_vit_b", "build_sam_vit_h", "build_sam_vit_l")
-_SAM2_MODULES = ("sam2.automatic_mask_generator", "sam2.build_sam", "sam2.sam2_image_predictor")
+_SAM2_MODULES = (
+    "sam2.automatic_mask_generator",
+    "sam2.build_sam",
+    "sam2.sam2_image_predictor",
+    "sam2.sam2_video_predictor",
+)
 _PATCHING = threading.Lock()
 
 
@@ -35,13 +40,13 @@ _REPLACEMENTS: dict[str, dict[str, Any]] = {
 
 
 def _sam2_replacements() -> dict[str, dict[str, Any]]:
-    """Meta's package keeps its other names, such as those for video. Without one, ours takes its place."""
+    """Meta's package keeps its other names, such as those for training. Without one, ours takes its place."""
     ours = {path: import_module(f"freesam.{path}") for path in _SAM2_MODULES}
     try:
         for path in _SAM2_MODULES:
             import_module(path)
     except (ImportError, RuntimeError):  # the latter: its check that it is not run from beside its source
-        for path in ("sam2", *_SAM2_MODULES, "sam2.utils", "sam2.utils.transforms"):
+        for path in ("sam2", *_SAM2_MODULES, "sam2.utils", "sam2.utils.misc", "sam2.utils.transforms"):
             sys.modules[path] = import_module(f"freesam.{path}")
     return {path: {name: getattr(module, name) for name in module.__all__} for path, module in ours.items()}
 

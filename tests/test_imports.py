@@ -22,6 +22,7 @@ ORDER = [
     "server",
     "jobs",
     "accuracy",
+    "tracking",
     "segmentation",
     "optimization",
     "loader",

@@ -26,6 +26,8 @@ HOMES = {
     **dict.fromkeys(("sam_model_registry", *BUILDERS), "build_sam"),
 }
 SAM2_HOMES = {
+    "build_sam2_video_predictor": "sam2.build_sam",
+    "SAM2VideoPredictor": "sam2.sam2_video_predictor",
     "SAM2AutomaticMaskGenerator": "sam2.automatic_mask_generator",
     "SAM2ImagePredictor": "sam2.sam2_image_predictor",
     **dict.fromkeys(("build_sam2", "build_sam2_hf"), "sam2.build_sam"),
@@ -118,15 +120,15 @@ def test_earlier_imports_are_named_once(monkeypatch):
     assert segment_anything.SamPredictor is freesam.SamPredictor
 
 
-def test_metas_sam2_gives_our_names_for_images_and_keeps_its_own_for_video(monkeypatch):
+def test_metas_sam2_gives_our_names_and_keeps_its_others(monkeypatch):
     metas = pytest.importorskip("sam2.build_sam")
     monkeypatch.setitem(sys.modules, "an_early_library", early := types.ModuleType("an_early_library"))
-    early.build_sam2, video = metas.build_sam2, metas.build_sam2_video_predictor
+    early.build_sam2, table = metas.build_sam2, metas.HF_MODEL_ID_TO_FILENAMES
     with pytest.warns(FallbackWarning, match="an_early_library"):
         freesam.patch()
     for name, home in SAM2_HOMES.items():
         assert getattr(importlib.import_module(home), name).__module__ == f"freesam.{home}"
-    assert metas.build_sam2_video_predictor is video
+    assert metas.HF_MODEL_ID_TO_FILENAMES is table
 
 
 @pytest.mark.slow
@@ -141,10 +143,13 @@ freesam.patch()
 import sam2.automatic_mask_generator
 from sam2.build_sam import build_sam2, build_sam2_video_predictor
 from sam2.sam2_image_predictor import SAM2ImagePredictor
+from sam2.sam2_video_predictor import SAM2VideoPredictor
+from sam2.utils.misc import fill_holes_in_mask_scores
 from sam2.utils.transforms import SAM2Transforms
 generator = sam2.automatic_mask_generator.SAM2AutomaticMaskGenerator(build_sam2("sam2_hiera_t.yaml"))
 assert type(generator.predictor) is SAM2ImagePredictor
 assert type(generator.predictor._transforms) is SAM2Transforms
+assert type(build_sam2_video_predictor("sam2_hiera_t.yaml")) is SAM2VideoPredictor
 assert SAM2ImagePredictor.__module__ == "freesam.sam2.sam2_image_predictor"
 """
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

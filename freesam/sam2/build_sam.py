@@ -2,23 +2,19 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from freesam.checkpoints.sources import Source
-from freesam.errors import FreesamError
-from freesam.loader import load_as, pick_device
 from freesam.models.sam2.model import Sam2
-from freesam.models.sam2.read import untrained
-from freesam.models.sam2.sizes import SIZES, describe
-from freesam.sam2.config import DECODER, STABILITY, read_config, shape_of, stated_in, with_overrides
-from freesam.torch_state import torch_defaults
+from freesam.sam2.building import model_from, read_video_model
+from freesam.sam2.config import read_config, with_overrides
+from freesam.sam2.sam2_video_predictor import SAM2VideoPredictor
 
-__all__ = ["build_sam2", "build_sam2_hf"]
+__all__ = ["build_sam2", "build_sam2_hf", "build_sam2_video_predictor", "build_sam2_video_predictor_hf"]
 
 
-@torch_defaults()
 def build_sam2(
     config_file: str | os.PathLike[str] | None,
     ckpt_path: Source | None = None,
@@ -38,26 +34,7 @@ def build_sam2(
     apply_postprocessing: whether the best candidate replaces a single mask that is not stable.
     """
     config = with_overrides(read_config(config_file), hydra_overrides_extra)
-    shape = shape_of(config)
-    if ckpt_path is not None:
-        # A released shape goes without saying, and so shares `load`'s cached conversion.
-        stated = {} if shape in SIZES.values() else stated_in(config)
-        model = load_as(ckpt_path, stated, device=device, precision=precision)
-    elif shape is not None:
-        model = untrained(shape).to(pick_device(device))
-    else:
-        raise FreesamError("give a config_file, a ckpt_path or both")
-    if not isinstance(model, Sam2):
-        raise FreesamError(f"{ckpt_path} is not a SAM 2: give it to freesam.load")
-    if shape not in (None, found := model.image_encoder.shape):
-        raise FreesamError(
-            f"{ckpt_path}: asked for as {describe(shape or found)}, but it is {describe(found)}"
-        )
-    stability = {name: config.get(DECODER + name, default) for name, default in STABILITY.items()}
-    if apply_postprocessing:  # which outranks the overrides, as in Meta's
-        stability = STABILITY | {"dynamic_multimask_via_stability": True}
-    vars(model.sam_mask_decoder).update(stability)
-    return model.train(mode != "eval")
+    return model_from(config, ckpt_path, device, mode, apply_postprocessing, precision)
 
 
 def build_sam2_hf(model_id: str, **kwargs: Any) -> Sam2:
@@ -65,9 +42,27 @@ def build_sam2_hf(model_id: str, **kwargs: Any) -> Sam2:
     return build_sam2(None, model_id, **kwargs)
 
 
-def build_sam2_video_predictor(*args: Any, **kwargs: Any) -> NoReturn:
-    """Only here so that a library which imports it beside `build_sam2` can still segment images."""
-    raise FreesamError("freesam runs SAM 2 on images only: for video, use Meta's sam2 package")
+def build_sam2_video_predictor(
+    config_file: str | os.PathLike[str] | None,
+    ckpt_path: Source | None = None,
+    device: str | torch.device | None = None,
+    mode: str = "eval",
+    hydra_overrides_extra: Iterable[str] = (),
+    apply_postprocessing: bool = True,
+    vos_optimized: bool = False,
+    *,
+    precision: str = "int8",
+    **kwargs: Any,
+) -> SAM2VideoPredictor:
+    """As `build_sam2`. There is only the fast way, whatever `vos_optimized` says.
+
+    apply_postprocessing: also fills small holes, and remembers a prompted frame's mask as a binary one.
+    """
+    given = config_file, ckpt_path, device, mode, hydra_overrides_extra, apply_postprocessing
+    model, settings = read_video_model(*given, precision=precision)
+    return SAM2VideoPredictor(model, **settings)
 
 
-build_sam2_video_predictor_hf = build_sam2_video_predictor
+def build_sam2_video_predictor_hf(model_id: str, **kwargs: Any) -> SAM2VideoPredictor:
+    """As `build_sam2_hf`."""
+    return SAM2VideoPredictor.from_pretrained(model_id, **kwargs)

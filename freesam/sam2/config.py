@@ -1,4 +1,4 @@
-"""Reading the few settings of Meta's hydra configs that matter on images, without hydra."""
+"""Reading the few settings of Meta's hydra configs that matter, without hydra."""
 
 import importlib.util
 import os
@@ -50,6 +50,25 @@ _FIXED = {
     "use_high_res_features_in_sam": True,
     _TRUNK + "q_stride": [2, 2],
 }
+VIDEO_FIXED = {
+    "fixed_no_obj_ptr": True,
+    "max_obj_ptrs_in_encoder": 16,
+    "memory_attention.layer.activation": "relu",
+    "memory_attention.layer.cross_attention.num_heads": 1,
+    "memory_attention.layer.self_attention.num_heads": 1,
+    "multimask_max_pt_num": 1,
+    "multimask_min_pt_num": 0,
+    "multimask_output_for_tracking": True,
+    "multimask_output_in_sam": True,
+    "num_maskmem": 7,
+    "only_obj_ptrs_in_the_past_for_eval": True,
+    "sigmoid_bias_for_mem_enc": -10,
+    "sigmoid_scale_for_mem_enc": 20,
+    "soft_no_obj_ptr": False,
+    "use_mask_input_as_output_without_sam": True,
+    "use_multimask_token_for_obj_ptr": True,
+    "use_obj_ptrs_in_encoder": True,
+}
 _KNOWN = {*_FIXED, *(key for key, _ in _SHAPE.values()), *(DECODER + name for name in STABILITY)}
 # Settings for video, for training or for speed, and those that follow from others.
 _NO_EFFECT = re.compile(r"mem|obj|frame|hole|overlap|compile|^multimask|mask_input|drop_path|neck\.[bp]")
@@ -84,10 +103,14 @@ def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
             raise FreesamError(f"the override {override!r} is not one that freesam knows")
         with prefixed(override):
             config[match[1]] = _parse(match[2])
-    for key, wanted in _FIXED.items():
+    require(config, _FIXED)
+    return config
+
+
+def require(config: Config, fixed: Config) -> None:
+    for key, wanted in fixed.items():
         if config.get(key, wanted) != wanted:
             raise FreesamError(f"the config's {key} is {config[key]!r}, and freesam only runs {wanted!r}")
-    return config
 
 
 def stated_in(config: Config) -> dict[str, Any]:

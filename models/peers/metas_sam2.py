@@ -1,14 +1,16 @@
 """Meta's own SAM 2 with the weights of ours, to measure against. Importing this needs the `sam2` package."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from sam2.automatic_mask_generator import SAM2AutomaticMaskGenerator
-from sam2.build_sam import build_sam2
+from sam2.build_sam import build_sam2, build_sam2_video_predictor
 from sam2.sam2_image_predictor import SAM2ImagePredictor
+from scipy import ndimage
 from torch import Tensor, nn
 
 from freesam.models.sam2.hiera import HieraShape
@@ -36,18 +38,35 @@ def overrides_for(shape: HieraShape) -> list[str]:
     return overrides
 
 
-def untrained(shape: HieraShape, config: str = CONFIG, **options: Any) -> Any:
-    """Meta's model on the CPU, with its own random weights. `options` go to its `build_sam2`."""
-    return build_sam2(config, device="cpu", hydra_overrides_extra=overrides_for(shape), **options)
+def untrained(
+    shape: HieraShape,
+    config: str = CONFIG,
+    *,
+    video: bool = False,
+    settings: Sequence[str] = (),
+    **options: Any,
+) -> Any:
+    """Meta's model or video predictor on the CPU, with its own random weights.
+
+    settings, options: further overrides and keywords for its builder.
+    """
+    build = build_sam2_video_predictor if video else build_sam2
+    model = build(config, device="cpu", hydra_overrides_extra=[*overrides_for(shape), *settings], **options)
+    if video and not options.get("vos_optimized"):
+        # Without autocast it fails on bf16 memories, unless an fp32 pointer happens to widen them.
+        model.memory_attention.register_forward_pre_hook(
+            lambda _, args, named: (args, named | {"memory": named["memory"].float()}), with_kwargs=True
+        )
+    return model
 
 
-def metas_model(model: Sam2, config: str = CONFIG) -> Any:
+def metas_model(model: Sam2, config: str = CONFIG, **options: Any) -> Any:
     """Meta's model on the CPU, with a copy of the weights of our fp32 one, which must have every tensor.
 
     config: a tiny model's, of the same version (2.0 or 2.1) as `model`.
     """
     with torch.random.fork_rng(devices=[]):
-        theirs, tensors = untrained(model.image_encoder.shape, config), model.state_dict()
+        theirs, tensors = untrained(model.image_encoder.shape, config, **options), model.state_dict()
     names = from_metas_names({name: name for name in theirs.state_dict()})
     if odd := names.keys() ^ tensors.keys():
         raise ValueError(f"this is not a whole float model of {config}: only one of the two has {min(odd)}")
@@ -76,3 +95,10 @@ def _working(kind: Callable[..., Any], model: Any, *arguments: Any, **options: A
 
 metas_predictor = partial(_working, SAM2ImagePredictor)
 metas_generator = partial(_working, SAM2AutomaticMaskGenerator)
+
+
+def connected_components(masks: Tensor) -> tuple[Tensor, Tensor]:
+    """What Meta's CUDA extension gives for [N, 1, H, W]: each pixel's region, and that region's area."""
+    labels = np.stack([ndimage.label(mask[0].cpu(), np.ones((3, 3)))[0] for mask in masks])[:, None]
+    areas = np.stack([np.bincount(one.ravel())[one] * (one > 0) for one in labels])
+    return torch.from_numpy(labels).to(masks.device), torch.from_numpy(areas).to(masks.device)

@@ -130,11 +130,11 @@ def test_a_bad_config_is_named(name, override, message):
         build_sam2(name, "own.pt", hydra_overrides_extra=[override] if override else [])
 
 
-def test_other_models_and_video_are_refused(tiny_checkpoint, tmp_path):
+def test_other_models_are_refused(tiny_checkpoint, tmp_path):
     with pytest.raises(FreesamError, match="is not a SAM 2"):
         build_sam2("sam2_hiera_t.yaml", tiny_checkpoint)
     (tmp_path / "edgetam.yaml").write_text("model: {image_encoder: {trunk: {_target_: TimmBackbone}}}")
     with pytest.raises(FreesamError, match="not the config of a SAM 2 with a Hiera encoder"):
         build_sam2("edgetam.yaml")
-    with pytest.raises(FreesamError, match="images only"):
-        build_sam2_video_predictor("own.yaml", "own.pt")
+    with pytest.raises(FreesamError, match="num_maskmem is 3, and freesam only runs 7"):
+        build_sam2_video_predictor("own.yaml", "own.pt", hydra_overrides_extra=["++model.num_maskmem=3"])

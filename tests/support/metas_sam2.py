@@ -1,14 +1,19 @@
 """Meta's own SAM 2, as the oracle for ours. Importing this needs the `sam2` package."""
 
-import numpy as np
 import torch
-from scipy import ndimage
 
 from freesam.models.sam2.hiera import HieraEncoder, HieraShape
-from models.peers.metas_sam2 import CONFIG, metas_generator, metas_predictor, overrides_for, untrained
+from models.peers.metas_sam2 import (
+    CONFIG,
+    connected_components,
+    metas_generator,
+    metas_predictor,
+    overrides_for,
+    untrained,
+)
 from models.peers.metas_sam2 import metas_model as metas_copy_of
 
-__all__ = ["metas_copy_of", "metas_generator", "metas_predictor", "overrides_for"]
+__all__ = ["connected_components", "metas_copy_of", "metas_generator", "metas_predictor", "overrides_for"]
 
 # Windows of 14 and 7 overhang its last two grids, as in the released tiny model. Its heads have 24 channels.
 MINIATURE = HieraShape(256, 24, 1, (1, 2, 3, 2), (8, 4, 14, 7), (4,), 7)
@@ -38,10 +43,3 @@ def encoder_of(model, shape=MINIATURE):
     encoder = HieraEncoder(shape)
     encoder.load_state_dict(tensors, assign=True)
     return encoder.eval()
-
-
-def connected_components(masks):
-    """What Meta's CUDA extension gives for [N, 1, H, W]: each pixel's region, and that region's area."""
-    labels = np.stack([ndimage.label(mask[0].cpu(), np.ones((3, 3)))[0] for mask in masks])[:, None]
-    areas = np.stack([np.bincount(one.ravel())[one] * (one > 0) for one in labels])
-    return torch.from_numpy(labels), torch.from_numpy(areas)

@@ -111,7 +111,7 @@ def _failure(error: Exception) -> str:
     if isinstance(error, FreesamError):
         return str(error)
     if memory.is_out_of_memory(error):
-        return memory.out_of_memory_line(error, memory.PROMPTS)
+        return memory.out_of_memory_line(error, memory.OBJECTS)
     raise error
 
 

@@ -5,7 +5,7 @@ The parameters are read in place at every call, so a decoder that is being train
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -87,30 +87,39 @@ class _Pass:
         image_tokens = self.kernels.attend_to_tokens(self.image, k, v, self.prompts, *layers, back.num_heads)
         self.image = self.image._replace(tokens=image_tokens)
 
-    def heads(self, mlps: Sequence[Any], first_token: int) -> Sequence[Tensor]:
-        """MLPs of one shape, each on a token of its own."""
-        xs: Sequence[Tensor] = self.tokens.unbind(1)[first_token : first_token + len(mlps)]
-        stages = list(zip(*(mlp.layers for mlp in mlps), strict=True))
-        for layers in stages:
-            xs = self.project(layers, xs, relu=layers is not stages[-1])
-        return xs
+
+def through(mlps: Sequence[Any], xs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """MLPs of one shape, each on rows [B, C] of its own."""
+    stages = list(zip(*(mlp.layers for mlp in mlps), strict=True))
+    for layers in stages:
+        affines = [_affine(layer) for layer in layers]
+        xs = dispatch.backend(xs[0].device).project(xs, affines, relu=layers is not stages[-1])
+    return xs
+
+
+class Output(NamedTuple):
+    logits: Tensor  # [B, M, 4 h, 4 w]
+    scores: Tensor  # [B, M]
+    tokens: Tensor  # [B, T, C]: the score's, every mask's, SAM 2's presence token, and then the prompt's
 
 
 def run(
     sam: Any, prompts: Tensor, image: Image, skips: tuple[Tensor, ...], wanted: Wanted, floor: float
-) -> tuple[Tensor, Tensor]:
-    """Logits [B, M, 4 h, 4 w] and scores [B, M]. See `Upscaling` for `skips`, and `upscale` for `floor`."""
+) -> Output:
+    """See `Upscaling` for `skips`, and `upscale` for `floor`."""
     masks = slice(None) if wanted.fallback else wanted.masks
     decoder, state = sam.mask_decoder, _Pass(prompts, embed(sam, prompts), image)
     transformer, (first, norm, _, second, _) = decoder.transformer, decoder.output_upscaling
     for block in transformer.layers:
         state.block(block)
     state.read_image(transformer.final_attn_token_to_image, transformer.norm_final_attn)
-    scores = state.heads([decoder.iou_prediction_head], 0)[0][:, masks]
+    scores = through([decoder.iou_prediction_head], [state.tokens[:, 0]])[0][:, masks]
     if is_sam2(decoder) and decoder.iou_prediction_head.sigmoid_output:
         scores = scores.sigmoid()
     mlps = list(decoder.output_hypernetworks_mlps)[masks]
-    filters = torch.stack(list(state.heads(mlps, 1 + (masks.start or 0))), 1)
+    filters = torch.stack(
+        list(through(mlps, state.tokens.unbind(1)[1 : 1 + decoder.num_mask_tokens][masks])), 1
+    )
     layers = Upscaling(_affine(first), norm_of(norm), _affine(second), skips)
     grid = sam.prompt_encoder.image_embedding_size
     # The fallback reads the single mask's logits, whatever its score.
@@ -118,4 +127,6 @@ def run(
         scores.amax(1, keepdim=True).expand_as(scores) if wanted.fallback and floor > -math.inf else scores
     )
     logits = state.kernels.upscale(state.image.tokens, grid, layers, filters, needs, floor)
-    return wanted.fallback.choose(logits, scores) if wanted.fallback else (logits, scores)
+    return Output(
+        *(wanted.fallback.choose(logits, scores) if wanted.fallback else (logits, scores)), state.tokens
+    )

@@ -71,7 +71,7 @@ class Runner:
         capture: bool = False,
     ) -> T | None:
         """`use` of the results of a CUDA graph, or None if there is none for this batch."""
-        batch, length, masked = prompts.size(), _padded_length(sam, prompts), prompts.masks is not None
+        batch, length, masked = prompts.size(), padded_length(sam, prompts), prompts.masks is not None
         rounded = _power_of_two(batch)
         kind = masked, _own_masks(prompts) is not None, wanted.fallback
         key = rounded, length, kind, features.device, features.shape
@@ -105,7 +105,9 @@ class Runner:
         """image: its tokens, or an embedding that has no mask prompt."""
         image_tokens = image if image.ndim == 3 else _image_tokens(sam, image, None)
         every = Wanted(slice(None), fallback)
-        return network.run(sam, prompts, Image(image_tokens, self.positions(sam)), skips, every, -math.inf)
+        return network.run(sam, prompts, Image(image_tokens, self.positions(sam)), skips, every, -math.inf)[
+            :2
+        ]
 
     def decode(
         self,
@@ -121,7 +123,7 @@ class Runner:
         triton = dispatch.backend(device).uses_triton
         if triton and (replayed := self.replay(sam, features, skips, prompts, wanted, copies, capture=True)):
             return replayed
-        length = _padded_length(sam, prompts) if triton else length_of(sam, prompts)
+        length = padded_length(sam, prompts) if triton else length_of(sam, prompts)
         # One prompt at a time fits in a CPU's cache, and keeps its matmuls' accumulation order fixed.
         size = _PART_TOKENS // length if triton else 1 if device.type == "cpu" else 32
         own_masks, packed = _own_masks(prompts), pack(prompts, sam, length).to(device)
@@ -131,7 +133,7 @@ class Runner:
             part = slice(start, start + size)
             image_tokens = shared if own_masks is None else _image_tokens(sam, features, own_masks[part])
             assert image_tokens is not None
-            return network.run(sam, packed[part], Image(image_tokens, positions), skips, wanted, floor)
+            return network.run(sam, packed[part], Image(image_tokens, positions), skips, wanted, floor)[:2]
 
         if triton and device.type == "cuda" and length not in self._compiled:
             compile_kernels(lambda: run(0), device)
@@ -146,7 +148,7 @@ def length_of(sam: Any, prompts: Prompts) -> int:
     return own_tokens(sam.mask_decoder) + prompts.tokens()
 
 
-def _padded_length(sam: Any, prompts: Prompts) -> int:
+def padded_length(sam: Any, prompts: Prompts) -> int:
     return max(8, _power_of_two(length_of(sam, prompts)))
 
 

@@ -154,7 +154,8 @@ class HieraEncoder(Layer):
         for index, block in enumerate(self.trunk.blocks):
             yield from early_layers_of(block, index, self.trunk.stage_ends)
 
-    def _encode(self, images: Tensor) -> Levels:
+    def encode(self, images: Tensor) -> Levels:
+        """The kernels of `forward` alone, on images of the activations' dtype. Gives [B, H, W, C]."""
         return self.neck(*self.trunk(images))
 
     @torch.compiler.disable
@@ -169,9 +170,9 @@ class HieraEncoder(Layer):
         dtype = dispatch.activation_dtype(WEIGHT_DTYPES[self.precision], device)
         advice = memory.IMAGES if len(x) > 1 else memory.MODEL
         with advice, torch.no_grad(), torch.autocast(device.type, enabled=False):
-            if (levels := replay_each(self, self._encode, x, dtype)) is None:
+            if (levels := replay_each(self, self.encode, x, dtype)) is None:
                 # A hook expects the whole batch. Otherwise one image at a time needs least memory.
-                each = [self._encode(part.to(dtype)) for part in ([x] if has_hooks(self) else x.split(1))]
+                each = [self.encode(part.to(dtype)) for part in ([x] if has_hooks(self) else x.split(1))]
                 levels = each[0] if len(each) == 1 else tuple(map(torch.cat, zip(*each, strict=True)))
         return tuple(level.permute(0, 3, 1, 2) for level in levels)
 

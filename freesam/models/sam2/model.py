@@ -1,6 +1,5 @@
 """The whole of SAM 2, with the attributes of Meta's model that programs use on images."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,12 +12,13 @@ from freesam.models.decoder.prompts import Prompts, moved
 from freesam.models.sam2.heads import Sam2MaskDecoder, Sam2PromptEncoder
 from freesam.models.sam2.hiera import HieraEncoder
 from freesam.models.sam2.layouts import VIDEO_PARTS, from_metas_names
+from freesam.models.sam2.positions import sine_positions
 
 
 class Sam2(Layer):
     """Version 2.0 or 2.1, which compute the same on images. It ignores `.half()`, as our SAM 1 does.
 
-    The parts that only video needs are tensors under Meta's names, in modules that cannot be called.
+    The parts that only video needs are bare tensors under Meta's names. The folder `video` runs them.
     """
 
     image_format = "RGB"
@@ -81,16 +81,7 @@ class Sam2(Layer):
         return dict(backbone_out), *rows, [tuple(level.shape[2:]) for level in levels]
 
     def _positions(self, side: int) -> Tensor:
-        """[C, side, side]: sines and cosines in turn, of Y in the first half of the channels, then of X."""
-
-        def build() -> Tensor:
-            steps = torch.arange(max(side, self.hidden_dim), dtype=torch.float32, device=self.device)
-            periods = 10000 ** (steps[: self.hidden_dim // 4] * 4 / self.hidden_dim)
-            angles = 2 * math.pi * (steps[:side] + 1) / side / periods[:, None]
-            waves = torch.stack([angles.sin(), angles.cos()], 1).flatten(0, 1)
-            return torch.cat(torch.broadcast_tensors(waves[:, :, None], waves[:, None]))
-
-        return self.derived(("positions", side), build)
+        return self.derived(("positions", side), lambda: sine_positions(self.hidden_dim, side, self.device))
 
     def run_decoder(
         self, features: Tensor, skips: Sequence[Tensor], prompts: Prompts, multimask: bool

@@ -39,10 +39,23 @@ class Sam2Segmenter(Segmenter):
     def weights_beside_encoder(self) -> dict[str, Tensor]:
         return {"no_mem_embed": self.model.no_mem_embed}
 
+    def _statistics(self) -> list[Tensor]:
+        return self.model.derived(
+            self.device, lambda: [x.to(self.device) for x in pixel_statistics(3).values()]
+        )
+
+    def prepare_frame(self, frame: np.ndarray) -> Tensor:
+        """The encoder's input for a video's frame, which Meta's code resizes by Pillow's bicubic filter."""
+        (mean, std), side = self._statistics(), self.model.image_size
+        with memory.IMAGE:
+            return dispatch.backend(self.device).encoder_input(
+                frame, (side, side), mean, std, side, cubic=True
+            )
+
     def prepare(self, images: Sequence[np.ndarray]) -> Tensor:
         """The encoder's input. Besides uint8, an image may be float32 from 0 to 255."""
         device, side = self.device, self.model.image_size
-        mean, std = self.model.derived(device, lambda: [x.to(device) for x in pixel_statistics(3).values()])
+        mean, std = self._statistics()
         with memory.IMAGE:
             kernels = [dispatch.backend(device) if x.dtype == np.uint8 else REFERENCE for x in images]
             squares = [one.stretch(x, mean, std, side) for one, x in zip(kernels, images, strict=True)]
