@@ -17,6 +17,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--model": {"default": "vit_b", "metavar": "SOURCE", "help": "a model name or a file"},
     "--limit": {"type": int, "metavar": "N", "help": "prompt only the first N COCO images"},
     "--points-per-side": {"type": int, "default": 32, "metavar": "N", "help": "for automatic masks"},
+    "--boxes": {
+        "nargs": "+",
+        "required": True,
+        "metavar": "X0,Y0,X1,Y1",
+        "type": lambda text: list(map(float, text.split(","))),
+    },
     "--json": {"type": Path, "metavar": "FILE", "help": "write the results to this file"},
     "--merge": {"action": "store_true", "help": "keep the rows of --json that this run does not measure"},
 }
