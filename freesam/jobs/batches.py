@@ -13,11 +13,12 @@ from freesam.jobs.work import Outcome, RunOptions, Settings
 from freesam.kernels.mask_frame import Frame
 from freesam.kernels.transfer import Download
 from freesam.loader import load, pick_device, require_precision
+from freesam.masks.cleaning import clipped
 from freesam.masks.records import Mask
 from freesam.models.family import Model, family_of, segmenter_of
 from freesam.models.identity import identity_of
 from freesam.models.segmenter import Embedding
-from freesam.segmentation.no_data import clipped, find_objects
+from freesam.segmentation.no_data import find_objects
 from freesam.segmentation.prompted import QueuedMasks
 from freesam.segmentation.settings import AutomaticSettings
 from freesam.segmentation.tiles import Tiling

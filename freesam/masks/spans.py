@@ -75,9 +75,9 @@ def union(masks: list[np.ndarray]) -> np.ndarray:
     return np.stack([starts // _COLUMN, starts % _COLUMN, ends % _COLUMN], 1)
 
 
-def islands(spans: np.ndarray) -> np.ndarray:
-    """A number for each span, which those that are connected share. A corner connects."""
-    i, j = meetings(spans + np.array([1, -1, 1]), spans)
+def islands(spans: np.ndarray, *, corners: bool = True) -> np.ndarray:
+    """A number for each span, which those that are connected share. corners: whether a corner connects."""
+    i, j = meetings(spans + np.array([1, -corners, corners]), spans)
     root = np.arange(len(spans))
     while (root[i] != root[j]).any():
         np.minimum.at(root, np.maximum(root[i], root[j]), np.minimum(root[i], root[j]))

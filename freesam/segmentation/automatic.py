@@ -14,11 +14,12 @@ from freesam import memory
 from freesam.kernels import dispatch
 from freesam.kernels.mask_frame import Place
 from freesam.kernels.transfer import Download, to_device, to_numpy
+from freesam.masks.cleaning import without_small_regions
 from freesam.masks.records import Mask
 from freesam.masks.rle import run_lengths
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.segmenter import Embedding, Segmenter
-from freesam.segmentation.cleaning import suppress, without_duplicates, without_small_regions
+from freesam.segmentation.cleaning import suppress, without_duplicates
 from freesam.segmentation.prompted import require_finite
 from freesam.segmentation.settings import AutomaticSettings
 

@@ -1,6 +1,5 @@
 """The settings of automatic masks. Their names and defaults are those of segment-anything's generator."""
 
-import importlib
 import math
 import numbers
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from freesam.errors import FreesamError, first_line
+from freesam.errors import FreesamError
 
 # Beyond these, the points or crops of a single image would fill the memory, or take hours on any device.
 _MOST_PER_SIDE = 4096  # four for each pixel of the model's input
@@ -64,12 +63,6 @@ class AutomaticSettings:
         if not all(grid.ndim == 2 and grid.shape[1] == 2 and np.isfinite(grid).all() for grid in grids):
             raise FreesamError("each of point_grids must be N x 2 finite numbers: X and Y from 0 to 1")
         _require_few_points(map(len, grids))
-        if self.min_mask_region_area > 0:
-            try:
-                importlib.import_module("cv2")
-            except ImportError as error:
-                advice = f"`pip install opencv-python-headless` ({first_line(error)})"
-                raise FreesamError(f"min_mask_region_area needs {advice}") from error
 
 
 def _require_few_points(per_crop: Iterable[int]) -> None:

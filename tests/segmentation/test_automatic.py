@@ -18,10 +18,11 @@ from torchvision.ops import batched_nms
 from freesam.automatic_mask_generator import SamAutomaticMaskGenerator
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels.mask_frame import Place, column_edges
+from freesam.masks.cleaning import without_small_regions
 from freesam.masks.records import Mask
 from freesam.masks.rle import run_lengths, to_mask
 from freesam.segmentation import automatic
-from freesam.segmentation.cleaning import suppress, without_small_regions
+from freesam.segmentation.cleaning import suppress
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
@@ -151,10 +152,14 @@ def test_bad_arguments_are_named(sam, settings):
         SamAutomaticMaskGenerator(sam, **settings)
 
 
-def test_a_missing_library_is_named(sam, monkeypatch):
+def test_small_regions_are_removed_without_opencv(sam, monkeypatch):
     monkeypatch.setitem(sys.modules, "cv2", None)
-    with pytest.raises(FreesamError, match="opencv-python-headless"):
-        SamAutomaticMaskGenerator(sam, min_mask_region_area=5)
+    image = np.random.default_rng(0).integers(0, 256, (40, 40, 3), np.uint8)
+    raw, cleaned = (
+        SamAutomaticMaskGenerator(sam, 1, 64, 0, 0, min_mask_region_area=least).generate(image)
+        for least in (0, 1601)
+    )
+    assert min(one["area"] for one in raw) < 1600 and [one["area"] for one in cleaned] == [1600]
 
 
 @given(st.integers(0, 999), st.integers(0, 120), st.sampled_from([0.0, 0.3, 0.5, 0.6, 0.7, 1.0]))
