@@ -5,28 +5,45 @@ OpenCV's contours join the centres of the border's pixels, so they shrink a mask
 
 import numpy as np
 
+from freesam.masks import spans
+from freesam.masks.outlines import simplified
 from freesam.masks.rle import to_columns
 
 
-def to_polygons(lengths: np.ndarray, height: int) -> list[np.ndarray]:
-    """N x 2 int64 corners (X, Y) for each piece. Vertical cuts of no width join its holes to it."""
-    x, y0, y1 = to_columns(lengths, height)
+def to_polygons(lengths: np.ndarray, height: int, tolerance: float = 0) -> list[np.ndarray]:
+    """N x 2 int64 corners (X, Y) for each piece. Cuts of no width join its holes to it.
+
+    tolerance: how many pixels the polygon may stray from the outline, so as to have fewer corners.
+    """
+    if tolerance:
+        return [join([simplified(ring, tolerance) for ring in piece]) for piece in to_rings(lengths, height)]
+    corners, rings = _traced(*to_columns(lengths, height))
+    if len(rings) < 2:
+        return [_turns(corners[ring].reshape(-1, 2)) for ring in rings]
+    return [_turns(corners.reshape(-1, 2)[path]) for path in _with_holes(rings, len(corners) // 2)]
+
+
+def to_rings(lengths: np.ndarray, height: int) -> list[list[np.ndarray]]:
+    """For each piece, the corners of its outside and then of each hole. The mask is on their right."""
+    columns = to_columns(lengths, height)
+    corners, rings = _traced(*columns)
+    piece_of = spans.islands(np.stack(columns, 1), corners=False) if len(rings) > 1 else [0]
+    pieces: dict[int, list[np.ndarray]] = {}
+    for ring in rings:  # each starts with the top of a stretch
+        pieces.setdefault(piece_of[ring[0]], []).append(_turns(corners[ring].reshape(-1, 2)))
+    return list(pieces.values())
+
+
+def _traced(x: np.ndarray, y0: np.ndarray, y1: np.ndarray) -> tuple[np.ndarray, list[list[int]]]:
+    """The start and end (X, Y, X, Y) of each horizontal edge, and the edges of each ring."""
     count = len(x)
-    if not count:
-        return []
     # Edge i runs rightwards along the top of stretch i, and edge count + i leftwards along its bottom.
     # Up or down each line between two columns, the k-th edge that ends there leads to the k-th that starts.
     y, start_x, end_x = np.concatenate([y0, y1]), np.concatenate([x, x + 1]), np.concatenate([x + 1, x])
     following = np.empty(2 * count, np.int64)
     # Where two pixels touch at a corner, these orders keep each outline with its own pixel.
     following[np.lexsort((-start_x, y, end_x))] = np.lexsort((end_x, y, start_x))
-    rings = _rings(following.tolist())
-
-    # Corner 2e is the start of edge e, and corner 2e + 1 is its end.
-    corners = np.stack([start_x, y, end_x, y], 1).reshape(-1, 2)
-    if len(rings) == 1:
-        return [_turns(corners.reshape(-1, 4)[rings[0]].reshape(-1, 2))]
-    return [_turns(corners[path]) for path in _with_holes(rings, count)]
+    return np.stack([start_x, y, end_x, y], 1), _rings(following.tolist())
 
 
 def join(polygons: list[np.ndarray]) -> np.ndarray:
@@ -57,7 +74,10 @@ def _rings(following: list[int]) -> list[list[int]]:
 
 def _with_holes(rings: list[list[int]], count: int) -> list[list[int]]:
     """The corners of each piece. A stretch whose top and bottom are on rings not yet joined is cut along its
-    left side, from the start of its top edge to the end of its bottom edge."""
+    left side, from the start of its top edge to the end of its bottom edge.
+
+    Corner 2e is the start of edge e, and corner 2e + 1 is its end.
+    """
     ring_of = np.empty(2 * count, np.int64)
     ring_of[np.concatenate(rings)] = np.arange(len(rings)).repeat([len(ring) for ring in rings])
     parents = list(range(len(rings)))
