@@ -12,8 +12,8 @@ from freesam.errors import FreesamError
 from freesam.kernels import dispatch
 from freesam.kernels.mask_frame import Frame, Place
 from freesam.kernels.transfer import Download, to_numpy
+from freesam.masks.packed import PackedBatch, PackedMasks
 from freesam.masks.records import Mask, Prompt
-from freesam.masks.rle import run_lengths
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.segmenter import Decoded, Embedding, Segmenter
 
@@ -41,23 +41,61 @@ def decode_best(
 
     corner: X and Y of the embedded crop, in the pixels that the prompts are in.
     """
+    return _decode_best(segmenter, [embedding], [prompts], corner)[0]
 
-    def placed(xy: np.ndarray) -> Tensor:
-        return torch.from_numpy(embedding.frame.to_input(xy.reshape(len(prompts), -1, 2) - corner))
+
+def decode_first(
+    segmenter: Segmenter, embeddings: Sequence[Embedding], prompts: Sequence[Sequence[Prompt]]
+) -> list[Decoded]:
+    """For `QueuedMasks`, the first batch of each image's prompts, which is usually all of them."""
+    firsts = [[own[place] for place in _batches(own)[0]] for own in prompts]
+    return _decode_best(segmenter, embeddings, firsts, (0, 0))
+
+
+def _decode_best(
+    segmenter: Segmenter,
+    embeddings: Sequence[Embedding],
+    prompts: Sequence[Sequence[Prompt]],
+    corner: tuple[int, int],
+) -> list[Decoded]:
+    # One point is ambiguous (a sleeve, a shirt, a person), so the model offers several masks.
+    kinds, results = [_shape(own[0]) == (1, False) for own in prompts], {}
+    for ambiguous in sorted(set(kinds)):
+        images = [index for index, kind in enumerate(kinds) if kind == ambiguous]
+        batches = [_tensors(prompts[index], embeddings[index].frame, corner) for index in images]
+        decoded = segmenter.decode([embeddings[index] for index in images], batches, ambiguous)
+        for index, (logits, scores, threshold) in zip(images, decoded, strict=True):
+            if ambiguous:
+                scores, best = scores.max(1, keepdim=True)
+                logits = logits.take_along_dim(best[..., None, None], 1)
+            results[index] = Decoded(logits.float(), scores.float(), threshold)
+    return [results[index] for index in range(len(prompts))]
+
+
+def _tensors(prompts: Sequence[Prompt], frame: Frame, corner: tuple[int, int]) -> Prompts:
+    def placed(xy: np.ndarray) -> np.ndarray:
+        return frame.to_input(xy.reshape(len(prompts), -1, 2) - corner)
 
     batch, first = Prompts(), prompts[0]
     if first.points:
         points = np.array([prompt.points for prompt in prompts])
-        batch = Prompts(placed(points[..., :2]), torch.from_numpy(points[..., 2].astype(np.float32)))
+        batch = Prompts(*map(torch.from_numpy, (placed(points[..., :2]), points[..., 2].astype(np.float32))))
     if first.box is not None:
-        batch = batch._replace(boxes=placed(np.array([prompt.box for prompt in prompts])).flatten(1))
-    # One point is ambiguous (a sleeve, a shirt, a person), so the model offers several masks.
-    ambiguous = len(first.points) == 1 and first.box is None
-    ((logits, scores, threshold),) = segmenter.decode([embedding], [batch], ambiguous)
-    if ambiguous:
-        scores, best = scores.max(1, keepdim=True)
-        logits = logits.take_along_dim(best[..., None, None], 1)
-    return Decoded(logits.float(), scores.float(), threshold)
+        boxes = placed(np.array([prompt.box for prompt in prompts]))
+        batch = batch._replace(boxes=torch.from_numpy(boxes.reshape(-1, 4)))
+    return batch
+
+
+def _shape(prompt: Prompt) -> tuple[int, bool]:
+    return len(prompt.points), prompt.box is not None
+
+
+def _batches(prompts: Sequence[Prompt]) -> list[list[int]]:
+    """The places of the prompts that are decoded together."""
+    shape_at = list(map(_shape, prompts)).__getitem__
+    order = sorted(range(len(prompts)), key=shape_at)
+    groups = [list(group) for _, group in itertools.groupby(order, shape_at)]
+    return [alike[start : start + _AT_ONCE] for alike in groups for start in range(0, len(alike), _AT_ONCE)]
 
 
 class QueuedMasks:
@@ -74,28 +112,26 @@ class QueuedMasks:
         prompts: Sequence[Prompt],
         corner: tuple[int, int] = (0, 0),
         size: tuple[int, int] | None = None,
+        first: Decoded | None = None,
     ) -> None:
+        """first: this image's result from `decode_first`."""
         self._frame, self._corner, self._size = embedding.frame, corner, size or embedding.frame.size
-        self._kernels = dispatch.backend(segmenter.device)
-        self._masks: list[Mask] = []
-        self._under_way: list[tuple[list[Prompt], Decoded, Download]] = []
-
-        def shape(index: int) -> tuple[int, bool]:
-            return len(prompts[index].points), prompts[index].box is not None
-
-        self._order = sorted(range(len(prompts)), key=shape)
-        for _, group in itertools.groupby(self._order, shape):
-            alike = [prompts[index] for index in group]
-            for start in range(0, len(alike), _AT_ONCE):
-                batch = alike[start : start + _AT_ONCE]
-                decoded = decode_best(segmenter, embedding, batch, corner)
-                self._under_way.append((batch, decoded, self._download(decoded)))
-                if len(self._under_way) > _BATCHES_UNDER_WAY:
-                    self._masks += self._finish(*self._under_way.pop(0))
+        self._kernels, self._prompts = dispatch.backend(segmenter.device), prompts
+        self._finished: list[PackedBatch] = []
+        self._under_way: list[tuple[list[int], Decoded, Download]] = []
+        for places in _batches(prompts):
+            decoded = first or decode_best(segmenter, embedding, [prompts[place] for place in places], corner)
+            first = None
+            self._under_way.append((places, decoded, self._download(decoded)))
+            if len(self._under_way) > _BATCHES_UNDER_WAY:
+                self._finished.append(self._finish(*self._under_way.pop(0)))
 
     def wait(self) -> list[Mask]:
-        masks = self._masks + [mask for batch in self._under_way for mask in self._finish(*batch)]
-        return [masks[place] for place in np.argsort(self._order)]
+        return self.wait_packed().unpack(self._prompts)
+
+    def wait_packed(self) -> PackedMasks:
+        batches = self._finished + [self._finish(*batch) for batch in self._under_way]
+        return PackedMasks(batches, [*self._corner, *self._frame.size[::-1]], self._size[0] * self._size[1])
 
     def _edges(self, decoded: Decoded, capacity: int | None) -> tuple[Tensor, Tensor]:
         place = Place(self._corner[1], self._corner[0], self._size[0])
@@ -110,26 +146,12 @@ class QueuedMasks:
         bits = scores[:, 0].view(torch.int32).long()  # not through float64, which MPS lacks
         return Download(torch.cat([bits, counts, measures.flatten(), edges]))
 
-    def _finish(self, prompts: list[Prompt], decoded: Decoded, download: Download) -> list[Mask]:
-        count = len(prompts)
-        bits, counts, measures, edges = np.split(download.wait()[0], [count, 2 * count, 9 * count])
-        scores, measures = bits.astype(np.int32).view(np.float32), measures.reshape(count, 7)
+    def _finish(self, places: list[int], decoded: Decoded, download: Download) -> PackedBatch:
+        count, (numbers,) = len(places), download.wait()
+        scores, counts = numbers[:count].astype(np.int32).view(np.float32), numbers[count : 2 * count]
         require_finite(scores)
+        used = numbers[: 9 * count + counts.sum()].copy()  # so that the pinned memory is free again
+        counts, measures, edges = used[count : 2 * count], used[2 * count : 9 * count], used[9 * count :]
         if counts.sum() > len(edges):
             edges, counts = to_numpy(*self._edges(decoded, None))
-        left, top = self._corner
-        rows = zip(
-            prompts, scores.tolist(), measures.tolist(), np.split(edges, counts.cumsum()), strict=False
-        )
-        return [
-            Mask(
-                run_lengths(own, self._size[0] * self._size[1]),
-                bbox=[x0 + left, y0 + top, x1 - x0, y1 - y0] if area else [0, 0, 0, 0],
-                predicted_iou=score,
-                stability_score=float(np.float32(sure) / np.float32(possible or 1)),
-                point_coords=[[x, y] for x, y, label in prompt.points if label],
-                crop_box=[left, top, *self._frame.size[::-1]],
-                prompt=prompt,
-            )
-            for prompt, score, (sure, area, possible, x0, y0, x1, y1), own in rows
-        ]
+        return PackedBatch(places, scores, measures.reshape(count, 7), edges, counts)

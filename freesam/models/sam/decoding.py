@@ -37,6 +37,7 @@ def decode(
     skips: Sequence[Tensor] = (),
     min_score: float = -math.inf,
     use: Use[Any] | None = None,
+    is_checked: bool = False,
     **hq: Any,
 ) -> Any:
     """Logits [B, M, 4 h, 4 w] and scores [B, M] for an embedding [1, C, h, w]. The prompts may be on the CPU.
@@ -45,6 +46,7 @@ def decode(
     min_score: the logits of a prompt whose scores are all at most this are undefined.
     use: gives the result in their place, and saves copying a graph's outputs. It is called a second time if
         the model turns out to have changed.
+    is_checked: whether the caller has just decoded with this model, so that it cannot have changed.
     hq: further arguments, for SAM-HQ's decoder.
     """
     encoder, decoder, device = sam.prompt_encoder, sam.mask_decoder, sam.device
@@ -74,7 +76,7 @@ def decode(
             replayed = (
                 None if last is None else last.replay(sam, features, rows, prompts, wanted, on_graph_output)
             )
-        runner = runner_of(sam)
+        runner = last if is_checked and last else runner_of(sam)
         if replayed is not None and runner is last:
             return replayed
         reason = runner.unsupported_reason

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -58,9 +59,9 @@ class SamSegmenter(Segmenter):
         min_score: float = -math.inf,
     ) -> list[Decoded]:
         multimask = multimask and has_candidates(self.sam)
+        decode = partial(decode_in_parts, self.sam, multimask=multimask, min_score=min_score)
+        pairs = zip(embeddings, prompts, strict=True)
         return [
-            decode_in_parts(
-                self.sam, features, batch, multimask, min_score=min_score, interm_embeddings=inner
-            )
-            for ((features, *inner), _), batch in zip(embeddings, prompts, strict=True)
+            decode(features, batch, interm_embeddings=inner, is_checked=index > 0)
+            for index, (((features, *inner), _), batch) in enumerate(pairs)
         ]
