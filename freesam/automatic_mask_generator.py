@@ -1,6 +1,7 @@
 """`freesam.SamAutomaticMaskGenerator`: segment-anything's generator, without its full-size float masks."""
 
 import copy
+import importlib
 import inspect
 import threading
 import warnings
@@ -11,7 +12,7 @@ import segment_anything
 import torch
 
 from freesam import memory
-from freesam.errors import FallbackWarning, FreesamError
+from freesam.errors import FallbackWarning, FreesamError, first_line
 from freesam.io.images import ImageLike, as_array
 from freesam.models.decoder.prompts import moved
 from freesam.models.family import Model, segmenter_of
@@ -56,6 +57,8 @@ class SamAutomaticMaskGenerator(segment_anything.SamAutomaticMaskGenerator):
     ) -> None:
         given, is_sam = checked_arguments(locals()), isinstance(segmenter_of(model), SamSegmenter)
         if is_sam:
+            if min_mask_region_area > 0:
+                _require_opencv()
             super().__init__(model, points_per_side=None, **given)
             self.predictor: Any = SamPredictor(model)
         else:
@@ -116,3 +119,12 @@ class _HostPoints:
     def predict_torch(self, points: torch.Tensor, labels: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         device = self._predictor.device
         return self._predictor.predict_torch(moved(points, device), moved(labels, device), *args, **kwargs)
+
+
+def _require_opencv() -> None:
+    """Stock's constructor imports it."""
+    try:
+        importlib.import_module("cv2")
+    except ImportError as error:
+        advice = f"`pip install opencv-python-headless` ({first_line(error)})"
+        raise FreesamError(f"min_mask_region_area needs {advice}") from error

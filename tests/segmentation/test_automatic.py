@@ -152,14 +152,10 @@ def test_bad_arguments_are_named(sam, settings):
         SamAutomaticMaskGenerator(sam, **settings)
 
 
-def test_small_regions_are_removed_without_opencv(sam, monkeypatch):
+def test_a_missing_library_is_named(sam, monkeypatch):
     monkeypatch.setitem(sys.modules, "cv2", None)
-    image = np.random.default_rng(0).integers(0, 256, (40, 40, 3), np.uint8)
-    raw, cleaned = (
-        SamAutomaticMaskGenerator(sam, 1, 64, 0, 0, min_mask_region_area=least).generate(image)
-        for least in (0, 1601)
-    )
-    assert min(one["area"] for one in raw) < 1600 and [one["area"] for one in cleaned] == [1600]
+    with pytest.raises(FreesamError, match="opencv-python-headless"):
+        SamAutomaticMaskGenerator(sam, min_mask_region_area=5)
 
 
 @given(st.integers(0, 999), st.integers(0, 120), st.sampled_from([0.0, 0.3, 0.5, 0.6, 0.7, 1.0]))
