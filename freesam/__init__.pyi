@@ -13,6 +13,7 @@ from .io.images import read_image as read_image
 from .io.video import read_video as read_video
 from .jobs.api import embed as embed
 from .jobs.api import segment as segment
+from .jobs.api import write_masks as write_masks
 from .jobs.report import JobReport as JobReport
 from .jobs.videos.api import track as track
 from .loader import load as load

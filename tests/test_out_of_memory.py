@@ -128,7 +128,7 @@ def run(line, checkpoint):
         (ENCODER, "embed -o out", "use a smaller model"),
         (LOADING, "embed -o out", "use a smaller model"),
         (ENCODER, "check", "use a smaller model"),
-        ("freesam.jobs.batches.render", "segment -o out --box 1,1,50,50", "use a smaller image"),
+        ("freesam.jobs.finishing.render", "segment -o out --box 1,1,50,50", "use a smaller image"),
     ],
 )
 def test_a_command_says_it_in_one_line(tmp_path, monkeypatch, tiny_checkpoint, failure, place, line, advice):

@@ -14,9 +14,11 @@ from freesam.cli.help import MODEL
 EXAMPLES = """
 freesam segment photo.jpg -o out --box 200,92,375,198
 freesam segment images/ -o out --prompts detections.json --format coco
-freesam segment scene.tif -o out --tile 1024 --format labels
+freesam segment images/ -o dataset --prompts detections.json --min-score 0.5 --format yolo-dataset
+freesam segment scene.tif -o out --tile 1024 --format geojson
 """
 _PROMPTS, _OUTPUT, _AMG = "Prompts", "Output", "For compatibility with segment-anything's amg.py"
+_CLEANING = "Cleaning masks"
 _automatic = partial(job.option, "Automatic masks (with no prompt)", "N")
 
 
@@ -49,7 +51,9 @@ def segment(
             _PROMPTS, "NAME", "The format of --prompts, such as coco or yolo-pose. By default it is detected."
         ),
     ] = None,
-    format: Annotated[str, job.option(_OUTPUT, "NAME", "png, coco, yolo or labels.")] = "png",
+    format: Annotated[
+        str, job.option(_OUTPUT, "NAME", "png, coco, yolo, yolo-dataset, labels or geojson.")
+    ] = "png",
     polygons: Annotated[
         bool, typer.Option("--polygons", help="For coco: write polygons, not RLE.", rich_help_panel=_OUTPUT)
     ] = False,
@@ -58,6 +62,45 @@ def segment(
         typer.Option(
             help="For png: also draw the masks on the image. On by default, except with --input.",
             rich_help_panel=_OUTPUT,
+        ),
+    ] = None,
+    class_names: Annotated[
+        str | None,
+        job.option(
+            _OUTPUT, "FILE|A,B,...", "Names for category ids: a list from id 0, or a text, YAML or COCO file."
+        ),
+    ] = None,
+    val_fraction: Annotated[
+        float | None,
+        job.option(
+            _OUTPUT, "F", "For yolo-dataset: the share for validation, if the input has no splits (0.2)."
+        ),
+    ] = None,
+    min_score: Annotated[
+        float | None, job.option(_CLEANING, "S", "Leave out prompts whose detector's score is below this.")
+    ] = None,
+    pred_iou_thresh: Annotated[
+        float | None,
+        job.option(_CLEANING, "N", "The minimum predicted IoU (0, or 0.88 for automatic masks)."),
+    ] = None,
+    min_mask_region_area: Annotated[
+        int | None,
+        job.option(
+            _CLEANING, "N", "Remove holes and islands of fewer pixels than this (0, or 100 for yolo-dataset)."
+        ),
+    ] = None,
+    keep_largest: Annotated[
+        bool,
+        typer.Option(
+            "--keep-largest", help="Keep only each mask's largest piece.", rich_help_panel=_CLEANING
+        ),
+    ] = False,
+    simplify: Annotated[
+        float | None,
+        job.option(
+            _CLEANING,
+            "PIXELS",
+            "Let polygons stray this far, to have fewer corners (0, or 0.75 for yolo-dataset).",
         ),
     ] = None,
     model: Annotated[
@@ -87,7 +130,6 @@ def segment(
     max_pixels: job.MaxPixelsOption = None,
     points_per_side: Annotated[int | None, _automatic("Prompt with a grid of N x N points (32).")] = None,
     points_per_batch: Annotated[int | None, _automatic("Lower this to use less memory (64).")] = None,
-    pred_iou_thresh: Annotated[float | None, _automatic("The minimum predicted IoU (0.88).")] = None,
     stability_score_thresh: Annotated[float | None, _automatic("The minimum stability score (0.95).")] = None,
     stability_score_offset: Annotated[
         float | None, _automatic("Shift the logits by this much to measure stability (1).")
@@ -107,8 +149,9 @@ def segment(
     crop_n_points_downscale_factor: Annotated[
         int | None, _automatic("Divide the points per side by this factor on each crop layer (1).")
     ] = None,
-    min_mask_region_area: Annotated[
-        int | None, _automatic("Remove holes and islands of fewer pixels than this (0).")
+    max_mask_area: Annotated[
+        float | None,
+        _automatic("Leave out masks of more pixels than this. Below 1, it is a fraction of the image."),
     ] = None,
     workers: job.WorkersOption = None,
     ray: job.RayOption = None,

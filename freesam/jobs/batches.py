@@ -1,25 +1,23 @@
-"""A job's model: queueing a batch of images on it, and turning each image's results into files."""
+"""A job's model: queueing a batch of images on it, and waiting for each image's results."""
 
-from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from freesam import memory
-from freesam.errors import FreesamError, first_line
+from freesam.errors import FreesamError
 from freesam.io.embeddings import StoredEmbedding, embedding_bytes
+from freesam.jobs.finishing import Segmented, failed, failure, segmented
 from freesam.jobs.inputs.reading import Loaded
 from freesam.jobs.options import checking
-from freesam.jobs.rendering import render
 from freesam.jobs.work import Outcome, RunOptions, Settings
 from freesam.kernels.mask_frame import Frame
 from freesam.kernels.transfer import Download
 from freesam.loader import load, pick_device, require_precision
-from freesam.masks.cleaning import clipped
 from freesam.masks.records import Mask
 from freesam.models.family import Model, family_of, segmenter_of
 from freesam.models.identity import identity_of
-from freesam.models.segmenter import Embedding
+from freesam.models.segmenter import Decoded, Embedding
 from freesam.segmentation.no_data import find_objects
-from freesam.segmentation.prompted import QueuedMasks
+from freesam.segmentation.prompted import QueuedMasks, decode_first
 from freesam.segmentation.settings import AutomaticSettings
 from freesam.segmentation.tiles import Tiling
 from freesam.torch_state import torch_defaults
@@ -68,16 +66,19 @@ class JobModel:
         """Queue each image's work on the device."""
         together = [one for one in batch if self.identity or (one.prompts and not self._is_tiled(one))]
         embeddings = dict(zip(together, self._embed(together), strict=True))
-        queued: list[Queued] = []
+        firsts, queued = self._decode_together(embeddings), list[Queued]()
         for one in batch:
             try:
-                queued.append(self._decode(one, embeddings[one]) if one in embeddings else self._alone(one))
+                if one in embeddings:
+                    queued.append(self._decode(one, embeddings[one], firsts.get(one)))
+                else:
+                    queued.append(self._alone(one))
             except Exception as error:
-                queued.append(_failure(error))
+                queued.append(failure(error))
         return queued
 
-    def finish(self, one: Loaded, queued: Queued) -> Outcome:
-        """Wait for an image's results, and make its files. Any thread may call this."""
+    def finish(self, one: Loaded, queued: Queued) -> Segmented | Outcome:
+        """Wait for an image's results. Any thread may call this."""
         try:
             match queued:
                 case str(message):
@@ -88,12 +89,10 @@ class JobModel:
                     stored = StoredEmbedding(first, frame.size, frame.input_size, self.identity, tuple(rest))
                     files = {f"{one.item.name}.safetensors": embedding_bytes(stored)}
                     return Outcome(one.item, "embedding", files)
-            masks = queued.wait() if isinstance(queued, QueuedMasks) else queued
-            masks, warnings = _without_no_data(one, masks)
-            made = render(one.item, one.pixels, masks, self.settings)
-            return replace(made, warnings=warnings + made.warnings)
+            masks = queued.wait_packed() if isinstance(queued, QueuedMasks) else queued
+            return segmented(one, masks, self.settings)
         except Exception as error:
-            return Outcome(one.item, errors=(f"{one.item.path}: {_failure(error)}",))
+            return failed(one, error)
 
     def _embed(self, batch: list[Loaded]) -> list[Embedding | str]:
         try:
@@ -101,14 +100,26 @@ class JobModel:
         except Exception as error:
             if len(batch) == 1 and memory.advice_of(error) is memory.MODEL:
                 end_job("the image encoder", error)
-            failure = _failure(error)
-        return [failure] if len(batch) == 1 else [self._embed([one])[0] for one in batch]
+            message = failure(error)
+        return [message] if len(batch) == 1 else [self._embed([one])[0] for one in batch]
 
-    def _decode(self, one: Loaded, embedding: Embedding | str) -> Queued:
+    def _decode_together(self, embeddings: dict[Loaded, Embedding | str]) -> dict[Loaded, Decoded]:
+        """Nothing if that fails: each image then has a turn of its own, to show which is at fault."""
+        sound = {one: found for one, found in embeddings.items() if not isinstance(found, str)}
+        if self.identity is not None or len(sound) < 2:
+            return {}
+        try:
+            decoded = decode_first(self.segmenter, list(sound.values()), [one.prompts or [] for one in sound])
+        except Exception as error:
+            failure(error)
+            return {}
+        return dict(zip(sound, decoded, strict=True))
+
+    def _decode(self, one: Loaded, embedding: Embedding | str, first: Decoded | None) -> Queued:
         if isinstance(embedding, str):
             return embedding
         if self.identity is None:
-            return QueuedMasks(self.segmenter, embedding, one.prompts or [])
+            return QueuedMasks(self.segmenter, embedding, one.prompts or [], first=first)
         return _QueuedEmbedding(Download(*embedding.levels), embedding.frame)
 
     def _is_tiled(self, one: Loaded) -> bool:
@@ -126,29 +137,6 @@ class JobModel:
                 return tiling.find_masks(self.automatic, one.no_data)
             return tiling.prompted(one.prompts)
         return find_objects(self.segmenter, one.pixels, one.no_data, self.automatic)
-
-
-def _without_no_data(one: Loaded, masks: list[Mask]) -> tuple[list[Mask], tuple[str, ...]]:
-    """Prompted masks without their no-data, and a warning if nothing else is in some."""
-    if one.no_data is None or one.prompts is None:
-        return masks, ()
-    rests = [clipped(mask, one.no_data) for mask in masks]
-    lost = sum(mask.area > 0 and rest.area == 0 for mask, rest in zip(masks, rests, strict=True))
-    subject = (
-        "1 mask is empty because its prompt is"
-        if lost == 1
-        else f"{lost} masks are empty because their prompts are"
-    )
-    return rests, (f"{one.item.path}: {subject} on no-data",) if lost else ()
-
-
-def _failure(error: Exception) -> str:
-    """The message for an error that affects only one image. Any other error is re-raised."""
-    if isinstance(error, FreesamError):
-        return first_line(error)
-    if memory.is_out_of_memory(error):
-        return memory.out_of_memory_line(error, memory.IMAGE)
-    raise error
 
 
 def end_job(subject: str, error: Exception) -> NoReturn:

@@ -37,7 +37,7 @@ class Claim:
         self._output, self._home, self._settings, self._clear = output, output / FOLDER, settings, clear
         self.is_shared, self.version = is_shared, FORMAT_VERSION
         self._lock = FileLock(self._home / "lock", timeout=_PATIENCE if is_shared else 0, thread_local=False)
-        self._taking, self._is_taken = threading.Lock(), False
+        self._taking, self.is_taken = threading.Lock(), False
         self._prompt_folder = _place_above(output, prompts)
 
     def has_written_among_prompts(self) -> bool:
@@ -58,14 +58,14 @@ class Claim:
 
     def take(self) -> None:
         with self._taking:
-            if self._is_taken:
+            if self.is_taken:
                 return
             self.lock()
             try:
                 self._note_settings()
-                self._is_taken = True
+                self.is_taken = True
             finally:
-                if self.is_shared or not self._is_taken:  # such runs may also run side by side
+                if self.is_shared or not self.is_taken:  # such runs may also run side by side
                     self._lock.release()
 
     def release(self) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -65,7 +65,8 @@ class Guard:
         is_unchanged = records[0].is_lost(output, name) or any(
             name in record.files and record.matches(output, name) for record in records
         )
-        return is_unchanged and not os.path.islink(path) and not self._is_input(path)
+        is_users_link = os.path.islink(path) and not any(record.is_link(name) for record in records)
+        return is_unchanged and not is_users_link and not self._is_input(path)
 
     def refusal(self, name: str, *, recorded: bool) -> FreesamError:
         path = self._output / name
@@ -90,8 +91,16 @@ class Guard:
         with self._lock:
             if self._inputs is None:
                 inputs = Scratch("CREATE TABLE inputs (key, path); CREATE INDEX keys ON inputs (key)")
-                for real in map(os.path.realpath, filter(os.path.exists, self.list_inputs())):
-                    inputs.run("INSERT INTO inputs VALUES (?, ?)", folded(real), encode(real))
+                for given in filter(os.path.exists, self.list_inputs()):
+                    for place in _places(given):
+                        inputs.run("INSERT INTO inputs VALUES (?, ?)", folded(place), encode(place))
                 self._inputs = inputs
-            alike = self._inputs.all("SELECT path FROM inputs WHERE key = ?", folded(os.path.realpath(path)))
+            alike = self._inputs.all("SELECT path FROM inputs WHERE key = ?", folded(next(_places(path))))
         return any(os.path.exists(decode(one)) and path.samefile(decode(one)) for (one,) in alike)
+
+
+def _places(path: Path) -> Iterator[str]:
+    """Where an existing file's name really is, and then that of each link's target in turn."""
+    yield (place := os.path.join(os.path.realpath(path.parent), path.name))
+    if os.path.islink(place):
+        yield from _places(Path(place).parent / os.readlink(place))

@@ -1,36 +1,28 @@
 """The record of a job's progress, kept in OUT/.freesam. docs/jobs.md specifies it.
 
-Nothing in it depends on when or in how many runs the work was done. An image's old files are deleted, then
-its record is written, and then its new files. So wherever a job is killed, all that it wrote is on record.
+Nothing in it depends on when or in how many runs the work was done.
 """
 
-import errno
 import hashlib
 import json
 import os
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from freesam.errors import FreesamError, first_line
-from freesam.io.files import atomic_write, is_possible_name
+from freesam.errors import FreesamError
+from freesam.io.files import is_possible_name
 from freesam.io.outputs.coco import is_part
 from freesam.jobs.claim import Claim, Description
-from freesam.jobs.guards import Guard
-from freesam.jobs.records import FOLDER, Record, Records, checksum_of, read_record
+from freesam.jobs.records import FOLDER, Record, checksum_of, read_record
 from freesam.jobs.report import log
 from freesam.jobs.sources import Status, is_as_seen, is_source, status_of, with_source
-from freesam.jobs.work import Item, Outcome, Staged, Video
+from freesam.jobs.storing import Storage, refused, store_if_new
+from freesam.jobs.work import Item, Outcome, Video
 
 # The fields of a prompt that are part of a stamp, in this order.
 _PROMPT_V1 = ("box", "points", "relative", "id", "category_id", "category", "score")
-# What one name or subfolder can cause. Any other error, such as a full disk, ends the job.
-_LOCAL_ERRORS = {
-    *(errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ, errno.EACCES, errno.EPERM),
-    *(errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP),
-}
 
 
 class Ledger:
@@ -45,7 +37,8 @@ class Ledger:
     ) -> None:
         """See `Claim`, where `replace_existing` is `is_shared`.
         Nothing is created or deleted until there is a result."""
-        self.output, self.guard, self._records = output, Guard(output), Records(output)
+        self._storage = Storage(output)
+        self.output, self.guard, self._records = output, self._storage.guard, self._storage.records
         self._settings = json.loads(json.dumps(settings))
         self.claim = Claim(
             output, self._settings, replace_existing, self._forget if overwrite else None, prompts
@@ -83,6 +76,10 @@ class Ledger:
         ]
         facts = item.file_name, item.page, item.size, *image, prompts, self._settings
         facts += (item.recipe,) if isinstance(item, Video) else ()
+        if item.split is not None:  # a dataset links to the file
+            facts += item.split, item.pixels is None and os.path.realpath(item.path)
+        if item.masks is not None:
+            facts += tuple(mask.record(hashlib.sha256(mask.runs.data).hexdigest()) for mask in item.masks)
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def recall(self, item: Item) -> Outcome | None:
@@ -112,7 +109,7 @@ class Ledger:
                 edited = [
                     name for name in wrong if name in record.written and not record.is_lost(self.output, name)
                 ]
-                return _failure(item, self.guard.refusal(edited[0], recorded=True)) if edited else None
+                return refused(item, self.guard.refusal(edited[0], recorded=True)) if edited else None
             self._renew(record, item, status)
         elif status and record.source_checksum and not is_as_seen(record, item.path, status):
             self._renew(record, item, status)
@@ -131,58 +128,27 @@ class Ledger:
         old = old or Record()
         written = dict.fromkeys(old.written)
         try:
-            if self._resumes:
-                self._require_same_source(old, os.path.abspath(item.path))
+            if self._resumes and not self.claim.is_shared:
+                self._storage.require_same_source(old, os.path.abspath(item.path))
             for name in written | dict.fromkeys(names):
                 is_own = name in written and self.guard.may_delete(name, old)
                 if os.path.lexists(self.output / name) and not is_own:
                     raise self.guard.refusal(name, recorded=name in written)
         except FreesamError as error:
-            return _failure(item, error)
+            return refused(item, error)
         return None
 
     def commit(self, outcome: Outcome) -> Outcome:
         """Write an outcome's files, from any thread. Returns it, or a failure if they cannot be written."""
-        item, files = outcome.item, outcome.files
-        stamp, status = self._started.pop(item.name)
-        if outcome.summary is None:
+        started = self._started.pop(outcome.item.name)
+        if outcome.summary is None or outcome.is_stored:
             return outcome
         self.claim.take()
-        record = Record(
-            item.name,
-            stamp=stamp,
-            files={name: _size(content) for name, content in files.items()},
-            checksums={name: _checksum(content) for name, content in files.items()},
-            summary=outcome.summary,
-            part=outcome.part,
-            errors=list(outcome.errors),
-            warnings=list(outcome.warnings),
-        )
-        try:
-            self._store(record if status is None else with_source(record, item.path, status), files)
-        except FreesamError as error:
-            return _failure(item, error)
-        except OSError as error:
-            if error.errno not in _LOCAL_ERRORS:
-                raise
-            return _failure(item, f"cannot write {error.filename}: {first_line(error)}")
-        return replace(outcome, files=dict.fromkeys(files, b""))
+        return self._storage.store(outcome, *started, is_shared=self.claim.is_shared)
 
-    def _store(self, record: Record, files: Mapping[str, bytes | Staged]) -> None:
-        record = self._reserve(record)
-        try:
-            for name in record.written:
-                with atomic_write(self.output / name, resumable=True) as file:
-                    if isinstance(content := files[name], Staged):
-                        shutil.move(content.path, file)
-                    else:
-                        file.write_bytes(content)
-        except OSError:
-            self.guard.discard(record)
-            self._records.path(record.name).unlink()
-            raise
-        if record.files:
-            os.utime(self._records.path(record.name))  # from now on, a newer file is suspect
+    def delegate(self, item: Item) -> Callable[[Outcome], Outcome] | None:
+        """A function by which another process can do the work of `commit`, which must still follow."""
+        return partial(store_if_new, self.output, *self._started[item.name]) if self.claim.is_taken else None
 
     def require_free(self, names: Iterable[str]) -> None:
         """Fail now if `store_whole` is sure to fail at the end."""
@@ -198,54 +164,25 @@ class Ledger:
     def store_whole(self, name: str, pieces: Iterable[str]) -> Path:
         """Write a file that the whole job makes."""
         self.claim.take()
-        path, partial = self.output / name, self.output / FOLDER / "whole.partial"
+        path, draft = self.output / name, self.output / FOLDER / "whole.partial"
         try:
-            with partial.open("wb") as file:
+            with draft.open("wb") as file:
                 file.writelines(piece.encode() for piece in pieces)
-            checksums = {name: checksum_of(partial)}
+            checksums = {name: checksum_of(draft)}
             # No item has such a name.
-            new = Record(f"/{name}", files={name: partial.stat().st_size}, checksums=checksums)
+            new = Record(f"/{name}", files={name: draft.stat().st_size}, checksums=checksums)
             old = self._records.read(new.name)
             is_current = old and old.checksums == checksums and old.matches(self.output, name)
-            if not is_current and self._reserve(new).written:
-                partial.replace(path)
+            if not is_current and self._storage.reserve(new, is_shared=self.claim.is_shared).written:
+                draft.replace(path)
         except OSError as error:
             error.filename = str(path)
             raise
         finally:
-            partial.unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
         return path
 
     def earlier_names(self) -> Iterator[str]:
         """The names of the items that earlier runs wrote files for."""
         records = self._records if self._resumes else ()
         return (record.name for record in records if record.files and record.summary)
-
-    def _reserve(self, new: Record) -> Record:
-        """Delete the files that its name had before, and record that this job is about to write its own."""
-        old = self._records.before(new)
-        self._require_same_source(old, new.source)
-        new = replace(new, found=self.guard.make_room(old, new))
-        self._records.write(new)
-        return new
-
-    def _require_same_source(self, old: Record, source: str) -> None:
-        if old.files and not self.claim.is_shared and _is_another(old.source, source):
-            result = self.output / list(old.files)[-1]
-            raise FreesamError(f"{result} is a result of {old.source}; choose another output folder")
-
-
-def _size(content: bytes | Staged) -> int:
-    return content.size if isinstance(content, Staged) else len(content)
-
-
-def _checksum(content: bytes | Staged) -> str:
-    return content.checksum if isinstance(content, Staged) else hashlib.sha256(content).hexdigest()
-
-
-def _is_another(old: str, new: str) -> bool:
-    return os.path.exists(old) and not (os.path.exists(new) and os.path.samefile(old, new))
-
-
-def _failure(item: Item, cause: object) -> Outcome:
-    return Outcome(item, errors=(f"{item.path}: {cause}",))

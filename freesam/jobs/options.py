@@ -11,6 +11,7 @@ from typing import Any
 
 from freesam.checkpoints.sources import identify
 from freesam.errors import FreesamError, SettingError, first_line
+from freesam.io.georeference import require_extra
 from freesam.io.prompts import FORMATS as PROMPT_FORMATS
 from freesam.io.prompts.values import normalized_part
 from freesam.jobs.work import Inputs, Job
@@ -18,7 +19,7 @@ from freesam.masks.records import Box, Point, Prompt
 from freesam.models.family import Model, family_of, hub_ids
 from freesam.segmentation.settings import AutomaticSettings
 
-FORMATS = ("png", "coco", "yolo", "labels")
+FORMATS = ("png", "coco", "yolo", "yolo-dataset", "labels", "geojson")
 # This order is part of a version 1 job's stamps.
 GENERATOR = {
     "points_per_side": int,
@@ -47,11 +48,11 @@ def checking() -> Iterator[None]:
         raise SettingError(f"{error.filename}: {first_line(error)}") from error
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _refuse(*mistakes: tuple[object, str]) -> None:
+def refuse(*mistakes: tuple[object, str]) -> None:
     for is_made, message in mistakes:
         if is_made:
             raise FreesamError(message)
@@ -59,7 +60,7 @@ def _refuse(*mistakes: tuple[object, str]) -> None:
 
 def whole(name: str, value: Any, least: int = 1) -> int | None:
     if value is not None and not (isinstance(value, Integral) and int(value) >= least):
-        raise FreesamError(f"{_flag(name)} takes a whole number from {least}, not {value!r}")
+        raise FreesamError(f"{flag(name)} takes a whole number from {least}, not {value!r}")
     return None if value is None else int(value)
 
 
@@ -100,18 +101,20 @@ def output_folder(given: object) -> Path:
 
 
 def output_format(name: str, polygons: bool, overlay: bool | None, convert_to_rle: bool) -> str:
-    _refuse(
+    refuse(
         (name not in FORMATS, f"unknown format {name!r}: use {', '.join(FORMATS)}"),
         (polygons and name != "coco", "--polygons needs --format coco"),
         (convert_to_rle and name != "png", "give either --convert-to-rle or --format"),
         (overlay and (name != "png" or convert_to_rle), "--overlay needs --format png"),
     )
+    if name == "geojson":
+        require_extra()
     return "rle" if convert_to_rle else name
 
 
 def prompts_format(name: str | None, file: Path | None) -> str | None:
     known = ", ".join(PROMPT_FORMATS)
-    _refuse(
+    refuse(
         (name not in (None, *PROMPT_FORMATS), f"unknown --prompts-format {name!r}: use {known}"),
         (name and file is None, "--prompts-format needs --prompts"),
     )
@@ -119,7 +122,7 @@ def prompts_format(name: str | None, file: Path | None) -> str | None:
 
 
 def model_size(model_type: str | None) -> str | None:
-    _refuse((model_type not in (None, *_MODEL_TYPES), f"--model-type takes {', '.join(_MODEL_TYPES)}"))
+    refuse((model_type not in (None, *_MODEL_TYPES), f"--model-type takes {', '.join(_MODEL_TYPES)}"))
     return _MODEL_TYPES.get(model_type or "")
 
 
@@ -129,7 +132,7 @@ def model(given: Any, precision: str, device: object) -> tuple[str, Model]:
         found = identify(given, hub_ids())
         return given if isinstance(given, str) else str(found), None
     family_of(given)
-    _refuse(
+    refuse(
         (precision != "int8" or device, "a loaded model keeps its precision and device: pass them to load")
     )
     return "the loaded model", given
@@ -138,7 +141,7 @@ def model(given: Any, precision: str, device: object) -> tuple[str, Model]:
 def tile_overlap(tile: int | None, overlap: Any) -> int | None:
     if (overlap := whole("tile_overlap", overlap, least=0)) is None:
         return None if tile is None else int(tile) // 4
-    _refuse((overlap * 2 > (tile or -1), "--tile-overlap needs a --tile twice as large"))
+    refuse((overlap * 2 > (tile or -1), "--tile-overlap needs a --tile twice as large"))
     return overlap
 
 
@@ -167,7 +170,7 @@ def generator_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         if name not in GENERATOR:
             raise FreesamError(f"unknown option {name!r}")
         kind, wanted = (Integral, "a whole number") if GENERATOR[name] is int else (Real, "a number")
-        _refuse((not isinstance(value, kind | None), f"{_flag(name)} takes {wanted}, not {value!r}"))
+        refuse((not isinstance(value, kind | None), f"{flag(name)} takes {wanted}, not {value!r}"))
     settings = {name: kind(given[name]) for name, kind in GENERATOR.items() if given.get(name) is not None}
     if settings:  # before an image is listed or a model is loaded
         AutomaticSettings.with_grid(**settings)
@@ -190,15 +193,17 @@ def common_prompts(
 
 
 def require_one_source(file: object, common: tuple[Prompt, ...], generator: Mapping[str, Any]) -> None:
-    _refuse((common and file, "give either --prompts, or --point and --box"))
+    refuse((common and file, "give either --prompts, or --point and --box"))
     for name in generator if common or file else ():
-        raise FreesamError(f"{_flag(name)} is only for automatic masks, with no prompt")
+        raise FreesamError(f"{flag(name)} is only for automatic masks, with no prompt")
 
 
 def require_consistent(job: Job) -> None:
     for_files = job.settings.bands or job.page is not None or job.options.max_pixels
     if isinstance(job.inputs, Mapping) and (for_files or job.settings.stretch != "auto"):
         raise FreesamError("--stretch, --bands, --page and --max-pixels are for image files")
+    if isinstance(job.inputs, Mapping) and job.settings.format == "geojson":
+        raise FreesamError("--format geojson needs GeoTIFF files: an array has no place on the Earth")
     if job.model is not None and job.options.uses_ray:
         raise FreesamError("Ray's workers load the model: give its name or path")
 

@@ -15,6 +15,7 @@ from freesam.io.files import atomic_write
 from freesam.io.outputs.coco import ANNOTATIONS, has_merged_layout
 
 FOLDER = ".freesam"
+LINK = "link:"  # with its target, in place of a symbolic link's checksum
 # The most that writing a file is taken to last, where only its time shows whether it was changed afterwards.
 _WRITING_NS, _WRITING_NS_PER_BYTE = 250_000_000, 2000
 
@@ -39,9 +40,16 @@ class Record:
     def written(self) -> list[str]:
         return [name for name in self.files if name not in self.found]
 
+    def is_link(self, name: str) -> bool:
+        return self.checksums.get(name, "").startswith(LINK)
+
     def is_untouched(self, output: Path) -> bool:
         """Whether every file has its size and is no newer than the record, which spares reading it."""
         for name, size in self.files.items():
+            if self.is_link(name):
+                if self.matches(output, name):
+                    continue
+                return False
             try:
                 status = os.stat(os.path.join(output, name))
             except (OSError, ValueError):
@@ -55,6 +63,8 @@ class Record:
         """Whether the file has the recorded bytes, as far as the record can tell."""
         path, size = output / name, self.files[name]
         try:
+            if self.is_link(name):
+                return LINK + os.readlink(path) == self.checksums[name]
             status = path.stat()
             if not stat.S_ISREG(status.st_mode) or size not in (None, status.st_size):
                 return False
@@ -106,7 +116,7 @@ class Records:
         if not (real := os.path.realpath(path)).startswith(self._inside):
             return False
         name = real.removeprefix(self._inside).replace(os.sep, "/")
-        owners = posixpath.splitext(name)[0], posixpath.dirname(name), f"/{name}"
+        owners = posixpath.splitext(name)[0], posixpath.dirname(name), f"/{name}", PurePath(name).stem
         return any(name in record.written for record in map(self.read, owners) if record)
 
     def before(self, new: Record) -> Record:

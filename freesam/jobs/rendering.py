@@ -1,36 +1,53 @@
 """From masks to the bytes of a job's files, as docs/outputs.md specifies them. Nothing is written here."""
 
 import io
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from freesam.errors import FreesamError
+from freesam.io.georeference import georeference_of
 from freesam.io.outputs.amg import METADATA, OVERLAY, mask_png, metadata_csv, records_json
 from freesam.io.outputs.coco import ANNOTATIONS, coco_part, merged
+from freesam.io.outputs.geojson import geojson_text
 from freesam.io.outputs.labels import labels_png, labels_tiff, paint
 from freesam.io.outputs.overlay import draw_overlay
-from freesam.io.outputs.yolo import class_lines, yolo_text
-from freesam.jobs.work import Item, Outcome, Settings
+from freesam.io.outputs.yolo import class_lines, outer_polygon, yolo_text
+from freesam.io.outputs.yolo_dataset import DATA, data_yaml, image_copy, training_polygon
+from freesam.jobs.work import Content, Item, Link, Outcome, Settings
 from freesam.masks.records import Mask
 
 _NAMED = 5  # the most masks that one warning lists
 
 
+def uses_pixels(settings: Settings, is_linkable: bool) -> bool:
+    return settings.overlay or (settings.format == "yolo-dataset" and not is_linkable)
+
+
 def render(item: Item, pixels: np.ndarray, masks: list[Mask], settings: Settings) -> Outcome:
-    """pixels: H x W x 3 uint8. May be called from any thread."""
-    size, name = (pixels.shape[0], pixels.shape[1]), item.name
+    """pixels: H x W x 3 uint8, or H x W x 0 unless it `uses_pixels`. May be called from any thread."""
+    size, name, tolerance = (pixels.shape[0], pixels.shape[1]), item.name, settings.cleaning.simplify
     from_file = item.prompts is not None and all(prompt.origin for prompt in item.prompts)
-    files, part, warnings = {}, "", []
-    if settings.format in ("coco", "yolo"):
-        if empty := [index for index, mask in enumerate(masks) if not mask.area]:
-            warnings.append(f"left out for being empty: {_naming(masks, empty)}")
-            masks = [mask for mask in masks if mask.area]
+    files: dict[str, Content] = {}
+    part, warnings = "", []
+    if settings.format in ("coco", "yolo", "yolo-dataset", "geojson"):
+        numbered, masks = masks, [mask for mask in masks if mask.area]
+        if empty := [index for index, mask in enumerate(numbered) if not mask.area]:
+            warnings.append(f"left out for being empty: {naming(numbered, empty)}")
         if settings.format == "coco":
-            part = coco_part(masks, size, polygons=settings.polygons)
+            part = coco_part(masks, size, polygons=settings.polygons, tolerance=tolerance)
+        elif settings.format == "yolo":
+            files[f"{name}.txt"] = yolo_text(masks, size, outer_polygon, tolerance)
+        elif settings.format == "yolo-dataset":
+            link = item.path.suffix.lower(), Link(os.path.realpath(item.path))
+            suffix, image = image_copy(pixels, item.path) if pixels.size else link
+            files[f"images/{item.split}/{name}{suffix}"] = image
+            files[f"labels/{item.split}/{name}.txt"] = yolo_text(masks, size, training_polygon, tolerance)
         else:
-            files[f"{name}.txt"] = yolo_text(masks, size)
+            place = georeference_of(item.path, item.page or 0)
+            files[f"{name}.geojson"] = geojson_text(numbered, place, tolerance)
     elif settings.format == "png":
         files = {f"{name}/{index}.png": mask_png(mask, size) for index, mask in enumerate(masks)}
         if settings.overlay:
@@ -53,6 +70,8 @@ def whole_job_files(
     """The name and text of each file that covers the whole job."""
     if settings.format == "coco":
         yield ANNOTATIONS, merged(header, lambda: ((_coco_image(item), part) for item, part in parts()))
+    elif settings.format == "yolo-dataset":
+        yield DATA, [data_yaml(header["categories"], {item.split or "" for item, _ in parts()})]
     elif settings.format == "yolo":
         has_classes, name = False, "classes.txt"
         for item, _ in parts():
@@ -77,9 +96,11 @@ def _overlay(pixels: np.ndarray, masks: list[Mask]) -> bytes:
     return file.getvalue()
 
 
-def _label_image(item: Item, masks: list[Mask], size: tuple[int, int]) -> tuple[dict[str, bytes], list[str]]:
+def _label_image(
+    item: Item, masks: list[Mask], size: tuple[int, int]
+) -> tuple[dict[str, Content], list[str]]:
     labels, unseen = paint(masks, size)
-    warnings = [f"empty, or wholly hidden in the label image: {_naming(masks, unseen)}"] if unseen else []
+    warnings = [f"empty, or wholly hidden in the label image: {naming(masks, unseen)}"] if unseen else []
     if item.pixels is not None or item.path.suffix.lower() not in (".tif", ".tiff"):
         return {f"{item.name}.png": labels_png(labels)}, warnings
     content, lost = labels_tiff(labels, item.path, item.page or 0)
@@ -88,7 +109,7 @@ def _label_image(item: Item, masks: list[Mask], size: tuple[int, int]) -> tuple[
     return {f"{item.name}.tif": content}, warnings
 
 
-def _naming(masks: Sequence[Mask], indices: list[int]) -> str:
+def naming(masks: Sequence[Mask], indices: list[int]) -> str:
     names = []
     for index in indices[:_NAMED]:
         prompt = masks[index].prompt

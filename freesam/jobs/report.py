@@ -51,5 +51,6 @@ def note_outcome(report: JobReport, outcome: Outcome, output: Path, *, earlier: 
     setattr(report, status, getattr(report, status) + 1)
     files = [name.removesuffix("/metadata.csv") for name in outcome.files]
     files = [outcome.item.name] if files and isinstance(outcome.item, Video) else files
+    files = files[-1:] if outcome.item.split else files
     place = output / os.path.commonpath(files) if files else None
     return ImageResult(str(outcome.item.path), status, outcome.summary, place)

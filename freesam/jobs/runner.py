@@ -10,6 +10,7 @@ from freesam.checkpoints.sources import identify
 from freesam.io.scratch import Scratch, encode
 from freesam.jobs.claim import Claim, Description
 from freesam.jobs.engine import Engine
+from freesam.jobs.helpers import helpers_for
 from freesam.jobs.inputs.catalogue import Catalogue
 from freesam.jobs.inputs.reading import with_pixels
 from freesam.jobs.ledger import Ledger
@@ -31,15 +32,21 @@ def describe(
 ) -> Description:
     """The settings as the ledger compares them."""
     record: Description = {name: getattr(settings, name) for name in _SETTINGS_V1}
-    record["model"] = model_identity(settings.model, model)
+    record["model"] = settings.model and model_identity(settings.model, model)
     record["page"] = page + 1 if isinstance(page, int) else page
     if isinstance(prompts, Path):  # by name only, so that a correction redoes only the images it changes
         record["prompts"] = os.path.basename(os.path.abspath(prompts))
+    elif isinstance(prompts, dict):
+        record["prompts"] = "masks"
     else:
         record["prompts"] = prompts and [prompt.box or prompt.points for prompt in prompts]
     if settings.stretch != "auto":
         record["stretch"] = settings.stretch
-    if settings.format == "coco":  # its single file would lose the images that a later run does not list
+    record |= {name: value for name, value in vars(settings.cleaning).items() if value}
+    if settings.val_fraction is not None:
+        record["val_fraction"] = settings.val_fraction
+    # Their one file would lose the images, or the classes, that a later run does not list.
+    if settings.format in ("coco", "yolo-dataset"):
         names = sorted(inputs if isinstance(inputs, Mapping) else map(os.path.abspath, inputs))
         record["inputs"] = names if len(names) < 5 else hashlib.sha256(repr(names).encode()).hexdigest()
     # points_per_batch changes only the memory.
@@ -104,7 +111,7 @@ def run(job: Job, progress: Progress | None) -> JobReport:
                 progress(result, report)
 
         engine, items = (
-            Engine(job.settings, job.options, job.model),
+            Engine(job.settings, job.options, job.model, helpers_for(len(catalogue))),
             remaining(job, catalogue, ledger, notify),
         )
         # Close it first: its threads must stop writing before the ledger's lock is released.
@@ -123,13 +130,23 @@ def _catalogue(job: Job, claim: Claim) -> Catalogue:
     # It must not take its own results for prompts, unless an earlier job's were given as such.
     is_result = Records(job.output).is_result if claim.has_written_among_prompts() else lambda path: False
     given = job.inputs, job.output, job.prompts, job.page, job.prompts_format
-    return Catalogue(*given, bands=job.settings.bands, is_result=is_result, version_1=claim.version == 1)
+    settings = job.settings
+    return Catalogue(
+        *given,
+        bands=settings.bands,
+        is_result=is_result,
+        version_1=claim.version == 1,
+        min_score=settings.cleaning.min_score,
+        class_names=job.class_names,
+        val_fraction=settings.val_fraction,
+    )
 
 
 def _input_files(job: Job, catalogue: Catalogue) -> Iterator[Path]:
     if not isinstance(job.inputs, Mapping):
         yield from catalogue.image_files()
     yield from catalogue.prompt_files()
+    yield from filter(None, [job.names_file])
 
 
 def _point_out_leftovers(output: Path, count: int) -> None:
@@ -159,7 +176,8 @@ def outcomes(
 ) -> Generator[Outcome, None, None]:
     """Once they are stored. With Ray, each worker has an engine of its own instead."""
     if not job.options.uses_ray:
-        yield from engine.outcomes(items, ledger.commit)
+        helped = (ledger.delegate,) if isinstance(engine, Engine) else ()
+        yield from engine.outcomes(items, ledger.commit, *helped)
         return
     from freesam.jobs.cluster import driver
 

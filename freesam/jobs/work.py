@@ -8,19 +8,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from freesam.io.prompts.tracks import FramePrompt
-from freesam.masks.records import Prompt
+from freesam.masks.records import Mask, Prompt
 from freesam.models.family import Model
 
 Inputs = list[Path] | Mapping[str, Any]  # files and folders, or images in memory by their names
-JobPrompts = Path | tuple[Prompt, ...] | None  # a prompt file, every image's prompts, or none
+HeldMasks = dict[str, tuple[Mask, ...]]  # by their image's absolute path
+# A prompt file, every image's prompts, masks that are only to be written, or none.
+JobPrompts = Path | tuple[Prompt, ...] | HeldMasks | None
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    """The options of these names. Each is off by default, and is then not part of a job's stamps."""
+
+    min_score: float = 0
+    pred_iou_thresh: float = 0  # this and the next are the generator's own, for automatic masks
+    min_mask_region_area: int = 0
+    keep_largest: bool = False
+    max_mask_area: float = 0
+    simplify: float = 0
 
 
 @dataclass(frozen=True)
 class Settings:
     """Everything that decides a job's results, except its images and their prompts."""
 
-    format: str  # png, rle (amg.py's JSON), coco, yolo, labels or embedding
-    model: str = "vit_b"
+    format: str  # png, rle (amg.py's JSON), coco, yolo, yolo-dataset, labels, geojson or embedding
+    model: str = "vit_b"  # empty if the masks are given
     precision: str = "int8"
     polygons: bool = False  # in coco, in place of run lengths
     overlay: bool = False
@@ -29,6 +43,8 @@ class Settings:
     tile_overlap: int | None = None
     generator: dict[str, Any] = field(default_factory=dict)  # for `AutomaticSettings.with_grid`
     stretch: str = "auto"  # from `parse_stretch`
+    cleaning: Cleaning = Cleaning()
+    val_fraction: float | None = None  # only for yolo-dataset
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,8 @@ class Job:
     overwrite: bool
     model: Model  # a loaded one or None, in place of `settings.model`
     prompts_format: str | None = None  # None: by the file's structure
+    class_names: Mapping[int, str] = field(default_factory=dict)  # by category id
+    names_file: Path | None = None  # that they were read from
 
 
 @dataclass(frozen=True)
@@ -78,6 +96,8 @@ class Item:
     page: int | None = None  # from 0; None if no page was asked for
     size: tuple[int, int] | None = None  # the height and width that the prompts were made for
     pixels: np.ndarray | None = field(default=None, compare=False)  # for an in-memory image
+    split: str | None = None  # in a dataset: train, val or test
+    masks: tuple[Mask, ...] | None = field(default=None, compare=False)  # if they are given, one per prompt
 
 
 @dataclass(frozen=True)
@@ -96,6 +116,15 @@ class Staged(NamedTuple):
     checksum: str
 
 
+class Link(NamedTuple):
+    """A result that is a symbolic link."""
+
+    target: str
+
+
+Content = bytes | Staged | Link
+
+
 @dataclass(frozen=True)
 class Outcome:
     """An item's result. If it failed, `summary` is None and there are no files."""
@@ -103,7 +132,8 @@ class Outcome:
     item: Item
     summary: str | None = None  # "3 masks"
     # By path in the output folder, in writing order.
-    files: Mapping[str, bytes | Staged] = field(default_factory=dict)
+    files: Mapping[str, Content] = field(default_factory=dict)
     part: str = ""  # its part of a whole-job file, such as COCO's annotations
     errors: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    is_stored: bool = False  # then `files` has only their names

@@ -129,7 +129,7 @@ def test_overviews_are_not_pages(path, either):
         for band in range(2):
             writer.write(LEVELS[::2, ::2, band], subfiletype=1)
             writer.write(LEVELS[..., band])
-    pixels, _, pages, _ = read_picture(path, page=1)
+    pixels, _, pages, *_ = read_picture(path, page=1)
     assert pages == count_pages(path) == 2
     np.testing.assert_array_equal(pixels[..., 0], LEVELS[..., 1])
     with pytest.raises(FreesamError, match="only 2 pages"):
@@ -147,7 +147,7 @@ def test_a_stack_is_read_by_plane(path, kind):
 def test_an_animation_is_one_page(tmp_path, suffix):
     path = tmp_path / f"a.{suffix}"
     Image.new("RGB", (8, 8), "red").save(path, save_all=True, append_images=[Image.new("RGB", (8, 8))])
-    pixels, _, pages, _ = read_picture(path)
+    pixels, _, pages, *_ = read_picture(path)
     assert (pages, count_pages(path)) == (1, 1) and pixels[..., 0].min() > 240
 
 
@@ -171,7 +171,7 @@ def test_a_heic_starts_with_its_primary_image(tmp_path):
     images = pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (70, 64)))
     images.add_from_pillow(Image.new("RGBA", (67, 80)))
     images.save(tmp_path / "a.heic", primary_index=1)
-    pixels, _, pages, _ = read_picture(tmp_path / "a.heic")
+    pixels, _, pages, *_ = read_picture(tmp_path / "a.heic")
     assert (pixels.shape, pages) == ((80, 67, 3), 2) and pixels.min() > 250
     assert read_image(tmp_path / "a.heic", page=1).shape == (64, 70, 3)
     assert ".heic" not in Image.registered_extensions()

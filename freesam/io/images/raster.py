@@ -44,12 +44,13 @@ class Picture(NamedTuple):
     no_data: np.ndarray | None = None  # H x W bool, or None if every pixel holds data
     pages: int = 1  # of its file
     warnings: tuple[str, ...] = ()
+    is_as_stored: bool = False  # whether a reader that turns, stretches and blends nothing gets these pixels
 
 
 def to_picture(raster: Raster, request: Request) -> Picture:
     samples, warnings = _chosen(raster, request), raster.warnings
     no_data = (samples._replace(no_data=()) if raster.has_mask else samples).empty_pixels()
-    if samples.values.dtype == np.uint8 and request.stretch == "auto":
+    if is_raw := samples.values.dtype == np.uint8 and request.stretch == "auto":
         pixels = samples.values
     else:
         found = range_of(samples, request.stretch)
@@ -66,7 +67,10 @@ def to_picture(raster: Raster, request: Request) -> Picture:
         pixels = np.concatenate([pixels] * 3, axis=2)
     if no_data is not None and no_data.all():
         warnings += ("every pixel is no-data or transparent",)
-    return Picture(np.require(pixels, requirements=["C", "W"]), no_data, raster.pages, warnings)
+    is_changed = raster.orientation in range(2, 9) or raster.alpha is not None or raster.has_mask
+    is_as_stored = is_raw and not (is_changed or request.bands)
+    pixels = np.require(pixels, requirements=["C", "W"])
+    return Picture(pixels, no_data, raster.pages, warnings, is_as_stored)
 
 
 def _chosen(raster: Raster, request: Request) -> Samples:

@@ -30,12 +30,14 @@ def mask_png(mask: Mask, size: tuple[int, int]) -> bytes:
 def metadata_csv(masks: Sequence[Mask], *, prompts: bool, labels: bool = False) -> bytes:
     """amg.py's columns, then those of the masks' `prompts` and their `labels` in a label image, if asked."""
     text = io.StringIO()
-    print(_HEADER, *(_facts(None) if prompts else ()), *(["label"] if labels else ()), sep=",", file=text)
+    print(
+        _HEADER, *(prompt_facts(None) if prompts else ()), *(["label"] if labels else ()), sep=",", file=text
+    )
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     for index, mask in enumerate(masks):
         point = mask.point_coords[0] if mask.point_coords else (None, None)
         row = [index, mask.area, *mask.bbox, *point, mask.predicted_iou, mask.stability_score, *mask.crop_box]
-        extra = [*(_facts(mask.prompt).values() if prompts else ()), *([index + 1] if labels else ())]
+        extra = [*(prompt_facts(mask.prompt).values() if prompts else ()), *([index + 1] if labels else ())]
         writer.writerow(map(_cell, [*row, *extra]))
     return text.getvalue().encode(errors="backslashreplace")
 
@@ -43,13 +45,13 @@ def metadata_csv(masks: Sequence[Mask], *, prompts: bool, labels: bool = False) 
 def records_json(masks: Sequence[Mask], size: tuple[int, int], *, prompts: bool) -> bytes:
     """The mask generator's records in its mode `coco_rle`."""
     records = [
-        mask.record({"size": size, "counts": counts}) | (_facts(mask.prompt) if prompts else {})
+        mask.record({"size": size, "counts": counts}) | (prompt_facts(mask.prompt) if prompts else {})
         for mask, counts in zip(masks, to_strings([mask.runs for mask in masks]), strict=True)
     ]
     return json.dumps(records).encode()
 
 
-def _facts(prompt: Prompt | None) -> dict[str, object]:
+def prompt_facts(prompt: Prompt | None) -> dict[str, object]:
     prompt = prompt or Prompt()
     return {
         "prompt_id": prompt.id,

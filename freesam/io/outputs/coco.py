@@ -23,11 +23,12 @@ _NO_PROMPT = Prompt()
 Parts = Callable[[], Iterable[tuple[dict[str, Any], str]]]  # an image's entry without its size, and its part
 
 
-def coco_part(masks: Sequence[Mask], size: tuple[int, int], *, polygons: bool) -> str:
+def coco_part(masks: Sequence[Mask], size: tuple[int, int], *, polygons: bool, tolerance: float = 0) -> str:
     """size: H, W. No mask is empty."""
     shapes: list[Any]
     if polygons:
-        shapes = [[piece.ravel().tolist() for piece in to_polygons(mask.runs, size[0])] for mask in masks]
+        traced = (to_polygons(mask.runs, size[0], tolerance) for mask in masks)
+        shapes = [[piece.ravel().tolist() for piece in pieces] for pieces in traced]
     else:
         shapes = [{"size": size, "counts": counts} for counts in to_strings([mask.runs for mask in masks])]
     given, lines = [], []

@@ -1,4 +1,4 @@
-"""All of an image's masks in one 16-bit image, as a PNG, or as a TIFF with its source's georeferencing."""
+"""All of an image's masks in one 16-bit image, as a PNG, or as a TIFF placed and scaled as its source is."""
 
 import io
 import zlib
@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from freesam.errors import FreesamError, first_line
+from freesam.io.images.pixel_size import pixel_size_options
 from freesam.io.images.tiff_pages import pages
 from freesam.masks.records import Mask
 from freesam.masks.rle import to_patch
@@ -47,10 +48,14 @@ def labels_tiff(labels: np.ndarray, source: Path, page: int) -> tuple[bytes, str
     except ImportError:
         raise FreesamError("a TIFF's label image needs tifffile: pip install 'freesam[tiff]'") from None
 
-    tags, lost = [], None
+    tags, lost, pixel_size = [], None, {}
     try:
         with tifffile.TiffFile(source) as tiff, source.open("rb") as stored:
-            found = tiff.pages[pages(stored)[page].directory].aspage().tags
+            place = pages(stored)[page]
+            found, pixel_size = (
+                tiff.pages[place.directory].aspage().tags,
+                pixel_size_options(stored, place, labels.shape),
+            )
             for tag in (found[code] for code in _GEO_TAGS if code in found):
                 if tag.dtype == tifffile.DATATYPE.ASCII:
                     # As stored: the keys point into this text, which tifffile would strip and decode.
@@ -72,5 +77,6 @@ def labels_tiff(labels: np.ndarray, source: Path, page: int) -> tuple[bytes, str
         metadata=None,
         software=False,
         extratags=tags,
+        **pixel_size,
     )
     return file.getvalue(), lost

@@ -58,6 +58,14 @@ class Row(NamedTuple):
     segmentation: Any = None  # COCO's, if it was asked for
 
 
+class Feature(NamedTuple):
+    """A prompt on the Earth, for whichever images it lies in."""
+
+    prompt: Prompt  # its box, or its points, still have no coordinates
+    crs: str
+    points: tuple[tuple[float, float], ...]  # one for each of the prompt's points, or else all in its box
+
+
 class Header(NamedTuple):
     key: str  # COCO's "info" or "licenses"; or "category", for a record with an integer "id" and a "name"
     value: Any
@@ -71,7 +79,7 @@ class Note(NamedTuple):
     key: str | None = None  # and that record's id
 
 
-Entry = Image | Row | Header | Note
+Entry = Image | Row | Feature | Header | Note
 
 
 def or_note(entries: Iterable[Entry], origin: str, **about: Any) -> Iterator[Entry]:

@@ -15,6 +15,7 @@ _SUFFIXES = {
     "roboflow": {".json"},
     "createml": {".json"},
     "grounded-sam": {".json"},
+    "geojson": {".geojson"},
     "amg": {".json", ".csv"},
 }
 
@@ -40,7 +41,7 @@ def read(folder: Source, format: str | None) -> Iterator[Entry]:
 def _formats(folder: Source) -> list[str]:
     """The format of the first file of each suffix that has one. YOLO comes first."""
     found, has_text = dict[str, str](), False
-    for source in folder.files({".txt", ".xml", ".json", ".csv"}):
+    for source in folder.files({".txt", ".xml", ".json", ".csv", ".geojson"}):
         suffix = source.path.suffix.lower()
         has_text = has_text or suffix == ".txt"
         if suffix not in found:

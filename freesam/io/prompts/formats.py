@@ -10,6 +10,7 @@ from freesam.io.prompts import (
     amg,
     coco,
     createml,
+    geojson,
     grounded_sam,
     json_files,
     label_studio,
@@ -33,7 +34,7 @@ _SAMPLE = 100  # the first objects may be damaged, or have no prompts
 READERS: dict[str, Callable[[Source], Iterator[Entry]]] = {"coco": coco.read, "csv": tables.read}
 READERS |= {name: partial(yolo.read, format=name) for name in YOLO_FORMATS}
 READERS |= {name: partial(json_files.read, entries=module.entries) for name, module in _JSON.items()}
-READERS |= {"voc": voc.read, "amg": amg.read}  # amg's records may also be a table
+READERS |= {"geojson": geojson.read, "voc": voc.read, "amg": amg.read}  # amg's records may also be a table
 
 
 def detect(source: Source) -> str:
@@ -42,8 +43,10 @@ def detect(source: Source) -> str:
     if not start:
         raise FreesamError(f"{source.path}: the prompt file is empty")
     if re.match(r"\{|\[(?![A-Za-z])", start):  # not a table's title, "[Boxes]"
-        is_coco = not json_files.has_lines(source) and coco.recognises(source)
-        return "coco" if is_coco else _of_objects(source)
+        wholes = {} if json_files.has_lines(source) else {"coco": coco, "geojson": geojson}
+        return next((name for name, one in wholes.items() if one.recognises(source)), "") or _of_objects(
+            source
+        )
     if re.match(r"<[?!]|<annotation", start):
         return "voc"
     if start.startswith(amg.HEADER):

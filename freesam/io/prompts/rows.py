@@ -30,6 +30,7 @@ _LABELS = dict.fromkeys(("1", "true", "yes", "foreground", "fg", "positive"), 1)
 _LABELS |= dict.fromkeys(("0", "false", "no", "background", "bg", "negative"), 0)
 _NOT_PIXELS = re.compile(r"%|pct|percent.*|normali[sz]ed|relative|[cmu\u00b5\u03bc]m|microns?", re.IGNORECASE)
 
+DESCRIPTIVE = {*_CATEGORY, *_CATEGORY_ID, *_ID, *_SCORE, "label", "labels", "pointlabel", "pointlabels"}
 NUMERIC = {*_SCORE, *columns.COORDINATES}
 KNOWN = {*NUMERIC, *_IMAGE, *_CATEGORY, *_CATEGORY_ID, *_ID, *BOX_LISTS, *_POINT_LISTS, "label"}
 

@@ -4,6 +4,7 @@ import math
 import re
 import reprlib
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 from freesam.errors import FreesamError
@@ -57,8 +58,8 @@ def number(value: Any, what: str, mark: DecimalMark = lambda: ".") -> float:
 
 
 def integer(value: Any, what: str) -> int:
-    if type(value) is int:
-        return value
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
     if not (result := number(value, what)).is_integer():
         raise FreesamError(f"{what} is {shown(value)}, and must be a whole number")
     return int(result)

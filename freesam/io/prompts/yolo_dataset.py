@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -51,35 +51,63 @@ class Dataset:
 
     def _read_names(self, source: Source, *, required: bool) -> None:
         try:
-            with source.open() as file:
-                if is_yaml(source.path):
-                    # This loader leaves 007 and "no" as text, and builds no objects.
-                    self.settings = dict(yaml.load(file, yaml.BaseLoader))
-                    names = need(self.settings, "names")
-                else:
-                    names = file.read().splitlines()
-            if isinstance(names, str):
-                raise FreesamError("names is not a list")
-            pairs = names.items() if isinstance(names, dict) else enumerate(names)
-            records = [{"id": integer(key, "a class"), "name": text(name, "a name")} for key, name in pairs]
-        except (ValueError, TypeError, yaml.YAMLError) as error:
-            problem = f"{source.name}: cannot read its names ({first_line(error)})"
+            self.settings, names = read_names(source)
+        except FreesamError as problem:
             if required:
-                raise FreesamError(problem) from None
+                raise
             self.categories = [Note(f"{problem}, so class numbers are used instead", problem=False)]
         else:
-            self.categories = [Header("category", record) for record in records if record["name"]]
+            self.categories = [Header("category", {"id": key, "name": name}) for key, name in names.items()]
+
+    def splits(self) -> Iterator[tuple[str, Path]]:
+        """Each split that its YAML file states, with each of the split's folders or listed images."""
+        if self.names is None:
+            return
+        root = _stated_root(self.names.parent, self.settings)
+        for split in ("train", "val", "test"):
+            stated = self.settings.get(split) or []
+            for path in (root / str(one) for one in (stated if isinstance(stated, list) else [stated])):
+                if os.path.isfile(path):
+                    with Source(path, path.name).open() as file:
+                        yield from ((split, path.parent / line.strip()) for line in file if line.strip())
+                elif os.path.isdir(path):
+                    yield split, path
+
+
+def read_names(source: Source) -> tuple[dict[str, Any], dict[int, str]]:
+    """A YAML file's settings, and the class names in it or on the lines of a text file."""
+    try:
+        with source.open() as file:
+            # This loader leaves 007 and "no" as text, and builds no objects.
+            settings = dict(yaml.load(file, yaml.BaseLoader)) if is_yaml(source.path) else {}
+            names = need(settings, "names") if is_yaml(source.path) else file.read().splitlines()
+        return settings, numbered_names(names)
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise FreesamError(f"{source.name}: cannot read its names ({first_line(error)})") from None
+
+
+def numbered_names(names: Any) -> dict[int, str]:
+    """From a mapping, or from a list that starts at class 0. A blank name is none."""
+    if isinstance(names, str):
+        raise FreesamError("names is not a list")
+    pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
+    found = {integer(key, "a class"): text(name, "a name") for key, name in pairs}
+    return {key: name for key, name in found.items() if name}
 
 
 def is_yaml(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()
 
 
-def _root(folder: Path, settings: dict[str, Any]) -> Path:
-    """Where a YAML file in `folder` says that its dataset is."""
+def _stated_root(folder: Path, settings: dict[str, Any]) -> Path:
     # Ultralytics looks for a relative `path` in a folder of its own, often the one above.
     stated = str(settings.get("path") or ".")
-    root = next(filter(os.path.isdir, (folder / stated, folder.parent / stated)), folder)
+    return next(filter(os.path.isdir, (folder / stated, folder.parent / stated)), folder)
+
+
+def _root(folder: Path, settings: dict[str, Any]) -> Path:
+    """Where a YAML file in `folder` says that its dataset is."""
+    root = _stated_root(folder, settings)
     splits = (
         os.path.abspath(root / str(settings[key])) for key in settings.keys() & {"train", "val", "test"}
     )

@@ -1,12 +1,14 @@
 """A job's items: its images, the names of their results, and their prompts."""
 
+import itertools
+import os
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from freesam.errors import FreesamError
+from freesam.errors import FreesamError, SettingError
 from freesam.io.prompts.entries import Source
 from freesam.io.prompts.yolo_dataset import Dataset
 from freesam.io.scratch import decode
@@ -14,9 +16,11 @@ from freesam.jobs.inputs.categories import Categories
 from freesam.jobs.inputs.index import Index
 from freesam.jobs.inputs.listing import claim_name, list_files
 from freesam.jobs.inputs.prompt_index import PromptIndex
+from freesam.jobs.inputs.splits import with_splits
 from freesam.jobs.work import Inputs, Item, JobPrompts
+from freesam.masks.records import Mask, Prompt
 
-_PROMPT_SUFFIXES = {".json", ".jsonl", ".csv", ".xml", ".yaml", ".yml", ".txt"}
+_PROMPT_SUFFIXES = {".json", ".jsonl", ".geojson", ".csv", ".xml", ".yaml", ".yml", ".txt"}
 
 
 class Catalogue:
@@ -35,16 +39,29 @@ class Catalogue:
         bands: tuple[int, ...] | None = None,
         is_result: Callable[[str], bool] = lambda path: False,
         version_1: bool = False,
+        min_score: float = 0,
+        class_names: Mapping[int, str] | None = None,
+        val_fraction: float | None = None,
     ) -> None:
         """`page` counts from 0, or is "all". `is_result` names the files in a prompt folder that are not
-        prompts. `version_1` is as for `list_files`."""
-        self._index, self._length, self._bands = Index(), 0, bands
+        prompts. `version_1` is as for `list_files`. With a `val_fraction`, the items are a dataset's."""
+        self._index, self._length, self._bands, self._min_score = Index(), 0, bands, min_score
+        self._scored = self._unscored = 0
+        categories = Categories(class_names, from_zero=val_fraction is not None)
         self._source = None
         if isinstance(prompts, Path):
             self._source = Source(prompts, prompts.name or str(prompts), is_result)
         try:
             list_files(self._index, inputs, output, version_1=version_1)
-            for item in self._items(prompts, prompts_format, page):
+            source = self._source and PromptIndex(self._index, self._source, prompts_format, categories)
+            self._has_labels = source is not None and source.has_labels
+            self.header = source.header if source else {"categories": _settled(categories, prompts)}
+            placed = self._items(prompts, source, categories, page)
+            items: Iterator[Item] = (item for item, _ in placed)
+            if val_fraction is not None:
+                stated = Dataset(self._source).splits() if self._source and self._has_labels else ()
+                items = with_splits(self._index, placed, stated, val_fraction)
+            for item in items:
                 self._length += 1
                 self._index.run("INSERT INTO items VALUES (NULL, ?)", pickle.dumps(item))
         except BaseException:
@@ -92,34 +109,56 @@ class Catalogue:
         query = "SELECT message FROM notes WHERE problem = ? ORDER BY place, id"
         return (message for (message,) in self._index.stream(query, problem))
 
-    def _items(self, prompts: JobPrompts, format: str | None, page: int | str | None) -> Iterator[Item]:
-        index, unnamed = self._index, 0
-        source = None if self._source is None else PromptIndex(index, self._source, format)
-        self._has_labels = source is not None and source.has_labels
-        common = None if isinstance(prompts, Path) else prompts
-        self.header = source.header if source else {"categories": Categories().settle()}
+    def _items(
+        self, prompts: JobPrompts, source: PromptIndex | None, categories: Categories, page: int | str | None
+    ) -> Iterator[tuple[Item, str]]:
+        """Each with its path inside its input folder."""
+        index, unnamed, count = self._index, 0, 0
+        common = prompts if isinstance(prompts, tuple) else None
         for file, *texts in index.stream("SELECT id, path, inside, stem FROM files ORDER BY id"):
             path, inside, stem = map(decode, texts)
             # Skipped files claim their names too, so that changing the prompts renames nothing.
             item = Item(Path(path), claim_name(index, stem, own=True), inside, 0, common)
             image_id = None
-            if source is not None:
-                if (found := source.of(file, path)) is None:
+            if isinstance(prompts, dict):
+                item = _with_masks(item, prompts[os.path.abspath(path)], categories)
+            elif source is not None:
+                try:
+                    found = source.of(file, path)
+                except FreesamError as error:
+                    index.note(f"{path}: {error}")
+                    continue
+                if found is None:
                     unnamed += 1
                     continue
                 image, image_id = found[0], found[0].id
                 file_name = image.reference if image.declared else inside
-                item = replace(item, file_name=file_name, prompts=found[1], size=image.size)
+                item = replace(item, file_name=file_name, prompts=self._confident(found[1]), size=image.size)
             for number, one in enumerate(self._pages(item, page)):
-                if image_id is None:
-                    yield replace(one, image_id=self._length + 1)
-                else:
-                    yield replace(one, image_id=f"{image_id}-page{number + 1}" if number else image_id)
+                count += 1
+                own = count if image_id is None else f"{image_id}-page{number + 1}" if number else image_id
+                yield replace(one, image_id=own), inside
+        if source is not None and isinstance(prompts, Path):
+            source.features.note_unused(str(prompts))
+            self._note_unscored(prompts)
         if unnamed:
-            count = "1 image" if unnamed == 1 else f"{unnamed} images"
+            images = "1 image" if unnamed == 1 else f"{unnamed} images"
             # A job that does nothing must not end as a success.
-            idle = not self._length and not index.all("SELECT 1 FROM notes WHERE problem LIMIT 1")
-            index.note(f"left out {count} that {prompts} does not name", problem=idle)
+            idle = not count and not index.all("SELECT 1 FROM notes WHERE problem LIMIT 1")
+            index.note(f"left out {images} that {prompts} does not name", problem=idle)
+
+    def _confident(self, prompts: tuple[Prompt, ...]) -> tuple[Prompt, ...]:
+        if not self._min_score:
+            return prompts
+        unscored = sum(prompt.score is None for prompt in prompts)
+        self._unscored, self._scored = self._unscored + unscored, self._scored + len(prompts) - unscored
+        return tuple(one for one in prompts if one.score is None or one.score >= self._min_score)
+
+    def _note_unscored(self, prompts: Path) -> None:
+        if self._unscored and not self._scored:
+            raise SettingError(f"--min-score needs a detector's scores, and {prompts} has none")
+        if self._unscored:
+            self._index.note(f"{prompts}: prompts kept for having no score: {self._unscored}", problem=False)
 
     def _pages(self, item: Item, page: int | str | None) -> Iterator[Item]:
         if not isinstance(page, str):
@@ -136,3 +175,17 @@ class Catalogue:
             if pages != 1:
                 name = claim_name(self._index, f"{item.name}-page{number + 1}", own=False)
             yield replace(item, name=name, page=number)
+
+
+def _settled(categories: Categories, prompts: JobPrompts) -> list[dict[str, Any]]:
+    """Those of a job without a prompt file."""
+    if isinstance(prompts, dict):
+        for mask in itertools.chain.from_iterable(prompts.values()):
+            categories.see(mask.prompt or Prompt())
+    return categories.settle()
+
+
+def _with_masks(item: Item, masks: tuple[Mask, ...], categories: Categories) -> Item:
+    prompts = tuple(categories.complete(mask.prompt or Prompt()) for mask in masks)
+    completed = (replace(mask, prompt=prompt) for mask, prompt in zip(masks, prompts, strict=True))
+    return replace(item, prompts=prompts, masks=tuple(completed))

@@ -13,7 +13,7 @@ def fit_prompts(item: Item, height: int, width: int) -> tuple[list[Prompt] | Non
     prompts, errors = [], []
     require_size((height, width), item.size, "its prompts are for")
     for prompt in item.prompts or ():
-        require_size((height, width), prompt.size, "its prompts are for")
+        require_size((height, width), prompt.size, "its masks are" if item.masks else "its prompts are for")
         if len(prompt.sides) > 1 and not {height, width} <= set(prompt.sides):
             stated = " x ".join(f"{side:g}" for side in prompt.sides)
             raise FreesamError(f"the upright image is {width} x {height}, but its prompts are for {stated}")

@@ -13,9 +13,12 @@ CREATE TABLE names (name PRIMARY KEY, next) WITHOUT ROWID;
 CREATE TABLE aliases (kind, alias, file, PRIMARY KEY (kind, alias, file)) WITHOUT ROWID;
 CREATE TABLE images (id INTEGER PRIMARY KEY, key UNIQUE, image);
 CREATE TABLE rows (id INTEGER PRIMARY KEY, key, row);
+CREATE TABLE features (id INTEGER PRIMARY KEY, is_used, crs, west, south, east, north, feature);
 CREATE TABLE parts (object, has_category);
 CREATE TABLE matches (file, image, whole, PRIMARY KEY (file, image)) WITHOUT ROWID;
 CREATE TABLE notes (id INTEGER PRIMARY KEY, problem, place, message);
+CREATE TABLE stated (path PRIMARY KEY, split) WITHOUT ROWID;
+CREATE TABLE unsplit (id INTEGER PRIMARY KEY, split, draw, has_objects, item);
 CREATE TABLE items (id INTEGER PRIMARY KEY, item);
 """
 

@@ -2,21 +2,24 @@
 
 import pickle
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from freesam.io.prompts import read_prompts, renaming
-from freesam.io.prompts.entries import Header, Image, Note, Row, Source
+from freesam.io.prompts.entries import Feature, Header, Image, Note, Row, Source
 from freesam.io.prompts.values import normalized_part
 from freesam.io.scratch import decode, encode
 from freesam.jobs.inputs import matching
 from freesam.jobs.inputs.categories import Categories
+from freesam.jobs.inputs.features import Features
 from freesam.jobs.inputs.index import Index
 from freesam.masks.records import Prompt
 
 
 class PromptIndex:
-    def __init__(self, index: Index, source: Source, format: str | None) -> None:
-        self._index, self._categories, self._name = index, Categories(), source.name
+    def __init__(self, index: Index, source: Source, format: str | None, categories: Categories) -> None:
+        self._index, self._categories, self._name = index, categories, source.name
+        self.features = Features(index)
         self.has_labels = False  # YOLO's
         self._is_yolo = False  # where an image without a label file has no objects
         self._warned = False
@@ -27,7 +30,9 @@ class PromptIndex:
         self._match(order="key" if source.path.is_dir() or self._is_yolo else "id")
 
     def of(self, file: int, path: str) -> tuple[Image, tuple[Prompt, ...]] | None:
-        """None if the prompt file does not name the file."""
+        """None if the prompt file does not name the file. Raises if features cannot be placed in it."""
+        if self.features:
+            return self._completed(Image("", "", ""), self.features.rows_in(Path(path)))
         query = "SELECT images.image, whole FROM matches JOIN images ON id = matches.image WHERE file = ?"
         found = self._index.all(f"{query} ORDER BY whole DESC, id", file)
         claims = [(not whole, pickle.loads(image)) for image, whole in found]
@@ -47,21 +52,22 @@ class PromptIndex:
             self._index.note(caution, problem=False)
         query = "SELECT id, row FROM rows WHERE key = ?"
         rows = sorted(row for image in images for row in self._index.all(query, encode(image.key)))
-        prompts = self._join([pickle.loads(row) for _, row in rows])
-        usable = (prompt for prompt in prompts if self._is_usable(prompt, images[0]))
-        return images[0], tuple(map(self._categories.complete, usable))
+        return self._completed(images[0], [pickle.loads(row) for _, row in rows])
+
+    def _completed(self, image: Image, rows: list[Row]) -> tuple[Image, tuple[Prompt, ...]]:
+        usable = (prompt for prompt in self._join(rows) if self._is_usable(prompt, image))
+        return image, tuple(map(self._categories.complete, usable))
 
     def _load(self, source: Source, format: str | None) -> None:
         index, last = self._index, None
         for entry in read_prompts(source, format):
             match entry:
                 case Row(key, prompt, joins):
-                    has_category = (prompt.category_id, prompt.category) != (None, None)
-                    if has_category or not joins:  # a part may leave the category to another
-                        self._categories.see(prompt)
-                    if joins:
-                        index.run("INSERT INTO parts VALUES (?, ?)", ascii((key, prompt.id)), has_category)
+                    self._see(key, prompt, joins)
                     index.run("INSERT INTO rows VALUES (NULL, ?, ?)", encode(key), pickle.dumps(entry))
+                case Feature(prompt):
+                    self._see("", prompt, prompt.id is not None)
+                    self.features.add(entry)
                 case Image(key) if key != last or entry.declared:
                     self.has_labels = entry.mirrored
                     last, self._is_yolo = key, entry.mirrored and key != source.name
@@ -77,6 +83,13 @@ class PromptIndex:
         index.run("CREATE INDEX rows_by_key ON rows (key)")
         if index.all("SELECT 1 FROM parts GROUP BY object HAVING NOT max(has_category) LIMIT 1"):
             self._categories.see(Prompt())
+
+    def _see(self, key: str, prompt: Prompt, joins: bool) -> None:
+        has_category = (prompt.category_id, prompt.category) != (None, None)
+        if has_category or not joins:  # a part may leave the category to another
+            self._categories.see(prompt)
+        if joins:
+            self._index.run("INSERT INTO parts VALUES (?, ?)", ascii((key, prompt.id)), has_category)
 
     def _match(self, order: str) -> None:
         index, absent = self._index, 0

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from freesam.errors import FreesamError, prefixed
+from freesam.errors import FreesamError, first_line, prefixed
+from freesam.io.georeference import georeference_of
 from freesam.io.images import as_picture, decoded_bytes, read_picture
 from freesam.io.images.raster import Picture
+from freesam.io.outputs.yolo_dataset import is_linkable
 from freesam.jobs.inputs.fitting import fit_prompts
 from freesam.jobs.work import Item, Outcome, Settings
 from freesam.masks.records import Prompt
@@ -22,6 +24,7 @@ class Loaded:
     errors: tuple[str, ...]
     warnings: tuple[str, ...]
     no_data: np.ndarray | None = None  # H x W bool
+    is_linkable: bool = False  # whether a dataset can link to its file
 
 
 @dataclass(frozen=True)
@@ -53,16 +56,21 @@ def item_bytes(item: Item, settings: Settings, max_pixels: int | None) -> int:
 def read_item(item: Item, settings: Settings, max_pixels: int | None) -> Loaded | Outcome:
     """An Outcome if the item cannot be used."""
     try:
-        pixels, no_data, pages, warnings = _picture(item, settings, max_pixels)
+        pixels, no_data, pages, warnings, is_as_stored = _picture(item, settings, max_pixels)
         with prefixed(item.path):
             prompts, errors = fit_prompts(item, *pixels.shape[:2])
+            if settings.format == "geojson":  # fail before the model's work
+                georeference_of(item.path, item.page or 0)
+        can_link = bool(item.split) and item.pixels is None and is_as_stored and is_linkable(item.path)
     except FreesamError as error:
         return Outcome(item, errors=(str(error),))
+    except OSError as error:
+        return Outcome(item, errors=(f"{item.path}: {first_line(error)}",))
     if pages > 1 and item.page is None:
         warnings += (
             f"{item.path}: only the first of its {pages} pages is read; --page chooses another, or all",
         )
-    return Loaded(item, pixels, prompts, errors, warnings, no_data)
+    return Loaded(item, pixels, prompts, errors, warnings, no_data, can_link)
 
 
 def _picture(item: Item, settings: Settings, max_pixels: int | None) -> Picture:
