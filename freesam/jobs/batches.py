@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, NoReturn
 
+import torch
+
 from freesam import memory
 from freesam.errors import FreesamError
 from freesam.io.embeddings import StoredEmbedding, embedding_bytes
@@ -22,8 +24,6 @@ from freesam.segmentation.settings import AutomaticSettings
 from freesam.segmentation.tiles import Tiling
 from freesam.torch_state import torch_defaults
 
-_BATCH = 16  # on a GPU. The encoder checks its weights for changes once per batch.
-
 
 class _QueuedEmbedding(NamedTuple):
     levels: Download
@@ -32,6 +32,11 @@ class _QueuedEmbedding(NamedTuple):
 
 Queued = QueuedMasks | _QueuedEmbedding | list[Mask] | str
 """An image's pending or finished results, or an error message."""
+
+
+def batch_size_on(device: torch.device) -> int:
+    """The encoder and the decoder check their weights for changes once per batch."""
+    return 16 if device.type == "cuda" else 1
 
 
 def load_model(settings: Settings, options: RunOptions, model: Model) -> Model:
@@ -59,7 +64,7 @@ class JobModel:
                 segmenter_of(model).level_shapes()  # raises if a file cannot hold them
             self.automatic = AutomaticSettings.with_grid(**settings.generator)
         self.settings, self.segmenter = settings, segmenter_of(model)
-        self.batch_size = _BATCH if self.segmenter.device.type == "cuda" else 1
+        self.batch_size = batch_size_on(self.segmenter.device)
 
     @torch_defaults()
     def start(self, batch: list[Loaded]) -> list[Queued]:

@@ -1,12 +1,14 @@
 """Masks that a program already holds, as a job's own masks."""
 
+import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from freesam.errors import FreesamError, first_line, prefixed
+from freesam.errors import FreesamError, prefixed
 from freesam.io.prompts.values import identifier, integer, number, text
 from freesam.jobs.finishing import Segmented, segmented
 from freesam.jobs.inputs.reading import Loaded
@@ -79,11 +81,10 @@ def _decoded(counts: Any, height: int, width: int) -> np.ndarray:
     from pycocotools import mask as coco
 
     if isinstance(counts, str | bytes):
-        try:
-            return coco.decode({"size": [height, width], "counts": counts}).astype(bool)
-        except ValueError as error:
-            raise FreesamError(f"its run lengths are damaged: {first_line(error)}") from error
-    runs = np.asarray(counts)
-    if runs.dtype.kind not in "iu" or runs.sum() != height * width or runs.min() < 0:
-        raise FreesamError(f"its run lengths do not add up to {width} x {height} pixels")
-    return rle.to_mask(runs, (height, width))
+        with suppress(ValueError):
+            pixels = coco.decode({"size": [height, width], "counts": counts})
+            if coco.encode(pixels)["counts"] == os.fsencode(counts):  # it lets too few runs pass
+                return pixels.astype(bool)
+    elif (runs := np.asarray(counts)).dtype.kind in "iu" and runs.sum() == height * width and runs.min() >= 0:
+        return rle.to_mask(runs, (height, width))
+    raise FreesamError(f"its run lengths do not add up to {width} x {height} pixels")

@@ -14,13 +14,14 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from freesam.errors import FreesamError
 
-_MOST = 12  # enough for PNG files and overlays at a GPU's rate
+_MOST = 14  # enough for PNG files and overlays at a GPU's rate
 _FEWEST_IMAGES = 100  # a smaller job is over before they would repay their start
 _OUT_OF_BAND = 1 << 16  # a larger array is sent from its own memory, since a copy would hold the GIL
 _HEADER = struct.Struct("2Q")  # the bytes and the parts of a message
@@ -33,10 +34,10 @@ T = TypeVar("T")
 
 
 def helpers_for(images: int) -> int:
-    """How many are worth starting for a job on a GPU. A frozen program has no interpreter to start."""
+    """How many are worth starting for a job on a GPU. A frozen or embedded Python has no program to run."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    can_start = os.name == "posix" and sys.executable and not hasattr(sys, "frozen")
-    return min(cores - 1, _MOST) if can_start and cores >= 4 and images >= _FEWEST_IMAGES else 0
+    can_start = os.name == "posix" and Path(sys.executable or "").name.lower().startswith("python")
+    return min(cores - 2, _MOST) if can_start and cores >= 4 and images >= _FEWEST_IMAGES else 0
 
 
 class Helpers:

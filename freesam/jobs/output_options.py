@@ -71,12 +71,12 @@ def with_class_names(job: Job, given: Any) -> Job:
         (not (is_file or isinstance(given, Iterable)), f"--class-names takes a file or names, not {given!r}")
     )
     names = _read(Path(given)) if is_file else numbered_names(given.split(",") if is_text else given)
+    has_own = isinstance(job.prompts, Path | dict)
+    is_listed = job.settings.format in ("coco", "yolo-dataset")
     refuse(
         (not names, "--class-names names no class"),
-        (
-            len(names) > 1 and not isinstance(job.prompts, Path | dict),
-            "without --prompts every mask has the same class: give --class-names one name",
-        ),
+        (not has_own and not is_listed, "--class-names needs --prompts, or --format coco or yolo-dataset"),
+        (not has_own and len(names) > 1, "without --prompts there is one class: give --class-names one name"),
     )
     return replace(job, class_names=names, names_file=Path(given) if is_file else None)
 

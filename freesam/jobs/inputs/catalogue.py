@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from freesam.errors import FreesamError, SettingError
-from freesam.io.prompts.entries import Source
+from freesam.io.prompts.entries import Image, Source
 from freesam.io.prompts.yolo_dataset import Dataset
 from freesam.io.scratch import decode
 from freesam.jobs.inputs.categories import Categories
@@ -47,7 +47,8 @@ class Catalogue:
         prompts. `version_1` is as for `list_files`. With a `val_fraction`, the items are a dataset's."""
         self._index, self._length, self._bands, self._min_score = Index(), 0, bands, min_score
         self._scored = self._unscored = 0
-        categories = Categories(class_names, from_zero=val_fraction is not None)
+        self._is_dataset = val_fraction is not None
+        categories = Categories(class_names, from_zero=self._is_dataset)
         self._source = None
         if isinstance(prompts, Path):
             self._source = Source(prompts, prompts.name or str(prompts), is_result)
@@ -114,6 +115,7 @@ class Catalogue:
     ) -> Iterator[tuple[Item, str]]:
         """Each with its path inside its input folder."""
         index, unnamed, count = self._index, 0, 0
+        are_negatives = self._is_dataset and source is not None and source.omits_empty_images
         common = prompts if isinstance(prompts, tuple) else None
         for file, *texts in index.stream("SELECT id, path, inside, stem FROM files ORDER BY id"):
             path, inside, stem = map(decode, texts)
@@ -130,7 +132,9 @@ class Catalogue:
                     continue
                 if found is None:
                     unnamed += 1
-                    continue
+                    if not are_negatives:
+                        continue
+                    found = Image("", "", ""), ()
                 image, image_id = found[0], found[0].id
                 file_name = image.reference if image.declared else inside
                 item = replace(item, file_name=file_name, prompts=self._confident(found[1]), size=image.size)
@@ -144,8 +148,9 @@ class Catalogue:
         if unnamed:
             images = "1 image" if unnamed == 1 else f"{unnamed} images"
             # A job that does nothing must not end as a success.
-            idle = not count and not index.all("SELECT 1 FROM notes WHERE problem LIMIT 1")
-            index.note(f"left out {images} that {prompts} does not name", problem=idle)
+            idle = not count and not index.has_problems()
+            fate = "kept as negatives:" if are_negatives else "left out"
+            index.note(f"{fate} {images} that {prompts} does not name", problem=idle)
 
     def _confident(self, prompts: tuple[Prompt, ...]) -> tuple[Prompt, ...]:
         if not self._min_score:

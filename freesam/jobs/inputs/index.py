@@ -31,6 +31,9 @@ class Index(Scratch):
         """Notes are reported sorted by `place`, then in insertion order."""
         self.run("INSERT INTO notes VALUES (NULL, ?, ?, ?)", problem, encode(place), one_line(message))
 
+    def has_problems(self) -> bool:
+        return bool(self.all("SELECT 1 FROM notes WHERE problem LIMIT 1"))
+
 
 def folded(text: str) -> bytes:
     """A key that is equal for names that macOS or Windows treats as the same."""

@@ -22,12 +22,15 @@ class PromptIndex:
         self.features = Features(index)
         self.has_labels = False  # YOLO's
         self._is_yolo = False  # where an image without a label file has no objects
-        self._warned = False
+        self._warned = self._has_scores = self._lists_images = False
         self.header: dict[str, Any] = {}
         self._load(source, format)
         self.header["categories"] = self._categories.settle()
         matching.index_aliases(index)
         self._match(order="key" if source.path.is_dir() or self._is_yolo else "id")
+        # A detector has no row for an image in which it found nothing. After an error, a row may be lost.
+        is_sound = index.all("SELECT 1 FROM matches LIMIT 1") and not index.has_problems()
+        self.omits_empty_images = bool(is_sound and self._has_scores and not self._lists_images)
 
     def of(self, file: int, path: str) -> tuple[Image, tuple[Prompt, ...]] | None:
         """None if the prompt file does not name the file. Raises if features cannot be placed in it."""
@@ -64,12 +67,14 @@ class PromptIndex:
             match entry:
                 case Row(key, prompt, joins):
                     self._see(key, prompt, joins)
+                    self._has_scores |= prompt.score is not None
                     index.run("INSERT INTO rows VALUES (NULL, ?, ?)", encode(key), pickle.dumps(entry))
                 case Feature(prompt):
                     self._see("", prompt, prompt.id is not None)
                     self.features.add(entry)
                 case Image(key) if key != last or entry.declared:
                     self.has_labels = entry.mirrored
+                    self._lists_images |= entry.declared or entry.mirrored or bool(entry.stem)
                     last, self._is_yolo = key, entry.mirrored and key != source.name
                     insert = "INSERT OR IGNORE INTO images VALUES (NULL, ?, ?)"
                     if not index.run(insert, encode(key), pickle.dumps(entry)) and entry.declared:
