@@ -71,3 +71,15 @@ def tiny_checkpoint(tmp_path_factory):
     path = tmp_path_factory.mktemp("checkpoint") / "tiny.pth"
     torch.save(decisive_sam().state_dict(), path)
     return path
+
+
+@pytest.fixture
+def toy(monkeypatch, tmp_path):
+    """An empty working folder, with the toy family's checkpoint as toy.pt."""
+    import toy_family
+
+    from freesam.models.family import REGISTRY
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(REGISTRY, "toy", toy_family.ROW)
+    torch.save(toy_family.Toy().state_dict(), "toy.pt")

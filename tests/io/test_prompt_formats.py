@@ -168,7 +168,8 @@ WRITERS = {
     "grounded-sam": [grounded_sam, grounded_sam_frame],
     "amg": [amg],
 }
-CASES = [(format, writer) for format in FORMATS for writer in WRITERS[format]]
+# GeoJSON has no pixels: see test_geojson.py.
+CASES = [(format, writer) for format in FORMATS if format != "geojson" for writer in WRITERS[format]]
 
 
 def given(files):
