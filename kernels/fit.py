@@ -1,11 +1,16 @@
 """Compile every kernel offline for the given GPUs, and check that it fits their shared memory.
 
-python kernels/fit.py [80 86 89 90 120]
+    python kernels/fit.py [--quick] [80 86 89 90 120]
+
+--quick compiles only once what Ampere and Ada share, as sm_80 code, which all of them run. It also leaves out
+ptxas's optimizations, which change neither the errors nor the shared memory.
 """
 
 import argparse
+import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -60,10 +65,10 @@ def calls_for(capability: int) -> Calls:
         yield from around_encoder("meta").items()
 
 
-def misfits(capability: int) -> int:
+def misfits(capability: int, quick: bool) -> int:
     """Print what each kernel needs on this GPU, and count those that do not fit."""
     count = 0
-    with compiling_for(capability) as compiled:
+    with compiling_for(capability, 80 if quick and capability < 90 else None) as compiled:
         for label, call in calls_for(capability):
             call()
             count += sum(not fits(kernel, capability, label) for kernel in compiled)
@@ -74,7 +79,16 @@ def misfits(capability: int) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("capabilities", nargs="*", type=int, default=list(SHARED_MEMORY))
-    return int(sum(map(misfits, parser.parse_args().capabilities)) > 0)
+    parser.add_argument("--quick", action="store_true")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as cache:  # no later run must find an unoptimized kernel
+        if args.quick:
+            os.environ |= {
+                "DISABLE_PTXAS_OPT": "1",
+                "TRITON_DISABLE_LINE_INFO": "1",
+                "TRITON_CACHE_DIR": cache,
+            }
+        return int(sum(misfits(capability, args.quick) for capability in args.capabilities) > 0)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,12 @@ SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_37
 
 
 @contextlib.contextmanager
-def compiling_for(capability: int) -> Iterator[list[Any]]:
-    """Inside, a kernel called on CPU or meta tensors is compiled and put on the list, and is not run."""
+def compiling_for(capability: int, target: int | None = None) -> Iterator[list[Any]]:
+    """Inside, a kernel called on CPU or meta tensors is compiled and put on the list, and is not run.
+
+    target: the instruction set, if it is not to be the GPU's own.
+    """
+    target = target or capability
     compiled: list[Any] = []
     run = JITFunction.run
 
@@ -27,9 +31,9 @@ def compiling_for(capability: int) -> Iterator[list[Any]]:
 
     driver.set_active(
         SimpleNamespace(
-            get_current_device=lambda: capability,  # Triton keeps its target by device
+            get_current_device=lambda: target,  # Triton keeps its target by device
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_target=lambda: GPUTarget("cuda", target, 32),
         )
     )
     gpu = launch.Gpu(capability, SHARED_MEMORY[capability], processors=132)

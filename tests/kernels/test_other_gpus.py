@@ -23,16 +23,16 @@ GPU = torch.device("cuda", 1)
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("capability", [80, 86, 89, 90, 120])
+@pytest.mark.parametrize("capabilities", ["80 86 89", "90", "120"])
 @pytest.mark.slow
-def test_every_kernel_compiles_and_fits(capability):
+def test_every_kernel_compiles_and_fits(capabilities):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    command = [sys.executable, ROOT / "kernels" / "fit.py", str(capability)]
+    command = [sys.executable, ROOT / "kernels" / "fit.py", "--quick", *capabilities.split()]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]
     folder = ROOT / "freesam" / "kernels" / "cuda"
-    files = [file for file in folder.rglob("*.py") if capability == 90 or file.parent.name != "hopper"]
+    files = [file for file in folder.rglob("*.py") if capabilities == "90" or file.parent.name != "hopper"]
     sources = "".join(file.read_text() for file in files)
     launched = {
         line[4:].split("(")[0] for line in sources.splitlines() if "_kernel(" in line and line[:4] == "def "
