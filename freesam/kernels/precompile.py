@@ -50,7 +50,12 @@ def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any)
         return
     # A guess at what Triton specializes on. A variant that it misses compiles at its own first launch.
     kinds = [len(one) if isinstance(one, tuple) else getattr(one, "dtype", type(one)) for one in arguments]
-    key = id(kernel), repr(kinds), repr(constants)
+    numbers = [
+        (one == 1, one % 16 == 0)
+        for one, parameter in zip(arguments, getattr(kernel, "params", ()), strict=False)
+        if isinstance(one, int) and not parameter.do_not_specialize
+    ]
+    key = id(kernel), repr(kinds), repr(numbers), repr(constants)
     noted.setdefault(key, partial(_build, kernel, grid, arguments, constants))
 
 

@@ -28,6 +28,7 @@ from freesam.sam2.video_state import (
     set_objects,
 )
 from freesam.torch_state import plain_arithmetic
+from freesam.tracking.encoding import Pace
 from freesam.tracking.holes import without_holes
 from freesam.tracking.prompts import clicks, drawn
 
@@ -134,15 +135,16 @@ class SAM2VideoPredictor(Sam2Video):
         kind = kind or (PROMPTED if any(frame in one.fresh[PROMPTED] for one in objects) else TRACKED)
         absent = torch.full((1, 1, side, side), ABSENT, dtype=torch.float32, device=self.device)
         outputs = (one.output(frame, kind) for one in objects)
-        return self._at_full_size(state, frame, [absent if x is None else x["pred_masks"] for x in outputs])
+        each = [absent if output is None else output["pred_masks"] for output in outputs]
+        return frame, state["obj_ids"], self._at_full_size(state, each)
 
-    def _at_full_size(self, state: State, frame: int, each: Sequence[Tensor]) -> Masks:
+    def _at_full_size(self, state: State, each: Sequence[Tensor]) -> Tensor:
         size = state["video_height"], state["video_width"]
         logits = F.interpolate(torch.cat([x.to(self.device) for x in each]), size, mode="bilinear")
         if self.non_overlap_masks:
             places = torch.arange(len(logits), device=self.device).view(-1, 1, 1, 1)
             logits = logits.where(logits.argmax(0, keepdim=True) == places, logits.clamp(max=-10))
-        return frame, state["obj_ids"], logits
+        return logits
 
     @plain_arithmetic()
     def propagate_in_video_preflight(self, inference_state: State) -> None:
@@ -189,18 +191,27 @@ class SAM2VideoPredictor(Sam2Video):
         self.propagate_in_video_preflight(state)
         if start_frame_idx is None:
             start_frame_idx = min(at for one in objects_in(state).values() for at in one.settled[PROMPTED])
-        start = _checked(state, start_frame_idx)
-        frames = range(start, -1 if start else 0, -1) if reverse else range(start, state["num_frames"])
-        frames = frames if max_frame_num_to_track is None else frames[: max(0, max_frame_num_to_track + 1)]
+        start, end = start_frame_idx, state["num_frames"]
+        if reverse or start != end:  # a loop over chunks may end with an empty one
+            start = _checked(state, start)
+        frames = range(start, -1 if start else 0, -1) if reverse else range(start, end)
+        if max_frame_num_to_track is not None:
+            frames = frames[: max(0, min(end, max_frame_num_to_track) + 1)]
+        # An object that is added meanwhile waits for the next propagation.
+        objects, pace = objects_in(state), Pace(self.device)
         for frame in frames:
             with plain_arithmetic():
-                masks = self._propagate_to(state, frame, reverse)
-                if frame != frames[-1]:
-                    encode_ahead(self, state, frame + frames.step)
-            yield masks
+                logits = self._propagate_to(state, list(objects.values()), frame, reverse)
+                following = frame + frames.step
+                if following in frames and any(
+                    following not in x.settled[PROMPTED] for x in objects.values()
+                ):
+                    pace.hold_back()
+                    encode_ahead(self, state, frame, following)
+            yield frame, list(objects), logits
 
-    def _propagate_to(self, state: State, frame: int, reverse: bool) -> Masks:
-        objects, follower = objects_in(state).values(), follower_of(self)
+    def _propagate_to(self, state: State, objects: list[VideoObject], frame: int, reverse: bool) -> Tensor:
+        follower = follower_of(self)
         if moving := [one for one in objects if frame not in one.settled[PROMPTED]]:
             if any(frame in one.points or frame in one.masks for one in moving):
                 message = (
@@ -224,7 +235,7 @@ class SAM2VideoPredictor(Sam2Video):
             if frame in one.settled[PROMPTED]:
                 self._clear_around(one, frame)
             each.append((one.settled[PROMPTED].get(frame) or one.settled[TRACKED][frame])["pred_masks"])
-        return self._at_full_size(state, frame, each)
+        return self._at_full_size(state, each)
 
     @plain_arithmetic()
     def clear_all_prompts_in_frame(

@@ -70,8 +70,9 @@ def features_of(model: Sam2, state: dict[str, Any], frame: int) -> Features:
     return encoding.features()
 
 
-def encode_ahead(model: Sam2, state: dict[str, Any], frame: int) -> None:
+def encode_ahead(model: Sam2, state: dict[str, Any], current: int, frame: int) -> None:
     """On a GPU, start on a frame that will be needed next. If it cannot be read, that is raised then."""
     if model.device.type == "cuda":
         with contextlib.suppress(FreesamError):
-            state["cached_features"][frame] = _encoding(model, state, frame)
+            kept = {at: one for at, one in state["cached_features"].items() if at == current}
+            state["cached_features"] = kept | {frame: _encoding(model, state, frame)}

@@ -1,6 +1,7 @@
 """Encoding a frame while the GPU still tracks the one before, whose many small kernels leave it half idle."""
 
 import functools
+from collections import deque
 from collections.abc import Callable
 from typing import Self
 
@@ -44,3 +45,17 @@ class Encoding:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # it never changes, and an event cannot be copied
+
+
+class Pace:
+    """Keeps a loop that never waits for results from encoding far ahead of tracking, which takes memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._steps = device, deque[torch.cuda.Event]()
+
+    def hold_back(self) -> None:
+        """Call it after queueing each step. It waits for the last but two."""
+        if self._device.type == "cuda":
+            self._steps.append(torch.cuda.current_stream(self._device).record_event())
+            if len(self._steps) > 2:
+                self._steps.popleft().synchronize()

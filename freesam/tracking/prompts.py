@@ -34,10 +34,10 @@ def clicks(
         if corners.size != 4:
             raise FreesamError(f"a box must be X0, Y0, X1, Y1, not {corners.size} numbers")
         places, kinds = np.append(corners, places), np.append([2, 3], kinds)
-    if not kinds.size:
+    if points is None and box is None:
         raise FreesamError("a prompt needs a box, points and labels, or a mask")
-    scaled = (places.reshape(1, -1, 2) * scale).astype(np.float32)
-    return torch.from_numpy(scaled), torch.from_numpy(kinds.reshape(1, -1).astype(np.int32))
+    scaled = (places.reshape(1, kinds.size, 2) * scale).astype(np.float32)
+    return torch.from_numpy(scaled), torch.from_numpy(kinds.reshape(1, kinds.size).astype(np.int32))
 
 
 def drawn(mask: Any) -> Tensor:
@@ -58,7 +58,10 @@ def read_prompt(prompt: Any, size: tuple[int, int], side: int) -> Prompts | Tens
         raise FreesamError(f"a prompt has {', '.join(_KEYS[:-1])} or mask, not {min(map(repr, unknown))}")
     box, points, labels, mask = map(prompt.get, _KEYS)
     if mask is None:
-        return Prompts(*clicks(points, labels, box, (side / size[1], side / size[0])))
+        places, kinds = clicks(points, labels, box, (side / size[1], side / size[0]))
+        if not kinds.numel():
+            raise FreesamError("the prompt's list of points is empty")
+        return Prompts(places, kinds)
     if any(part is not None for part in (box, points, labels)):
         raise FreesamError("a mask is the whole answer for its frame: it cannot come with a box or points")
     if (mask := drawn(mask)).shape != size:

@@ -1,5 +1,8 @@
 """Seconds from process start to the first mask: `python -m models.speed.startup FILE`.
 
+With --track, `embed` is making a Tracker, which compiles its kernels, `decode` is an object's first two
+frames, and `more` is three frames with four further objects.
+
 The first process gets an empty Triton cache, and the others reuse what it compiled. FILE may already be in
 the operating system's page cache, as it is when the file has just been written or used.
 """
@@ -19,13 +22,13 @@ ROOT = Path(__file__).resolve().parents[2]
 STEPS = ("python", "torch", "freesam", "device", "load", "embed", "decode")
 
 
-def first_mask(file: str, device: str | None) -> None:
+def first_mask(file: str, device: str | None, track: bool) -> None:
     """Do what a user's script does, and print the time of day at the end of each step."""
     times = [time.time()]
     import torch
 
     times.append(time.time())
-    from freesam import SamPredictor, load
+    from freesam import SamPredictor, load, read_image
     from freesam.data import SAMPLE_IMAGE
     from freesam.loader import pick_device
 
@@ -39,15 +42,26 @@ def first_mask(file: str, device: str | None) -> None:
 
     torch.empty(1, device=target)
     mark()
-    predictor = SamPredictor(load(file, device=target))
+    model, image = load(file, device=target), read_image(SAMPLE_IMAGE)
     mark()
-    predictor.set_image(SAMPLE_IMAGE)
-    mark()
-    height, width = predictor.original_size
-    masks, scores, _ = predictor.predict([[width / 2, height / 2]], [1])
+    click = {"points": [[image.shape[1] / 2, image.shape[0] / 2]], "labels": [1]}
+    if track:
+        from freesam import Tracker
+
+        tracker = Tracker(model)
+        mark()
+        *_, found = tracker.track([image] * 2, {0: {0: click}})
+        mark()
+        list(tracker.track([image] * 3, {0: {name: {"box": [0, 0, 99 * name, 99]} for name in range(1, 5)}}))
+        mask = f"{found[0].sum()} pixels"
+    else:
+        predictor = SamPredictor(model)
+        predictor.set_image(image)
+        mark()
+        masks, scores, _ = predictor.predict(*click.values())
+        mask = f"{masks[scores.argmax()].sum()} pixels, score {scores.max():.4f}"
     mark()
     name = torch.cuda.get_device_name(target) if target.type == "cuda" else target.type
-    mask = f"{masks[scores.argmax()].sum()} pixels, score {scores.max():.4f}"
     print(json.dumps({"times": times, "device": f"{name}, torch {torch.__version__}", "mask": mask}))
 
 
@@ -56,17 +70,19 @@ def main() -> int:
     parser.add_argument("file", metavar="FILE", type=Path, help="a converted file")
     parser.add_argument("--device", help="by default the best one present")
     parser.add_argument("--runs", type=int, default=2, help="processes with a warm kernel cache (default 2)")
+    parser.add_argument("--track", action="store_true", help="time a Tracker, for a SAM 2")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        first_mask(str(args.file), args.device)
+        first_mask(str(args.file), args.device, args.track)
         return 0
     if not args.file.is_file():
         parser.error(f"{args.file} is not a file")
     command = [sys.executable, __file__, str(args.file.resolve()), "--child"]
     command += ["--device", args.device] if args.device else []
+    command += ["--track"] * args.track
     search = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    titles = "kernel cache", "first mask, s", *STEPS, "mask"
+    titles = "kernel cache", "total, s", *STEPS, *["more"] * args.track, "mask"
     cli.print_header(f"{args.file.name}: {args.file.stat().st_size / 1e6:.1f} MB", titles)
     with tempfile.TemporaryDirectory() as kernels:
         environment = {**os.environ, "TRITON_CACHE_DIR": kernels, "PYTHONPATH": search}

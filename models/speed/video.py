@@ -12,12 +12,13 @@ Routes:
 
 Columns:
     ms          per frame: the median of interleaved passes
-    warm up s   the route's first pass with that many objects, which compiles what the caches lack
+    warm up s   building the route, and its first pass. For a cold start, see models.speed.startup
 """
 
 import itertools
 import statistics
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -36,7 +37,7 @@ from models.harness import cli, measure
 from models.peers.metas_sam2 import untrained
 from models.peers.metas_video import metas_video_predictor, state_for
 
-ROUTES = ("stock-bf16", "compiled", "freesam-predictor", "freesam-tracker")
+ROUTES = ("freesam-tracker", "freesam-predictor", "stock-bf16", "compiled")
 COLUMNS = "objects route:17 ms:7.2f speed:.2f warm_up_s:.1f"
 Boxes = Sequence[Sequence[float]]
 
@@ -106,18 +107,19 @@ def main() -> int:
         for route in args.routes
     ]
     for row in rows:
+        print(f"starting {row['route']} with {row['objects']}", file=sys.stderr, flush=True)
         with measure.recording_failure(row):
-            start = partial(pass_of, row["route"], build(row["route"]), frames, args.boxes[: row["objects"]])
-            run = cache(start)
-            row["warm_up_s"] = measure.time_calls(lambda run=run: run()(), args.device) / 1000  # type: ignore[misc]
-            measure.time_calls(
-                run(), args.device, 1 + (row["route"] == "compiled")
-            )  # it captures graphs late
-            running.append((row, run()))
+            start = time.perf_counter()
+            one_pass = pass_of(row["route"], build(row["route"]), frames, args.boxes[: row["objects"]])
+            measure.time_calls(one_pass, args.device)
+            row["warm_up_s"] = time.perf_counter() - start
+            measure.time_calls(one_pass, args.device, 1 + (row["route"] == "compiled"))  # which captures late
+            running.append((row, one_pass))
     for _, (row, one_pass) in measure.interleaved(running, args.rounds):
-        row["rounds_ms"].append(measure.time_calls(one_pass, args.device) / len(frames))
-        row["ms"] = statistics.median(row["rounds_ms"])
-    baselines = {row["objects"]: row["ms"] for row, _ in running if row["route"] == "compiled"}
+        with measure.recording_failure(row):
+            row["rounds_ms"].append(measure.time_calls(one_pass, args.device) / len(frames))
+            row["ms"] = statistics.median(row["rounds_ms"])
+    baselines = {row["objects"]: row["ms"] for row in rows if row["route"] == "compiled" and "ms" in row}
     report.start_table(f"SAM 2.1 {args.size}, {len(frames)} frames, {machine}")
     for row in rows:
         report.add(

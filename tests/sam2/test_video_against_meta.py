@@ -147,6 +147,22 @@ def test_an_object_added_midway_reverse_and_removal(both):
     video.reset_state()
 
 
+def test_odd_ranges_no_points_and_an_object_added_inside_the_loop(both):
+    video = both(frames=4)
+    video.add_new_points_or_box(0, 1, box=BOX)
+    video.add_new_points_or_box(0, 2, np.zeros((0, 2)), np.zeros(0))
+    assert len(video.propagate_in_video(max_frame_num_to_track=float("inf"))) == 4
+    assert video.propagate_in_video(4) == []
+    results = []
+    for predictor, state in zip(video.predictors, video.states, strict=True):
+        for frame, ids, logits in predictor.propagate_in_video(state):
+            results.append((frame, ids, logits))
+            if frame == 1:
+                predictor.add_new_mask(state, 1, 3, DISC)
+    assert_same(results[:4], results[4:])
+    assert video.propagate_in_video()[-1][1] == [1, 2, 3]
+
+
 def test_a_correction_is_overwritten_as_by_metas_but_with_a_warning(both):
     video = both()
     video.add_new_points_or_box(0, 1, box=BOX)

@@ -191,6 +191,7 @@ def test_memories_near_a_correction_can_be_cleared(checkpoint):
         ([BOX], "dict by object id"),
         ({2: BOX}, "object 2: a prompt must be a dict"),
         ({2: {}}, "needs a box, points and labels, or a mask"),
+        ({2: {"points": [], "labels": []}}, "list of points is empty"),
         ({2: {"bbox": BOX}}, "not 'bbox'"),
         ({2: {"box": BOX[:3]}}, "not 3 numbers"),
         ({2: {"box": [0, 0, np.nan, 9]}}, "NaN"),

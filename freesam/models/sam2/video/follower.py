@@ -31,6 +31,7 @@ from freesam.models.sam2.video.weights import MEMORY_WIDTH, Weights
 
 _BATCH = 8  # objects at a time. Each needs about 100 MiB, and more would be no faster.
 _GRAPHS = 3
+_PATIENCE = 16  # steps without a graph before one replaces another: streams that take turns must not thrash
 HOLE_AREA = 8  # the largest that Meta's video predictor fills, in the low-resolution logits
 
 
@@ -62,6 +63,7 @@ class Follower:
             Heads(model, self.runner, weights),
         )
         self._graphs = GraphCache(_GRAPHS)
+        self._misses = 0
 
     def is_current(self, model: Sam2) -> bool:
         return self.runner is runner_of(model) and self._stamps == _stamps_of(model)
@@ -114,10 +116,11 @@ class Follower:
 
     def _replay(self, model: Sam2, features: Features, recalls: Sequence[Recall]) -> Tracked:
         key, graph = (len(recalls), _room_for(recalls)), None
-        if can_replay(model.device):
-            graph = self._graphs.graphs.get(key) or self._graphs.capture(
-                key, partial(self._run, model), *self._gathered(recalls), *features
-            )
+        if can_replay(model.device) and (graph := self._graphs.graphs.get(key)) is None:
+            self._misses += 1
+            if len(self._graphs.graphs) < _GRAPHS or self._misses >= _PATIENCE:
+                self._misses, run = 0, partial(self._run, model)
+                graph = self._graphs.capture(key, run, *self._gathered(recalls), *features)
         if graph is None:
             return self._run_once(model, features, recalls)
         with graph.turn():
@@ -145,8 +148,10 @@ class Follower:
 
 
 def _room_for(recalls: Sequence[Recall]) -> tuple[int, int]:
-    """The most memories and pointers that there will be, so that one graph serves from the first frame."""
+    """For memories and pointers. Unused room costs no time, and lets one graph serve from the first frame on,
+    and through a few corrections."""
     prompted = max(sum(age == RECENT for age, _ in recall.memories) for recall in recalls)
+    prompted += -prompted % 4
     return prompted + RECENT, prompted + POINTERS
 
 
