@@ -57,7 +57,7 @@ def _steps(
     """between: the dtype that passes between layers, or None for that of their weights."""
     if isinstance(module, FusedAttention):
         dtype, head = module.qkv.weight.dtype, module.proj.in_features // module.num_heads
-        if module.rel_pos_h is None and module.window_size is None:
+        if module.turns is not None or (module.rel_pos_h is None and module.window_size is None):
             yield "attention", kernels.explain("attention", Shape(dtype, head))
         elif module.is_fused(kernels, between or dtype):
             yield "window attention", _fused_attention(module, kernels)

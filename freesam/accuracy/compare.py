@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 from freesam.accuracy.annotations import AnnotatedImage, read_annotations
+from freesam.accuracy.backbones import check_backbones
 from freesam.accuracy.layer_errors import layer_errors
 from freesam.accuracy.masks import Match, match_annotated_objects, match_clear_objects
 from freesam.accuracy.picture import CloseUp, close_up
@@ -25,7 +26,7 @@ from freesam.errors import FreesamError
 from freesam.io.files import find_images
 from freesam.io.images import ImageLike, as_array
 from freesam.loader import checkpoint_of, load_as
-from freesam.models.family import Model, family_of
+from freesam.models.family import Model, families, family_of
 from freesam.models.segmenter import Embedding
 from freesam.torch_state import torch_defaults
 
@@ -57,8 +58,16 @@ def check(
         that `freesam.load` read `sam` from.
     annotations: a COCO instances file, whose boxes become the prompts. `images` is then its images' folder.
     max_embedding_error: by default 0.025, with 0.08 allowed for each flat image.
+
+    Any other model from `optimize` needs its original as `reference`. Their vision transformers' outputs are
+    compared, and `max_embedding_error` is 0.1 by default.
     """
     inputs = _inputs(SAMPLE_IMAGE if images is None else images, annotations)
+    if hasattr(sam, "freesam_report") and not any(family.owns(sam) for family in families()):
+        if annotations is not None:
+            raise FreesamError(f"annotations need a SAM from freesam.load, not a {type(sam).__name__}")
+        named = ((_name(item, index), _read(item)) for index, item in enumerate(inputs))
+        return check_backbones(sam, reference, named, max_embedding_error)
     ours, tally = Probe(sam), _Tally()
     device = ours.segmenter.device
     theirs = Probe(_reference_for(sam, reference, device))
@@ -77,8 +86,8 @@ def check(
         max_embedding_error=fmean(tally.allowances) if max_embedding_error is None else max_embedding_error,
         min_mean_iou=min_mean_iou,
         min_worst_iou=min_worst_iou,
-        model=ours.cost(),
-        reference=theirs.cost(),
+        model=ours.meter.cost(),
+        reference=theirs.meter.cost(),
         annotated_iou=None if annotations is None else _annotated_iou(tally.annotated_ious),
         worst_images=tuple(tally.images[i] for i in worst[:_LISTED]),
         worst_layers=tuple(sorted(layers, key=lambda layer: _largest_first(layer.error))[:_LISTED]),

@@ -65,6 +65,7 @@ class CheckReport:
     worst_images: tuple[ImageScore, ...] = ()  # the largest embedding error first
     worst_layers: tuple[LayerError, ...] = ()
     _close_ups: tuple[CloseUp, ...] = field(default=(), repr=False, compare=False)
+    _has_masks: bool = field(default=True, repr=False)  # false for a model that only embeds
 
     @property
     def failures(self) -> list[str]:
@@ -93,8 +94,7 @@ class CheckReport:
             f"{self.model.precision} against {self.reference.precision} on {self.device}"
             f" (images: {self.images}, masks: {self.masks})",
             self._figure("embedding_error", "embedding error", f"at most {self.max_embedding_error:.3g}"),
-            self._figure("mean_iou", "mean mask IoU", f"at least {self.min_mean_iou:g}"),
-            self._figure("worst_iou", "worst mask IoU", f"at least {self.min_worst_iou:g}"),
+            *self._ious(),
             *self._annotated(),
             _cost(self.model),
             _cost(self.reference),
@@ -110,6 +110,11 @@ class CheckReport:
         if value is None:
             return f"{label:<17}not measured: the reference found no clear object"
         return f"{label:<17}{value:.4f}  {'FAILED' if name in self.failures else 'ok'} ({threshold})"
+
+    def _ious(self) -> list[str]:
+        mean = self._figure("mean_iou", "mean mask IoU", f"at least {self.min_mean_iou:g}")
+        worst = self._figure("worst_iou", "worst mask IoU", f"at least {self.min_worst_iou:g}")
+        return [mean, worst] if self._has_masks else []
 
     def _annotated(self) -> list[str]:
         if (iou := self.annotated_iou) is None:

@@ -11,8 +11,10 @@ from freesam.errors import FreesamError
 from freesam.kernels import dispatch
 from freesam.kernels.backend import Backend
 from freesam.kernels.operands import Norm, Positions
+from freesam.kernels.reference.attention import from_windows, to_windows
 from freesam.layers.base import Layer, frozen, is_hooked
 from freesam.layers.linear import Int8Linear, Linear
+from freesam.layers.rotary import Rotary
 
 
 def stretched(table: Tensor, side: int) -> Tensor:
@@ -29,11 +31,13 @@ class FusedAttention(Layer):
 
     window_size: 0 for the whole grid, and None for the size that the tables are made for.
     pooled: whether the queries are max-pooled 2 x 2, which halves the grid's side. Not with `tables`.
+    turns: the cosines and sines [2, window's tokens, D] of rotary positions within a window. Nor these.
     """
 
     pooled = False
     rel_pos_h: Tensor | None
     rel_pos_w: Tensor | None
+    turns: Tensor | None
 
     def __init__(
         self,
@@ -45,6 +49,7 @@ class FusedAttention(Layer):
         tables: tuple[Tensor, Tensor] | None = None,
         window_size: int | None = None,
         pooled: bool = False,
+        turns: Tensor | None = None,
         q_norm: nn.Module | None = None,
         k_norm: nn.Module | None = None,
         out_norm: nn.Module | None = None,
@@ -53,11 +58,11 @@ class FusedAttention(Layer):
         self.qkv, self.proj, self.num_heads, self.scale = qkv, proj, num_heads, scale
         self.rel_pos_h, self.rel_pos_w = (frozen(tables[0]), frozen(tables[1])) if tables else (None, None)
         self.window_size, self.q_norm, self.k_norm, self.out_norm = window_size, q_norm, k_norm, out_norm
-        self.pooled = pooled
+        self.pooled, self.turns = pooled, None if turns is None else frozen(turns)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for name in ("rel_pos_h", "rel_pos_w", "window_size", "q_norm", "k_norm", "out_norm"):
+        for name in ("rel_pos_h", "rel_pos_w", "window_size", "turns", "q_norm", "k_norm", "out_norm"):
             if not hasattr(self, name):  # in a pickle from version 0.1.0
                 setattr(self, name, None)
 
@@ -69,13 +74,16 @@ class FusedAttention(Layer):
         residual: Tensor | None = None,
         mask: Tensor | None = None,
         causal: bool = False,
+        rotary: Rotary | None = None,
     ) -> Tensor:
         """`attention(norm(x)) + residual`. `mask` is as torch's own attention takes it."""
         kernels = dispatch.backend(x.device)
         if self.rel_pos_h is None and self.window_size is None:
-            mixed = self._over_sequence(x, norm, mask, causal)
+            mixed = self._over_sequence(x, norm, mask, causal, rotary)
         elif mask is not None or causal:
             raise FreesamError("attention over a grid takes no mask")
+        elif self.turns is not None:
+            mixed = self._over_turned_grid(x, norm, self.turns)
         elif norm is not None and self.is_fused(kernels, x.dtype, x.shape[1:3]):
             operands = self.qkv.matrix(), self.qkv.bias, self.num_heads, self.window_size, self.scale
             mixed = kernels.norm_attention(x, norm, *operands, self.pooled)
@@ -86,7 +94,7 @@ class FusedAttention(Layer):
 
     def widened_proj(self, kernels: Backend, dtype: torch.dtype) -> Linear | None:
         """What runs in place of Hiera's small int8 projections, where quantizing costs more than it saves."""
-        proj, is_hieras = self.proj, self.window_size is not None and self.rel_pos_h is None
+        proj, is_hieras = self.proj, self.window_size is not None and self.rel_pos_h is self.turns is None
         if (
             is_hieras
             and isinstance(proj, Int8Linear)
@@ -98,21 +106,30 @@ class FusedAttention(Layer):
 
     def is_fused(self, kernels: Backend, dtype: torch.dtype, grid: Sequence[int] = ()) -> bool:
         """Whether one kernel can run the norm, qkv and the attention."""
-        plain = self.rel_pos_h is None and self.q_norm is None and self.k_norm is None
+        plain = all(part is None for part in (self.rel_pos_h, self.turns, self.q_norm, self.k_norm))
         if not (kernels.PATCH and self.window_size and plain and self.qkv.is_narrow(kernels, dtype)):
             return False
         fits = kernels.PATCH % self.window_size == 0 and all(side % kernels.PATCH == 0 for side in grid)
         return fits and not is_hooked(self.qkv)
 
-    def _over_sequence(self, x: Tensor, norm: Norm | None, mask: Tensor | None, causal: bool) -> Tensor:
+    def _over_sequence(
+        self, x: Tensor, norm: Norm | None, mask: Tensor | None, causal: bool, rotary: Rotary | None
+    ) -> Tensor:
         q, k, v = self.qkv(x, norm=norm).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
         if self.q_norm is not None:
             q = self.q_norm(q)
         if self.k_norm is not None:
             k = self.k_norm(k)
+        if rotary is not None:
+            q, k = rotary.turned(q), rotary.turned(k)
+        return self._attend(q, k, v, mask, causal).transpose(1, 2).flatten(2)
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
+    ) -> Tensor:
         if mask is not None and causal:
             raise FreesamError("give an attention mask or is_causal, not both")
-        kernels, rounded = dispatch.backend(x.device), isinstance(self.qkv, Int8Linear)
+        kernels, rounded = dispatch.backend(q.device), isinstance(self.qkv, Int8Linear)
         if mask is None and not kernels.prefers_sdpa:
             mixed, _ = kernels.attention(q, k, v, self.scale, causal=causal, rounded=rounded)
         else:
@@ -120,7 +137,7 @@ class FusedAttention(Layer):
                 # Another dtype's lowest value must not turn into -inf, which makes NaN of a whole masked row.
                 mask = mask.to(q.dtype).clamp_min(torch.finfo(q.dtype).min)
             mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=self.scale)
-        return mixed.transpose(1, 2).flatten(2)
+        return mixed
 
     def _over_grid(self, x: Tensor, norm: Norm | None) -> Tensor:
         # The kernel takes k and v minus the bias (a padding token's k and v): see `reference.grid_attention`.
@@ -147,6 +164,21 @@ class FusedAttention(Layer):
             *tables,
         )
         return kernels.grid_attention(qkv, positions, self.scale, of_v, rounded=rounded)
+
+    def _over_turned_grid(self, x: Tensor, norm: Norm | None, turns: Tensor) -> Tensor:
+        """A padding token's key turns too, so the bias cannot be left out of k as in `_over_grid`."""
+        (high, wide), bias = x.shape[1:3], self.qkv.bias.detach().to(x.dtype)
+        window = (self.window_size,) * 2 if self.window_size else (high, wide)
+        if window[0] * window[1] != turns.shape[1]:
+            raise FreesamError(f"the rotary positions are for {turns.shape[1]} tokens, not {high} x {wide}")
+        qkv = self.qkv(x, norm=norm)
+        if high % window[0] or wide % window[1]:
+            padded = bias.repeat(len(x), high + -high % window[0], wide + -wide % window[1], 1)
+            padded[:, :high, :wide] = qkv
+            qkv = padded
+        q, k, v = to_windows(qkv.unflatten(3, (3, self.num_heads, -1)), window)
+        rotary = Rotary(turns[0], turns[1])
+        return from_windows(self._attend(rotary.turned(q), rotary.turned(k), v), window, high, wide)
 
     def window(self) -> tuple[int, int]:
         """Height and width. For the whole grid, those of the grid that the tables are made for, if any."""

@@ -1,31 +1,16 @@
 """Finding the vision transformers inside a model, without importing the libraries that they come from."""
 
 from collections.abc import Iterator
+from math import isqrt
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from freesam.models.blocks.parts import label
+from freesam.optimization.architectures import BY_BACKBONE
 
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_CENTRED = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
-
-# For each class, the mean and deviation by which its checkpoints usually normalise pixels from 0 to 1.
-_PIXELS = {
-    "freesam.HieraEncoder": _IMAGENET,
-    "sam2.Hiera": _IMAGENET,
-    "segment_anything.ImageEncoderViT": _IMAGENET,
-    "segment_anything_hq.ImageEncoderViT": _IMAGENET,
-    "timm.VisionTransformer": _CENTRED,
-    "timm.VisionTransformerSAM": _IMAGENET,
-    "transformers.Dinov2Backbone": _IMAGENET,
-    "transformers.Dinov2Model": _IMAGENET,
-    "transformers.Dinov2WithRegistersModel": _IMAGENET,
-    "transformers.Sam2HieraDetModel": _IMAGENET,
-    "transformers.SamVisionEncoder": _IMAGENET,
-    "transformers.ViTModel": _CENTRED,
-}
-_STACKS = ("blocks", "layers", "encoder.layer", "trunk.blocks")
+_STACKS = ("blocks", "layers", "layer", "encoder.layer", "encoder.layers", "model.layer", "trunk.blocks")
 
 
 class Backbone(NamedTuple):
@@ -33,7 +18,7 @@ class Backbone(NamedTuple):
 
     name: str  # within the user's model
     module: Any
-    family: str  # a key of _PIXELS
+    family: str  # a key of BY_BACKBONE
     stack: str  # the name of the blocks' container within `module`
 
     @property
@@ -50,13 +35,28 @@ class Backbone(NamedTuple):
 
     @property
     def pads_images(self) -> bool:
-        """As SAM 1 does."""
-        return self.family.endswith(("SAM", ".SamVisionEncoder", ".ImageEncoderViT"))
+        return BY_BACKBONE[self.family].pads_images
+
+    @property
+    def takes_patches(self) -> bool:
+        return BY_BACKBONE[self.family].name == "SigLIP 2"
+
+    def inputs_for(self, images: Tensor) -> tuple[Tensor, ...]:
+        """The module's arguments for normalised images [B, C, H, W]."""
+        images = images.to(next(self.module.parameters()))
+        if not self.takes_patches:
+            return (images,)
+        side = self.module.config.patch_size
+        grid = images.permute(0, 2, 3, 1).unflatten(2, (-1, side)).unflatten(1, (-1, side)).transpose(2, 3)
+        patches, shapes = grid.flatten(3).flatten(1, 2), torch.tensor([grid.shape[1:3]] * len(images))
+        return patches, patches.new_ones(patches.shape[:2], dtype=torch.long), shapes
 
     def image_shape(self) -> tuple[int, int, int]:
         """Channels, height and width of the images that it was built for."""
         if self.library == "transformers":
-            channels, size = self.module.config.num_channels, self.module.config.image_size
+            config = self.module.config
+            channels = config.num_channels
+            size = config.patch_size * isqrt(config.num_patches) if self.takes_patches else config.image_size
         else:
             stem = getattr(self.module, "trunk", self.module).patch_embed
             channels = next((m.in_channels for m in stem.modules() if isinstance(m, nn.Conv2d)), 3)
@@ -65,15 +65,20 @@ class Backbone(NamedTuple):
         high, wide = (size, size) if isinstance(size, int) else size
         return channels, high, wide
 
-    def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        stated = getattr(self.module, "pretrained_cfg", None) or {}
-        mean, deviation = _PIXELS[self.family]
-        return tuple(stated.get("mean", mean)), tuple(stated.get("std", deviation))
+    def normalised(self, pixels: Tensor) -> Tensor:
+        """RGB [B, 3, H, W] from 0 to 255 on the CPU, as fp32 with the backbone's channels and statistics."""
+        stated, usual = getattr(self.module, "pretrained_cfg", None) or {}, BY_BACKBONE[self.family].pixels
+        mean, deviation = (
+            torch.tensor(stated.get(key, values), dtype=torch.float32, device="cpu")[:, None, None]
+            for key, values in zip(("mean", "std"), usual, strict=True)
+        )
+        index = torch.arange(self.image_shape()[0], device="cpu")
+        return (pixels[:, index % 3] / 255 - mean[index % len(mean)]) / deviation[index % len(deviation)]
 
 
 def find_backbones(model: nn.Module) -> Iterator[Backbone]:
     for name, module in model.named_modules():
-        family = next((label(kind) for kind in type(module).__mro__ if label(kind) in _PIXELS), None)
+        family = next((label(kind) for kind in type(module).__mro__ if label(kind) in BY_BACKBONE), None)
         if family is not None:
             parts = dict(module.named_modules())
             stacks = (s for s in _STACKS if isinstance(parts.get(s), nn.ModuleList | nn.Sequential))

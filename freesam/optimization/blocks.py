@@ -14,6 +14,7 @@ from freesam.layers.base import Layer
 from freesam.layers.block import FusedBlock
 from freesam.layers.linear import WEIGHT_DTYPES
 from freesam.optimization.known import has_dropout
+from freesam.optimization.positions import as_rotary, pairs_halves
 from freesam.optimization.saving import NotForPretrained
 
 _NO_ATTENTIONS = "output_attentions is not available after freesam.optimize: the kernels never store them"
@@ -22,12 +23,15 @@ _NO_ATTENTIONS = "output_attentions is not available after freesam.optimize: the
 class OptimizedBlock(NotForPretrained, FusedBlock):
     """Stands in for a block of timm or of segment-anything."""
 
+    halves = False
+
     def __init__(self, fused: FusedBlock, stock: nn.Module, precision: str) -> None:
         # Not FusedBlock's: `fused` has finished parts, and a subclass has a second base.
         Layer.__init__(self)
         self._modules.update(fused._modules)
         self.proj = fused.proj  # None is not among the modules
         self.precision, self.had_dropout = precision, has_dropout(stock)
+        self.halves = pairs_halves(stock)
         if hasattr(stock, "window_size"):
             self.window_size = stock.window_size
 
@@ -55,6 +59,15 @@ class OptimizedBlock(NotForPretrained, FusedBlock):
         return f"precision={self.precision}"
 
 
+class OptimizedRotaryBlock(OptimizedBlock):
+    """Stands in for a block of timm that is given rotary positions."""
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, rope: Tensor | None = None, attn_mask: Tensor | None = None, is_causal: bool = False
+    ) -> Tensor:
+        return self._run(x, mask=attn_mask, causal=is_causal, **as_rotary({"rope": rope}, self.halves))
+
+
 class _TransformersBlock(OptimizedBlock):
     """Versions of transformers differ in what a layer takes by position, and in whether it gives a tuple."""
 
@@ -72,12 +85,9 @@ class _TransformersBlock(OptimizedBlock):
         if options.get("head_mask") is not None or options.get("is_causal"):
             raise FreesamError("head_mask and is_causal are not available after freesam.optimize")
         mask = options.get("attention_mask")
-        if mask is None:
-            y = self._run(hidden_states)
-        elif isinstance(mask, Tensor) and mask.ndim == 4:
-            y = self._run(hidden_states, mask=mask)
-        else:
+        if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 4):
             raise FreesamError("after freesam.optimize, an attention mask needs attn_implementation='sdpa'")
+        y = self._run(hidden_states, mask=mask, **as_rotary(options, self.halves))
         return (y,) if self.gives_tuple else y
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -100,6 +110,8 @@ def stand_in(fused: FusedBlock, stock: nn.Module, precision: str, gives_tuple: b
     kind: Any = type(stock)
     if kind.__module__.startswith("transformers."):
         block = _subclass(kind)(fused, stock, precision, gives_tuple)
+    elif "rope" in inspect.signature(stock.forward).parameters:
+        block = OptimizedRotaryBlock(fused, stock, precision)
     else:
         block = OptimizedBlock(fused, stock, precision)
     # The same dictionaries, so that the user's handles still remove their hooks.

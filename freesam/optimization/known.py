@@ -4,32 +4,7 @@ from torch import nn
 
 from freesam.layers.base import Layer
 from freesam.models.blocks.parts import Unsupported, first_of, label
-
-# Each class of block that is known, with the classes of attention that it may hold. Not their subclasses,
-# which may compute anything.
-_BLOCKS = {
-    "sam2.MultiScaleBlock": ("MultiScaleAttention",),
-    "segment_anything.Block": ("Attention",),
-    "segment_anything_hq.Block": ("Attention",),
-    "timm.Block": ("Attention",),
-    "transformers.Dinov2Layer": ("Dinov2Attention", "Dinov2SdpaAttention"),
-    "transformers.Dinov2WithRegistersLayer": (
-        "Dinov2WithRegistersAttention",
-        "Dinov2WithRegistersSdpaAttention",
-    ),
-    "transformers.Sam2MultiScaleBlock": ("Sam2MultiScaleAttention",),
-    "transformers.SamVisionLayer": ("SamVisionAttention", "SamVisionSdpaAttention"),
-    "transformers.ViTLayer": ("ViTAttention", "ViTSdpaAttention"),
-}
-_MLPS = (
-    "sam2.MLP",
-    "transformers.Sam2FeedForward",
-    "segment_anything.MLPBlock",
-    "segment_anything_hq.MLPBlock",
-    *(f"timm.{name}" for name in ("Mlp", "GluMlp", "SwiGLU")),
-    *(f"transformers.{name}" for name in ("ViTMLP", "SamMLPBlock", "Dinov2MLP", "Dinov2SwiGLUFFN")),
-    *(f"transformers.Dinov2WithRegisters{name}" for name in ("MLP", "SwiGLUFFN")),
-)
+from freesam.optimization.architectures import BY_BLOCK
 
 
 def is_customised(module: nn.Module, *, own_hooks: bool = True) -> bool:
@@ -54,12 +29,12 @@ def require_known(block: nn.Module) -> None:
     kind = label(type(block))
     if isinstance(block, Layer):
         raise Unsupported("it is optimized already")
-    if kind not in _BLOCKS:
+    if (known := BY_BLOCK.get(kind)) is None:
         raise Unsupported(f"it is a {kind}, which freesam does not know")
-    attention = label(type(first_of(block, "attn", "attention")))
-    if attention not in (f"{kind.partition('.')[0]}.{name}" for name in _BLOCKS[kind]):
+    attention = label(type(first_of(block, "attn", "attention", "self_attn")))
+    if attention not in known.labels(known.attentions):
         raise Unsupported(f"its attention is a {attention}, which freesam does not know")
-    if hasattr(block, "mlp") and label(type(block.mlp)) not in _MLPS:
+    if hasattr(block, "mlp") and label(type(block.mlp)) not in known.labels(known.mlps):
         raise Unsupported(f"its MLP is a {type(block.mlp).__name__}, which freesam does not know")
     for name, part in block.named_modules():
         if is_customised(part, own_hooks=part is not block):

@@ -22,7 +22,8 @@ _SAVERS = {
 def refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
     raise FreesamError(
         "after freesam.optimize, a model cannot be saved for from_pretrained or the Hub, since its library "
-        "cannot read freesam's weights: save it before freesam.optimize, and optimize it again after loading"
+        "cannot read freesam's weights: save it before freesam.optimize, or save its state_dict(), and later "
+        "pass that to freesam.optimize as state_dict="
     )
 
 

@@ -4,7 +4,7 @@ import copy
 import functools
 import logging
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import TypeVar
@@ -24,13 +24,14 @@ from freesam.models.sam.ends import FusedNeck, FusedPatchEmbed
 from freesam.models.sam.modules import FusedImageEncoder
 from freesam.models.sam2.convert import convert_encoder as convert_hiera
 from freesam.models.sam2.hiera import HieraEncoder, Neck, Trunk
-from freesam.optimization import whole_sam
+from freesam.optimization import architectures, whole_sam
 from freesam.optimization.backbones import Backbone, find_backbones
 from freesam.optimization.blocks import OptimizedBlock, refuse_attentions
 from freesam.optimization.calibration import calibration_batch, first_tokens
 from freesam.optimization.comparison import difference_from_ours
-from freesam.optimization.conversion import convert_blocks
+from freesam.optimization.conversion import convert_blocks, run_stock
 from freesam.optimization.known import is_customised
+from freesam.optimization.restoring import State, require_fit, restore_blocks
 from freesam.optimization.saving import guard_saving
 from freesam.optimization.stack import OptimizedStack
 from freesam.torch_state import plain_arithmetic
@@ -38,10 +39,6 @@ from freesam.torch_state import plain_arithmetic
 M = TypeVar("M", bound=nn.Module)
 
 _log = logging.getLogger("freesam")
-_KNOWN = (
-    "it knows segment-anything's encoder, sam2's Hiera, timm's ViT and samvit, "
-    "and transformers' ViT, DINOv2, SAM and SAM 2"
-)
 
 _FP32_PARTS = (
     *(FusedPatchEmbed, FusedBlock, FusedAttention, FusedMlp, FloatLinear, FusedNeck, Trunk, Neck),
@@ -68,6 +65,11 @@ class OptimizeReport:
 
 def _join(*names: str) -> str:
     return ".".join(name for name in names if name)
+
+
+def _names(backbone: Backbone) -> dict[str, str]:
+    """Each block's name in the model, by its name in the stack."""
+    return {name: _join(backbone.name, backbone.stack, name) for name in backbone.blocks._modules}
 
 
 def _swap_blocks(backbone: Backbone, blocks: dict[str, OptimizedBlock]) -> None:
@@ -120,7 +122,7 @@ def _prepare_our_hiera(encoder: HieraEncoder, images: Tensor, precision: str) ->
 def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) -> Callable[[], None] | None:
     """Build the backbone's new modules and add them to the report. Returns the step that installs them."""
     module, precision = backbone.module, report.precision
-    names = {name: _join(backbone.name, backbone.stack, name) for name in backbone.blocks._modules}
+    names = _names(backbone)
     ours = precision != "fp32" and _is_our_fp32_encoder(module)
     if not ours and all(isinstance(block, Layer) for block in backbone.blocks):
         report.left.update(dict.fromkeys(names.values(), "it is optimized already"))
@@ -137,7 +139,7 @@ def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) 
         report.swapped += names.values()
         return _prepare_our_hiera(module, images, precision)
     # In our own encoder, the hook that takes the tokens would turn the CUDA graph off and warn of it.
-    tokens = None if ours else first_tokens(backbone, images)
+    tokens, positions = (None, {}) if ours else first_tokens(backbone, images)
     if tokens is None or _can_replace_whole(module, images):
         device = module.pos_embed.device
         fused = convert_encoder(
@@ -145,14 +147,52 @@ def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) 
         )
         report.swapped += [_join(backbone.name, "patch_embed"), *names.values(), _join(backbone.name, "neck")]
         return functools.partial(whole_sam.become, module, fused.eval())
+    return _step_for(
+        backbone, _sorted(backbone, convert_blocks(backbone, tokens, positions, precision), report)
+    )
+
+
+def _sorted(
+    backbone: Backbone, outcomes: Iterable[OptimizedBlock | str], report: OptimizeReport
+) -> dict[str, OptimizedBlock]:
+    """The new blocks by their names in the stack. Each outcome goes into the report."""
     blocks = {}
-    for name, outcome in zip(names, convert_blocks(backbone, tokens, precision), strict=True):
+    for (name, whole), outcome in zip(_names(backbone).items(), outcomes, strict=True):
         if isinstance(outcome, str):
-            report.left[names[name]] = outcome
+            report.left[whole] = outcome
         else:
             blocks[name] = outcome
-            report.swapped.append(names[name])
+            report.swapped.append(whole)
+    return blocks
+
+
+def _step_for(backbone: Backbone, blocks: dict[str, OptimizedBlock]) -> Callable[[], None] | None:
     return functools.partial(_swap_blocks, backbone, blocks) if blocks else None
+
+
+def _prepare_saved(
+    model: nn.Module, state: State, report: OptimizeReport
+) -> list[Callable[[], object] | None]:
+    """As `_prepare` for every backbone, and then a step that loads the weights."""
+    steps: list[Callable[[], object] | None] = []
+    every: dict[str, nn.Module] = {}
+    for backbone in find_backbones(model):
+        names, gives_tuple = _names(backbone), False
+        if backbone.library == "transformers":  # whose versions differ in this
+            tokens, positions = first_tokens(backbone, calibration_batch(backbone)[:1])
+            gives_tuple = run_stock(backbone.blocks[0], tokens, positions)[1]
+        outcomes = restore_blocks(backbone, list(names.values()), state, report.precision, gives_tuple)
+        blocks = _sorted(backbone, outcomes, report)
+        every |= {names[name]: block for name, block in blocks.items()}
+        steps.append(_step_for(backbone, blocks))
+    if every:
+        require_fit(model, every, state)
+    return [*steps, functools.partial(model.load_state_dict, state)]
+
+
+def _why_unknown(model: nn.Module) -> str:
+    reasons = (architectures.OTHERS.get(type(module).__name__) for module in model.modules())
+    return next(filter(None, reasons), f"it knows {architectures.summary()}")
 
 
 def _check_calibration(images: object) -> None:
@@ -162,11 +202,14 @@ def _check_calibration(images: object) -> None:
         raise FreesamError("the calibration images hold NaN or infinity")
 
 
-def optimize(model: M, precision: str = "int8", *, calibration: Tensor | None = None) -> M:
+def optimize(
+    model: M, precision: str = "int8", *, calibration: Tensor | None = None, state_dict: State | None = None
+) -> M:
     """Swap the blocks of each vision transformer inside `model` for freesam's, in place, and return it.
 
     precision: `int8`, `fp16`, `bf16` or `fp32`. The model still takes and gives the dtypes that it did.
     calibration: normalised images [B, C, H, W] for int8 to calibrate on, in place of the built-in image.
+    state_dict: that of such a model after `optimize`. It is loaded, and nothing is calibrated.
 
     An fp32 model from `load`, the registry or `build_sam2` is converted too.
     The model comes back in eval mode, with `model.freesam_report` saying what was swapped and what was left.
@@ -177,14 +220,20 @@ def optimize(model: M, precision: str = "int8", *, calibration: Tensor | None = 
         raise FreesamError(f"freesam.optimize takes a torch.nn.Module, not a {type(model).__name__}")
     if calibration is not None:
         _check_calibration(calibration)
+    if state_dict is not None and (calibration is not None or not isinstance(state_dict, Mapping)):
+        raise FreesamError("state_dict must be an optimized model's state_dict(), without calibration images")
     report = OptimizeReport(precision)
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         with plain_arithmetic():  # the default device stays: the user's own forward may count on it
-            steps = [_prepare(backbone, calibration, report) for backbone in find_backbones(model)]
+            steps: Sequence[Callable[[], object] | None] = (
+                [_prepare(backbone, calibration, report) for backbone in find_backbones(model)]
+                if state_dict is None
+                else _prepare_saved(model, state_dict, report)
+            )
         if not report.swapped:
-            why = f"it left {report.reasons()}" if report.left else _KNOWN
+            why = f"it left {report.reasons()}" if report.left else _why_unknown(model)
             raise FreesamError(f"freesam.optimize found nothing to swap in {type(model).__name__}: {why}")
     except BaseException:
         for module, training in modes.items():

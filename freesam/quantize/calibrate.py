@@ -14,19 +14,24 @@ from freesam.quantize.recipe import to_int8
 from freesam.quantize.statistics import Statistics
 
 
-def run_once(block: nn.Module, x: Tensor) -> Tensor:
+def run_once(block: nn.Module, x: Tensor, **arguments: Any) -> Tensor:
     """A float block's output. On a GPU the reference kernels finish before fast ones would compile."""
     with dispatch.using(dispatch.backend(x.device) if x.is_cpu else REFERENCE):
-        return block(x)
+        return block(x, **arguments)
 
 
 def quantize_block(
-    block: nn.Module, x: Tensor, *, compensate: bool = False, floats: Container[nn.Module] = ()
+    block: nn.Module,
+    x: Tensor,
+    *,
+    compensate: bool = False,
+    floats: Container[nn.Module] = (),
+    **arguments: Any,
 ) -> Tensor:
     """Swap the block's FloatLinear layers for int8 ones calibrated on x. Returns the float block's output.
 
     `compensate` asks for error-compensated rounding, which is slow and needs real images.
-    `floats` are layers that become fp16 instead.
+    `floats` are layers that become fp16 instead. `arguments` are the block's, beside x.
     """
     layers = [layer for layer in block.modules() if isinstance(layer, FloatLinear) and layer not in floats]
     seen: dict[nn.Module, Statistics] = {layer: Statistics(compensate) for layer in layers}
@@ -39,7 +44,7 @@ def quantize_block(
 
     hooks = [layer.register_forward_pre_hook(observe, with_kwargs=True) for layer in layers]
     try:
-        y = torch.cat([run_once(block, one) for one in x.split(1)])
+        y = torch.cat([run_once(block, one, **arguments) for one in x.split(1)])
     finally:
         for hook in hooks:
             hook.remove()

@@ -3,10 +3,11 @@
     python -m models.accuracy.other_vits --imagenet DIR
 
 Columns:
-    same class  images on which the classifier picks the class that it picks in fp32
-    cosine      similarity of the output and fp32's (logits, or DINOv2's pooled output): mean and lowest
+    same class  images that get the same class as in fp32. SigLIP's is zero-shot, among ImageNet's 1,000 names
+    cosine      similarity of the output and fp32's (logits, or the pooled output): mean and lowest
 
-The exit status is 1 if a classifier agrees on under 98% of the images or DINOv2's mean cosine is under 0.995.
+The exit status is 1 if a classifier agrees on under 98% of the images (SigLIP: 97%), or if the mean cosine of
+a pooled output is under 0.995. SigLIP's tokenizer needs sentencepiece.
 """
 
 import argparse
@@ -19,12 +20,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torchvision import transforms
+from torchvision.models import ResNet50_Weights
 
 import freesam
 from models.harness import cli, measure, routes
 
-CASES = ("transformers", "timm", "dinov2")
-SAME_CLASS, COSINE = 0.98, 0.995
+CASES = ("transformers", "timm", "dinov2", "siglip")
+SAME_CLASS, SAME_ZERO_SHOT, COSINE = 0.98, 0.97, 0.995
 
 # From the names of transformers 4 and 5 to timm's, in order.
 TIMM_NAMES = {
@@ -69,12 +71,14 @@ def into_timm(model: transformers.ViTForImageClassification) -> nn.Module:
 def load_model(case: str, args: argparse.Namespace) -> nn.Module:
     if case == "dinov2":
         return transformers.Dinov2Model.from_pretrained(args.dinov2)
+    if case == "siglip":
+        return transformers.SiglipVisionModel.from_pretrained(args.siglip)
     model = transformers.ViTForImageClassification.from_pretrained(args.vit)
     return into_timm(model) if case == "timm" else model
 
 
 def load_images(case: str, files: list[Path]) -> Tensor:
-    """Prepared as the two checkpoints' image processors prepare them."""
+    """Prepared as the checkpoints' image processors prepare them."""
     if case == "dinov2":
         sizing = [transforms.Resize(256, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224)]
         normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -88,8 +92,20 @@ def load_images(case: str, files: list[Path]) -> Tensor:
 def outputs(case: str, model: nn.Module, images: Tensor) -> Tensor:
     results = [model(batch) for batch in images.split(10)]
     if case != "timm":
-        results = [result.pooler_output if case == "dinov2" else result.logits for result in results]
+        results = [result.logits if case == "transformers" else result.pooler_output for result in results]
     return torch.cat(results)
+
+
+@torch.no_grad()
+def class_embeddings(source: str, device: torch.device) -> Tensor:
+    """SigLIP's unit text embeddings of ImageNet's classes."""
+    texts = [f"a photo of a {name}." for name in ResNet50_Weights.DEFAULT.meta["categories"]]
+    tokens = transformers.AutoTokenizer.from_pretrained(source)(
+        texts, padding="max_length", return_tensors="pt"
+    )
+    model = transformers.SiglipTextModel.from_pretrained(source).to(device)
+    pooled = torch.cat([model(part.to(device)).pooler_output for part in tokens.input_ids.split(50)])
+    return nn.functional.normalize(pooled)
 
 
 def main() -> int:
@@ -99,6 +115,7 @@ def main() -> int:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--vit", default="google/vit-base-patch16-224", help="a hub id or a folder")
     parser.add_argument("--dinov2", default="facebook/dinov2-small", help="a hub id or a folder")
+    parser.add_argument("--siglip", default="google/siglip-base-patch16-224", help="a hub id or a folder")
     args = parser.parse_args()
     suffixes = (".jpeg", ".jpg", ".png")
     files = sorted(file for file in args.imagenet.rglob("*") if file.suffix.lower() in suffixes)
@@ -113,8 +130,14 @@ def main() -> int:
         wanted = outputs(case, model, images)
         got = outputs(case, freesam.optimize(model, args.precision), images)
         cosines = torch.cosine_similarity(got.double(), wanted.double())
+        if case == "siglip":
+            classes = class_embeddings(args.siglip, args.device)
+            got, wanted = got @ classes.T, wanted @ classes.T
         same = int((got.argmax(1) == wanted.argmax(1)).sum())
-        passed &= float(cosines.mean()) >= COSINE if case == "dinov2" else same >= SAME_CLASS * len(images)
+        passed &= case not in ("dinov2", "siglip") or float(cosines.mean()) >= COSINE
+        passed &= case == "dinov2" or same >= (SAME_ZERO_SHOT if case == "siglip" else SAME_CLASS) * len(
+            images
+        )
         agreement = "-" if case == "dinov2" else f"{same}/{len(images)}"
         cli.print_row(case, agreement, f"{cosines.mean():.5f}", f"{cosines.min():.5f}")
     return int(not passed)

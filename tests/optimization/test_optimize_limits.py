@@ -21,7 +21,7 @@ from freesam import FreesamError
     ("build", "reason"),
     [
         (lambda: nn.Linear(4, 4), "it knows segment-anything"),
-        (lambda: timm_vit(norm_layer="rmsnorm"), "only LayerNorm"),
+        (lambda: timm_vit(norm_layer="simplenorm"), "only LayerNorm and RMSNorm"),
         (lambda: timm_samvit(use_rel_pos=False, use_rope=True), "rotary"),
         (lambda: freesam.optimize(timm_vit()), "optimized already"),
         (lambda: freesam.optimize(tiny_sam()), "optimized already"),

@@ -11,6 +11,7 @@ from freesam.layers.mlp import FusedMlp
 from freesam.layers.unfused import Gated, InFp32, UnfusedMlp
 
 _LAYER_NORMS = ("torch.LayerNorm", "timm.LayerNorm", "timm.LayerNormFp32")
+_RMS_NORMS = ("torch.RMSNorm", "timm.RmsNorm", "timm.RmsNormFp32")
 
 
 class Unsupported(Exception):
@@ -41,9 +42,11 @@ def read_optional(module: nn.Module, name: str) -> InFp32 | None:
     return None if part is None else InFp32(part)
 
 
-def read_norm(norm: Any, device: torch.device) -> nn.LayerNorm:
+def read_norm(norm: Any, device: torch.device) -> nn.Module:
+    if label(type(norm)) in _RMS_NORMS:
+        return InFp32(norm)
     if label(type(norm)) not in _LAYER_NORMS or len(norm.normalized_shape) != 1:
-        raise Unsupported(f"its norm is {type(norm).__name__}, and the kernels have only LayerNorm")
+        raise Unsupported(f"its norm is {type(norm).__name__}, and freesam has only LayerNorm and RMSNorm")
     ours = nn.LayerNorm(norm.normalized_shape, norm.eps, device=device, dtype=torch.float32)
     for name in ("weight", "bias"):
         if getattr(norm, name) is not None:
@@ -85,7 +88,7 @@ def _mlp_parts(block: Any) -> tuple[list[Any], Any, Any, bool]:
     for gate, value in (("fc1_g", "fc1_x"), ("gate_proj", "up_proj")):
         if hasattr(mlp, gate):
             return [getattr(mlp, gate), getattr(mlp, value)], activation, last, True
-    return [first_of(mlp, "fc1", "lin1", "proj_in")], activation, last, hasattr(mlp, "gate_last")
+    return [first_of(mlp, "fc1", "lin1", "proj_in", "up_proj")], activation, last, hasattr(mlp, "gate_last")
 
 
 def read_mlp(block: Any, scale: Tensor | None) -> Layer:

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from freesam.layers.attention import FusedAttention
 from freesam.layers.base import Layer
 from freesam.layers.block import FusedBlock
+from freesam.layers.linear import FloatLinear
 from freesam.models.blocks.parts import (
     Unsupported,
     first_of,
@@ -20,7 +22,7 @@ from freesam.models.blocks.parts import (
 
 def _layer_scale(block: Any, index: int) -> Tensor | None:
     scale = present(block, f"ls{index}") or present(block, f"layer_scale{index}")
-    return None if scale is None else first_of(scale, "gamma", "lambda1")
+    return present(block, f"gamma_{index}") if scale is None else first_of(scale, "gamma", "lambda1")
 
 
 def _is_pooled(block: Any) -> bool:
@@ -31,24 +33,44 @@ def _is_pooled(block: Any) -> bool:
     return pooled
 
 
+def _turns(block: Any, like: Tensor) -> Tensor:
+    """SAM 3's rotary tables. Versions of transformers differ in whether they are kept or computed."""
+    tables = (
+        block.rotary_emb(like, block.position_ids) if hasattr(block, "position_ids") else block.rotary_emb()
+    )
+    return torch.stack(tables).flatten(1, -2)
+
+
 def _read_attention(block: Any, attn: Any) -> Layer:
     for name, what in (("rope", "rotary positions"), ("gate", "a gate")):
         if present(attn, name) is not None:
             raise Unsupported(f"its attention has {what}")
-    if hasattr(attn, "qkv"):
+    if getattr(attn, "num_kv_groups", 1) != 1:
+        raise Unsupported("its attention has fewer heads for keys than for queries")
+    if present(attn, "qkv") is not None:
         inner, projections, out = attn, [attn.qkv], attn.proj
     elif hasattr(attn, "q_proj"):
-        inner, projections, out = attn, [attn.q_proj, attn.k_proj, attn.v_proj], attn.o_proj
+        inner, projections, out = (
+            attn,
+            [attn.q_proj, attn.k_proj, attn.v_proj],
+            first_of(attn, "o_proj", "out_proj", "proj"),
+        )
     else:
         inner = first_of(attn, "attention")
         projections, out = [inner.query, inner.key, inner.value], attn.output.dense
     qkv, proj = read_linear(projections), read_linear([out], _layer_scale(block, 1))
+    if present(attn, "q_bias") is not None:
+        qkv = FloatLinear(qkv.weight, torch.cat([attn.q_bias, attn.k_bias, attn.v_bias]))
     heads = first_of(inner, "num_heads", "num_attention_heads")
     size = proj.in_features // heads
     scale = float(getattr(inner, "scale", getattr(inner, "scaling", size**-0.5)))
     parts: dict[str, Any] = {name: read_optional(attn, name) for name in ("q_norm", "k_norm")}
     if not hasattr(block, "window_size"):
         return FusedAttention(qkv, proj, heads, scale, out_norm=read_optional(attn, "norm"), **parts)
+    if hasattr(block, "rotary_emb"):
+        return FusedAttention(
+            qkv, proj, heads, scale, window_size=block.window_size, turns=_turns(block, qkv.bias)
+        )
     if hasattr(block, "dim_out"):
         return FusedAttention(
             qkv, proj, heads, scale, window_size=block.window_size, pooled=_is_pooled(block)
@@ -65,7 +87,7 @@ def read_block(block: Any) -> FusedBlock:
     device = next(block.parameters()).device
     fused = FusedBlock(
         read_norm(first_of(block, "norm1", "layer_norm1", "layernorm_before"), device),
-        _read_attention(block, first_of(block, "attn", "attention")),
+        _read_attention(block, first_of(block, "attn", "attention", "self_attn")),
         read_norm(first_of(block, "norm2", "layer_norm2", "layernorm_after"), device),
         read_mlp(block, _layer_scale(block, 2)),
         read_linear([block.proj]) if hasattr(block, "dim_out") and _is_pooled(block) else None,

@@ -9,7 +9,10 @@ _OTHER_ENCODER = "whose image encoder is not SAM's ViT: freesam cannot load it"
 
 # The first match is reported: SAM 3 has parts of SAM 2, and the light SAM-HQ has MobileSAM's encoder.
 _RELATIVES = {
-    r"(detector|detector_model)\.(backbone|vision_encoder)\.": f"SAM 3 checkpoint, {_OTHER_ENCODER}",
+    r"(detector|detector_model)\.(backbone|vision_encoder)\.": (
+        "SAM 3 checkpoint, which freesam.load does not support: "
+        "load it with transformers and pass the model to freesam.optimize"
+    ),
     r"image_encoder\.trunk\.|vision_encoder\.backbone\.|memory_attention\.|sam_mask_decoder\.": (
         "SAM 2 checkpoint, which is no Sam: if it has a Hiera encoder, give it to freesam.load"
     ),

@@ -1,0 +1,167 @@
+"""Each architecture against its own float model, with outlier channels and sharp attention."""
+
+import copy
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from kernel_cases import DEVICE
+from safetensors.torch import load_file, save_file
+from tiny_vits import answer, error, hf_model, images, lively, timm_vit
+
+import freesam
+from freesam.layers.rotary import Rotary
+
+timm = pytest.importorskip("timm")
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore:the Hopper kernels need")
+
+
+def from_timm(name, **options):
+    sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 128, "depth": 2, "num_heads": 2, "num_classes": 0}
+    return lively(timm.create_model(name, **sizes | options))
+
+
+def sam3(image_size=32):
+    options = {"window_size": 4, "global_attn_indexes": [1], "patch_size": 4, "pretrain_image_size": 16}
+    return hf_model("Sam3ViTModel", intermediate_size=296, image_size=image_size, **options)
+
+
+def sam_hq():
+    from transformers.models.sam_hq.modeling_sam_hq import SamHQVisionEncoder
+
+    sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "mlp_dim": 256}
+    layout = {"image_size": 32, "patch_size": 4, "window_size": 3, "global_attn_indexes": [1]}
+    return lively(SamHQVisionEncoder(transformers.SamHQVisionConfig(**sizes, **layout, output_channels=32)))
+
+
+hf = partial(hf_model, intermediate_size=256)
+ROTARY = {
+    "SAM 3": sam3,
+    "SAM 3 with padded windows": partial(sam3, 40),
+    "DINOv3": partial(hf, "DINOv3ViTModel", num_register_tokens=4),
+    "DINOv3 with SwiGLU": partial(hf, "DINOv3ViTModel", use_gated_mlp=True, hidden_act="silu"),
+    "timm DINOv3": partial(from_timm, "vit_small_patch16_dinov3"),
+    "timm EVA-02 small": partial(from_timm, "eva02_small_patch14_224"),
+    "timm EVA-02 base": partial(from_timm, "eva02_base_patch14_224"),
+    "timm Perception Encoder": partial(from_timm, "vit_pe_core_base_patch16_224"),
+}
+MODELS = ROTARY | {
+    "CLIP": partial(hf, "CLIPVisionModel"),
+    "SigLIP": partial(hf, "SiglipVisionModel"),
+    "SigLIP 2": partial(hf, "Siglip2VisionModel", num_patches=16),
+    "SAM-HQ": sam_hq,
+    "timm ViT with RMSNorm": partial(timm_vit, norm_layer="rmsnorm", qk_norm=True),
+}
+
+
+def hard(model):
+    """Two channels after each block's norms are 20 times the rest, and the next layer expects that."""
+    for name, parameter in model.named_parameters():
+        if not any(stack in name for stack in ("blocks.", "layer.", "layers.")):
+            continue
+        if name.rpartition(".")[0].endswith(("norm1", "norm2")):
+            parameter.data[[3, 70]] *= 20
+        elif parameter.shape[1:] == (128,) and not any(
+            part in name for part in (".proj.", "o_proj", "out_proj")
+        ):
+            parameter.data[:, [3, 70]] /= 20
+    return model
+
+
+def output(model):
+    """Every token, where the model gives them. SigLIP 2's second image is padded."""
+    if type(model).__name__ == "Siglip2VisionModel":
+        used = torch.arange(16, device=DEVICE) < torch.tensor([[16], [12]], device=DEVICE)
+        return model(images().view(2, 16, -1), used.long(), torch.tensor([[4, 4], [3, 4]]))[0][used]
+    if hasattr(model, "forward_features"):
+        return model.forward_features(images())
+    return answer(model, images(high=model.config.image_size))
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_it_matches_its_float_model(name, monkeypatch):
+    stock = hard(MODELS[name]())
+    wanted = output(stock)
+    exact, int8 = (freesam.optimize(copy.deepcopy(stock), precision) for precision in ("fp32", "int8"))
+    assert len(int8.freesam_report.swapped) == 2 and not int8.freesam_report.left
+    errors = error(output(exact), wanted), error(output(int8), wanted)
+    assert errors[0] < 1e-4 and errors[1] < 0.03
+    assert torch.equal(output(pickle.loads(pickle.dumps(int8))), output(int8))
+    assert "attention" in freesam.explain(int8)
+    if name in ROTARY:  # the limits would catch the other pairing, or the other direction
+        turned = Rotary.turned
+        for wrong in (lambda x: x._replace(halves=not x.halves), lambda x: x._replace(sin=-x.sin)):
+            monkeypatch.setattr(Rotary, "turned", lambda self, x, wrong=wrong: turned(wrong(self), x))
+            assert error(output(exact), wanted) > 0.06
+
+
+@pytest.mark.parametrize("name", ["DINOv3", "timm EVA-02 small"])
+@torch.no_grad()
+def test_a_half_model_at_another_image_size(name):
+    stock = MODELS[name](**({"dynamic_img_size": True} if "timm" in name else {}))
+    model = freesam.optimize(copy.deepcopy(stock).half())
+    got = answer(model, images(high=48, wide=24).half())
+    assert got.dtype == torch.half and error(got, answer(stock, images(high=48, wide=24))) < 0.03
+
+
+@torch.no_grad()
+def test_clips_text_tower_is_left_alone():
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = sizes | {"image_size": 32, "patch_size": 8}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=sizes, vision_config=vision))
+    assert freesam.optimize(model).freesam_report.swapped == ["vision_model.encoder.layers.0"]
+
+
+def test_a_refusal_names_the_architecture_and_the_part():
+    with pytest.raises(freesam.FreesamError, match="TinyViT has convolutions inside its blocks"):
+        freesam.optimize(timm.create_model("tiny_vit_5m_224"))
+    with pytest.raises(freesam.FreesamError, match=r"it knows .* transformers \(.*SigLIP 2, .* SAM 3\)"):
+        freesam.optimize(torch.nn.Linear(2, 2))
+    with pytest.raises(freesam.FreesamError, match="positions are for 64 tokens, not 10 x 10"):
+        freesam.optimize(sam3())(images(high=40))
+
+
+@pytest.mark.parametrize("name", ["SAM 3", "SigLIP 2", "timm EVA-02 base", "timm ViT with RMSNorm"])
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+@torch.no_grad()
+def test_a_saved_state_dict_comes_back_without_calibrating(name, precision, tmp_path, monkeypatch):
+    model, blank = freesam.optimize(MODELS[name](), precision), MODELS[name]()
+    save_file(model.state_dict(), tmp_path / "saved")
+    for parameter in blank.parameters():
+        parameter.zero_()
+    monkeypatch.setattr("freesam.optimization.swap.convert_blocks", None)
+    freesam.optimize(blank, precision, state_dict=load_file(tmp_path / "saved"))
+    assert torch.equal(output(blank), output(model)) and blank.freesam_report == model.freesam_report
+
+
+@torch.no_grad()
+def test_a_state_dict_that_does_not_fit_changes_nothing():
+    model, saved = timm_vit(), freesam.optimize(timm_vit()).state_dict()
+    before = output(model)
+    for cause, precision, state in [
+        ("has it as it was", "int8", model.state_dict()),
+        ("has it in int8, not in fp16", "fp16", saved),
+        ("missing tensor head.bias", "int8", {key: x for key, x in saved.items() if key != "head.bias"}),
+        ("wrongly shaped tensor", "int8", freesam.optimize(timm_vit(mlp_ratio=2)).state_dict()),
+        ("must be an optimized model's", "int8", "saved.pt"),
+    ]:
+        with pytest.raises(freesam.FreesamError, match=cause):
+            freesam.optimize(model, precision, state_dict=state)
+    assert torch.equal(output(model), before)
+
+
+@pytest.mark.parametrize("name", ["SAM 3", "SigLIP 2", "timm DINOv3"])
+def test_check_compares_any_optimized_model_with_its_original(name):
+    stock = MODELS[name]()
+    model = freesam.optimize(copy.deepcopy(stock))
+    report = freesam.check(model, reference=stock)
+    assert report.passed and 1e-3 < report.embedding_error < 0.03 and "IoU" not in str(report)
+    assert (report.model.precision, report.reference.precision) == ("int8", "fp32")
+    next(x for key, x in model.state_dict().items() if key.endswith("lin2.scales")).neg_()
+    assert freesam.check(model, reference=stock).failures == ["embedding_error"]
+    for cause, reference in {"in place": None, "does not have": timm_vit(), "eval": stock.train()}.items():
+        with pytest.raises(freesam.FreesamError, match=cause):
+            freesam.check(model, reference=reference)
