@@ -116,3 +116,13 @@ def test_an_image_without_a_place_fails():
     assert "crs" not in json.loads(Path("out/placed.geojson").read_text())
     with pytest.raises(freesam.FreesamError, match="no place on the Earth"):
         freesam.segment({"a": PIXELS}, "other", format="geojson", **TOY)
+
+
+def test_longitudes_past_180_are_wrapped_both_ways():
+    write_scene("a.tif", "EPSG:4326", Affine(0.01, 0, 179.7, 0, -0.01, 10))
+    freesam.segment("a.tif", "out", box=BOXES, format="geojson", **TOY)
+    freesam.segment("a.tif", "again", prompts="out/a.geojson", format="geojson", **TOY)
+    across, beyond = geopandas.read_file("out/a.geojson").geometry
+    assert across.bounds[::2] == (-180, 180) and across.area == pytest.approx(RED.sum() * 1e-4)
+    assert beyond.bounds == pytest.approx((-179.9, 9.12, -179.5, 9.44))
+    assert geopandas.read_file("again/a.geojson").geometry[1] == beyond

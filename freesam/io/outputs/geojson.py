@@ -43,10 +43,21 @@ def _geometry(mask: Mask, place: Georeference, tolerance: float) -> dict[str, An
     outline = shapely.MultiPolygon([shape(piece) for piece, _ in pieces])
     outline = outline.simplify(tolerance) if tolerance else outline
     on_map = shapely.transform(outline.segmentize(_LONGEST_EDGE), place.to_map)
-    on_earth = shapely.transform(
-        shape(to_degrees(mapping(on_map), place.crs)), lambda xy: xy.round(_DECIMALS)
-    )
+    on_earth = _wrapped(shape(to_degrees(mapping(on_map), place.crs)))
+    on_earth = shapely.transform(on_earth, lambda xy: xy.round(_DECIMALS))
     if not on_earth.is_valid:  # a corner that touched a simplified edge may now cross it
         on_earth = shapely.make_valid(on_earth, method="structure", keep_collapsed=False)
     parts = shapely.get_parts(shapely.orient_polygons(on_earth))
     return mapping(parts[0] if len(parts) == 1 else shapely.multipolygons(parts))
+
+
+def _wrapped(geometry: Any) -> Any:
+    """Within 180 degrees east and west. GDAL leaves the longitudes of a scene from 0 to 360 as they are."""
+    import shapely
+    from shapely.affinity import translate
+
+    if max(-geometry.bounds[0], geometry.bounds[2]) <= 180:
+        return geometry
+    valid, world = shapely.make_valid(geometry), shapely.box(-180, -90, 180, 90)
+    parts = shapely.get_parts([translate(valid, turn) & world for turn in (-360, 0, 360)])
+    return shapely.MultiPolygon([part for part in shapely.get_parts(parts) if part.area])
