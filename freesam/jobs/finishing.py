@@ -54,12 +54,12 @@ def failed(one: Loaded, error: Exception) -> Outcome:
     return Outcome(one.item, errors=(f"{one.item.path}: {failure(error)}",))
 
 
-def failure(error: Exception) -> str:
-    """The message for an error that affects only one image. Any other error is re-raised."""
+def failure(error: Exception, advice: memory.Advice = memory.IMAGE) -> str:
+    """The message for an error that affects only one image or video. Any other error is re-raised."""
     if isinstance(error, FreesamError):
         return first_line(error)
     if memory.is_out_of_memory(error):
-        return memory.out_of_memory_line(error, memory.IMAGE)
+        return memory.out_of_memory_line(error, advice)
     raise error
 
 

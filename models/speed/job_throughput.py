@@ -133,13 +133,15 @@ def main() -> None:
     parser.set_defaults(model="vit_h")
     parser.add_argument("--images", type=int, nargs="+", default=[3000], metavar="N")
     parser.add_argument("--formats", nargs="+", default=_FORMATS, metavar="F")
-    parser.add_argument("--growth", type=int, default=10, metavar="N", help="0 leaves the last job out")
+    parser.add_argument("--growth", type=float, default=10, help="0.1 is quicker; 0 leaves the last job out")
     args = parser.parse_args()
     machine, own = measure.use_device(args.device), encoder_rate(args.model, args.device)
     titles = "images", "format", "images/s", "of encoder", "steady/s", "first, s", "last, s", "peak MiB"
     cli.print_header(f"{Path(args.model).stem}, {machine}: encoder {own:.1f}/s", (*titles, "helpers"))
     sizes = [(count, args.formats) for count in args.images]
-    for count, formats in sizes + [(args.growth * args.images[0], args.formats[:1])] * bool(args.growth):
+    for count, formats in sizes + [(round(args.growth * args.images[0]), args.formats[:1])] * bool(
+        args.growth
+    ):
         with tempfile.TemporaryDirectory() as name:
             repeat(args.coco, count, Path(name))
             for kind in formats:

@@ -18,6 +18,7 @@ from freesam.errors import FreesamError, prefixed
 from freesam.io.video import open_video
 from freesam.io.video.frame import Frame
 from freesam.io.video.prefetch import prefetched
+from freesam.jobs.finishing import failure
 from freesam.jobs.report import FrameProgress
 from freesam.jobs.videos.prompts import Objects, objects_of
 from freesam.jobs.videos.writer import Writer
@@ -96,7 +97,7 @@ class VideoEngine:
                     writer.finish()
             except Exception as error:
                 shutil.rmtree(folder, ignore_errors=True)
-                return Outcome(video, errors=(f"{video.path}: {_failure(error)}",))
+                return Outcome(video, errors=(f"{video.path}: {failure(error, memory.OBJECTS)}",))
         return _finished(video, objects, writer, frames.damage)
 
     def _new_folder(self) -> Path:
@@ -104,15 +105,6 @@ class VideoEngine:
         if not os.path.isdir(staging := self.settings.staging):
             raise FreesamError(f"a worker's machine has no folder {staging}: put the output on a shared disk")
         return Path(tempfile.mkdtemp(dir=staging))
-
-
-def _failure(error: Exception) -> str:
-    """The message for an error that affects only one video. Any other error is re-raised."""
-    if isinstance(error, FreesamError):
-        return str(error)
-    if memory.is_out_of_memory(error):
-        return memory.out_of_memory_line(error, memory.OBJECTS)
-    raise error
 
 
 def _finished(video: Video, objects: Objects, writer: Writer, damage: str | None) -> Outcome:
