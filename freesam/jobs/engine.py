@@ -26,9 +26,7 @@ _THREADS = min(4, os.cpu_count() or 1)  # for each of reading and writing; more 
 _WINDOW, _WINDOW_BYTES = 48, 256 << 20
 _HELPED_BYTES = 64 << 20  # a larger image stays in this process, where it takes its memory only once
 
-Delegate = Callable[
-    [Item], Store | None
-]  # gives a helper's way to store that item's outcome, if there is one
+Delegate = Callable[[Item], Store | None]  # a helper's way to store that item's outcome, if there is one
 T = TypeVar("T")
 
 

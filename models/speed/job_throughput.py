@@ -139,9 +139,9 @@ def main() -> None:
     titles = "images", "format", "images/s", "of encoder", "steady/s", "first, s", "last, s", "peak MiB"
     cli.print_header(f"{Path(args.model).stem}, {machine}: encoder {own:.1f}/s", (*titles, "helpers"))
     sizes = [(count, args.formats) for count in args.images]
-    for count, formats in sizes + [(round(args.growth * args.images[0]), args.formats[:1])] * bool(
-        args.growth
-    ):
+    if args.growth:
+        sizes.append((round(args.growth * args.images[0]), args.formats[:1]))
+    for count, formats in sizes:
         with tempfile.TemporaryDirectory() as name:
             repeat(args.coco, count, Path(name))
             for kind in formats:

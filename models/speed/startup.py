@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from models.harness import cli
 
@@ -44,7 +45,7 @@ def first_mask(file: str, device: str | None, track: bool) -> None:
     mark()
     model, image = load(file, device=target), read_image(SAMPLE_IMAGE)
     mark()
-    click = {"points": [[image.shape[1] / 2, image.shape[0] / 2]], "labels": [1]}
+    click: dict[str, Any] = {"points": [[image.shape[1] / 2, image.shape[0] / 2]], "labels": [1]}
     if track:
         from freesam import Tracker
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -79,7 +80,8 @@ class Sam2Segmenter(Segmenter):
         multimask: bool,
         min_score: float = -math.inf,
     ) -> list[Decoded]:
+        decode = partial(decode_in_parts, self.model, multimask=multimask, min_score=min_score)
         return [
-            decode_in_parts(self.model, levels[0], batch, multimask, min_score=min_score, skips=levels[1:])
-            for (levels, _), batch in zip(embeddings, prompts, strict=True)
+            decode(levels[0], batch, skips=levels[1:], is_checked=index > 0)
+            for index, ((levels, _), batch) in enumerate(zip(embeddings, prompts, strict=True))
         ]
