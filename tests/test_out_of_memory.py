@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from serving import client_of
 from tiny import decisive_sam
 from typer.testing import CliRunner
 
@@ -142,12 +143,9 @@ def test_a_command_says_it_in_one_line(tmp_path, monkeypatch, tiny_checkpoint, f
 
 @pytest.mark.parametrize(("failure", "status"), [("cuda", 507), ("mps", 507), ("cpu", 507), (None, 500)])
 def test_the_demo_tells_it_from_a_bug(monkeypatch, sam, failure, status):
-    pytest.importorskip("flask")
-    from freesam.server.app import create_app
-
     monkeypatch.setattr(ENCODER, FAILURES.get(failure, raising(RuntimeError, "a bug")))
-    response = create_app(sam, "tiny", "127.0.0.1").test_client().post("/sample")
-    assert (response.status_code, "smaller" in response.json["error"]) == (status, status == 507)
+    response = client_of(sam).post("/sample")
+    assert (response.status_code, "smaller" in response.json()["error"]) == (status, status == 507)
 
 
 def test_other_errors_pass_unchanged(tmp_path, monkeypatch, predictor, tiny_checkpoint):

@@ -41,7 +41,7 @@ def test_the_version():
     assert CliRunner().invoke(app, ["--version"]).stdout == f"freesam {freesam.__version__}\n"
 
 
-@pytest.mark.parametrize("name", ["segment", "track", "embed", "demo", "check", "convert"])
+@pytest.mark.parametrize("name", ["segment", "track", "embed", "serve", "demo", "check", "convert"])
 def test_help_has_groups_and_examples_that_parse(name):
     command = typer.main.get_command(app).commands[name]
     text = CliRunner().invoke(app, [name, "--help"]).stdout

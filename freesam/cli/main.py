@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import freesam
-from freesam.cli import check, convert, demo, embed, info, segment, track
+from freesam.cli import check, convert, demo, embed, info, segment, serve, track
 from freesam.cli.help import GroupedCommand
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ for command, examples in (
     (segment.segment, segment.EXAMPLES),
     (track.track, track.EXAMPLES),
     (embed.embed, embed.EXAMPLES),
+    (serve.serve, serve.EXAMPLES),
     (demo.demo, demo.EXAMPLES),
     (check.check, check.EXAMPLES),
     (convert.convert, convert.EXAMPLES),

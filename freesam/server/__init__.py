@@ -1,1 +1,1 @@
-"""The page of `freesam demo`. Its server needs the `demo` extra."""
+"""The HTTP API, the Label Studio back end and the labelling page. They need the `serve` extra."""

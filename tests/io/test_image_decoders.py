@@ -13,13 +13,13 @@ import pillow_heif
 import pytest
 from image_cases import png_chunk, scene, write_deep_png, write_tiff
 from PIL import Image
+from serving import client_of
 
 import freesam
 from freesam import FreesamError, read_image
 from freesam.data import SAMPLE_IMAGE
 from freesam.io.images import as_array, decoded_bytes, read_picture
 from freesam.io.images.suffixes import looks_like_image, readable_suffixes
-from freesam.server.app import create_app
 
 LEVELS = scene(3, (40, 48))
 DEEP = (LEVELS * 3 + 100).astype("u2")
@@ -215,12 +215,8 @@ def test_ghostscript_is_never_started(tmp_path, saved, monkeypatch, tiny_checkpo
         with pytest.raises(FreesamError, match="does not decode"):
             as_array(Image.open(io.BytesIO(content)))
         assert decoded_bytes(saved(content)) == 0
-    upload = (
-        create_app(sam := freesam.load(tiny_checkpoint), "tiny", "localhost")
-        .test_client()
-        .post("/pictures", data=EPS)
-    )
-    assert upload.status_code == 400 and "PostScript" in upload.json["error"]
+    upload = client_of(sam := freesam.load(tiny_checkpoint)).post("/pictures", content=EPS)
+    assert upload.status_code == 400 and "PostScript" in upload.json()["error"]
     with pytest.raises(FreesamError, match="PostScript"):
         freesam.check(sam, [saved(EPS)], reference=tiny_checkpoint)
     assert not (tmp_path / "started").exists()

@@ -10,6 +10,7 @@ import toy_family
 from PIL import Image
 from pycocotools import mask as coco
 from safetensors import safe_open
+from serving import client_of
 from tiny import decisive_sam
 from tiny_sam2 import TINY, decisive_sam2
 from typer.testing import CliRunner
@@ -150,14 +151,12 @@ def test_a_job_segments_from_prompts(name, tile):
 
 
 def test_a_model_is_converted_checked_and_served(name):
-    from freesam.server.app import create_app
-
     assert "checking" in CliRunner().invoke(app, f"convert {name}.pth -o int8.safetensors".split()).stderr
     model = freesam.load("int8.safetensors")
     report = freesam.check(model, SCENE)
     assert 0 < report.embedding_error < 0.08 and report.model.precision == "int8"
-    client = create_app(model, name, "127.0.0.1").test_client()
-    key = client.post("/sample").json["key"]
+    client = client_of(model)
+    key = client.post("/sample").json()["key"]
     assert client.post(f"/pictures/{key}/mask", json={"points": [[30, 30, 1]]}).status_code == 200
     anything = {"pred_iou_thresh": 0, "stability_score_thresh": 0}
     records = freesam.SamAutomaticMaskGenerator(model, points_per_side=2, **anything).generate(SCENE)
@@ -206,14 +205,12 @@ def test_the_toy_is_checked_against_its_checkpoint():
 
 
 def test_the_toy_serves_the_page():
-    from freesam.server.app import create_app
-
-    client = create_app(freesam.load("toy.pth"), "toy", "127.0.0.1").test_client()
+    client = client_of(freesam.load("toy.pth"))
     Image.fromarray(SCENE).save("scene.png")
     with open("scene.png", "rb") as file:
-        key = client.post("/pictures", data=file.read()).json["key"]
+        key = client.post("/pictures", content=file.read()).json()["key"]
     assert (
-        client.post(f"/pictures/{key}/mask", json={"points": [[30, 30, 1]]}).json["area"] == SHAPES[0].sum()
+        client.post(f"/pictures/{key}/mask", json={"points": [[30, 30, 1]]}).json()["area"] == SHAPES[0].sum()
     )
 
 

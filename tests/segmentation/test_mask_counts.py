@@ -7,6 +7,7 @@ import pytest
 import segment_anything
 import torch
 from automatic_cases import assert_same, both, picture
+from serving import client_of, upload
 from tiny import decisive_sam
 from typer.testing import CliRunner
 
@@ -14,8 +15,6 @@ import freesam
 from freesam.cli.main import app
 from freesam.data import SAMPLE_IMAGE
 from freesam.errors import FallbackWarning
-from freesam.models.family import segmenter_of
-from freesam.server.images import OpenImages
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
@@ -55,9 +54,9 @@ def test_a_click_gives_stocks_best_mask_everywhere(tmp_path, monkeypatch, count)
     np.testing.assert_allclose(ours[1], scores, atol=1e-5)
     best = pytest.approx(scores.max(), abs=1e-5), pytest.approx(masks[scores.argmax()].sum(), abs=2)
 
-    pictures = OpenImages(segmenter_of(sam))
-    mask, score, _ = pictures.get(pictures.add(image)).predict({"points": [[290, 145, 1]]})
-    assert (score, mask.sum()) == best
+    client, click = client_of(sam), {"prompts": [{"points": [[290, 145]]}]}
+    [served] = client.post(f"{upload(client, SAMPLE_IMAGE.read_bytes())}/masks", json=click).json()["masks"]
+    assert (served["predicted_iou"], served["area"]) == best
 
     line = "segment -o out --point 290,145 --convert-to-rle --model sam.safetensors --device cpu"
     assert CliRunner().invoke(app, [*line.split(), str(SAMPLE_IMAGE)], catch_exceptions=False).exit_code == 0

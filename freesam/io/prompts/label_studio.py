@@ -32,9 +32,9 @@ def entries(record: Record, origin: str, source: Source) -> Iterator[Entry]:
         if len(versions) > 1:
             choice = "its ground truth" if versions[-1].get("ground_truth") else "the latest"
             yield Note(f"{origin}: the task has {len(versions)} annotations; {choice} is used", problem=False)
-        data, regions = record["data"], _regions(versions[-1])
+        data, regions = record["data"], regions_of(versions[-1])
     url = _image_url(data)
-    yield from annotated(Image(url, url, origin), regions, _prompt)
+    yield from annotated(Image(url, url, origin), regions, prompt_of)
 
 
 def _objects(value: Any) -> list[Record]:
@@ -51,7 +51,7 @@ def _submitted(versions: Any) -> list[Record]:
     return sorted(kept, key=lambda one: (bool(one.get("ground_truth")), str(one.get("created_at"))))
 
 
-def _regions(annotation: Record) -> list[Record]:
+def regions_of(annotation: Record) -> list[Record]:
     """A region has one result for its shape, and may have others with the same id for its labels."""
     results = [one for one in _objects(annotation.get("result")) if isinstance(one.get("value"), dict)]
     return _merge_by_place([one | one["value"] for one in results if one["value"].keys() & _PLACES])
@@ -76,7 +76,7 @@ def _image_url(data: Record) -> str:
     return urls.pop()
 
 
-def _prompt(region: Record) -> Prompt:
+def prompt_of(region: Record) -> Prompt:
     size = image_size(region.get("original_height"), region.get("original_width"))
     angle = math.radians(number(region.get("rotation") or 0, "rotation"))
     if number(region.get("image_rotation") or 0, "image_rotation"):

@@ -1,168 +1,140 @@
-// Coordinates are pixels of the upright, full-size image, however large it is shown.
+// Connects the page's controls to its parts.
+
+import { downloadCoco, downloadLabels, downloadMask } from "./downloads.js";
+import { drawMarks, drawMasks, drawPicture, drawView } from "./drawing.js";
+import { watchGestures } from "./gestures.js";
+import { drawList } from "./list.js";
+import { Masks } from "./masks.js";
+import { Objects } from "./objects.js";
+import { about, Opener } from "./opening.js";
+import { SAMPLE } from "./picture.js";
+import { savedObjects, saveFile, saveObjects, saveTab } from "./storage.js";
+import { clamp, View } from "./view.js";
 
 const $ = (id) => document.getElementById(id);
-const DRAG = 5; // screen pixels: a longer drag is a box, not a click
+const THINNEST_BOX = 3; // screen pixels
+const DOWNLOADS = { "download-labels": downloadLabels, "download-coco": downloadCoco, download: downloadMask };
 
-let picture = null; // {key, name, width, height}
-let steps = []; // {point: [x, y, label]} or {box: [x0, y0, x1, y1]}; the last box counts
-let drag = null;
-let maxUpload = Infinity;
-// Each request takes a number. Only the answer to the latest is shown.
-let pictureTurn = 0;
-let maskTurn = 0;
+let picture = null;
+let masks = null;
+let objects = new Objects(null, changed);
+let notice = ""; // shown until the next edit
 
-function say(text, isError = false) {
-  $("message").textContent = text;
-  $("message").classList.toggle("error", isError);
+const opener = new Opener({ open: show, fail: say, change: draw });
+const view = new View($("stage"), () => {
+  drawView(view);
+  drawMarks(view, objects.selected);
+});
+const duration = (milliseconds) => (milliseconds ? `${milliseconds.toFixed(0)} ms` : "–");
+const rows = () => objects.all.map((object) => ({ object, selected: object === objects.selected, ...masks.of(object) }));
+
+function say(text) {
+  notice = text;
+  draw();
 }
 
-async function post(path, body, type) {
-  const headers = type ? { "Content-Type": type } : {};
-  const response = await fetch(path, { method: "POST", body, headers }).catch(() => {
-    throw new Error("no answer from the server: is freesam demo still running?");
-  });
-  if (response.ok) return response;
-  const answer = await response.json().catch(() => ({}));
-  throw new Error(answer.error ?? `the server answered ${response.status} ${response.statusText}`);
+function draw() {
+  const [all, loading] = [rows(), opener.loading];
+  const [waiting, failed] = [all.some((row) => row.waiting), all.findIndex((row) => row.error)];
+  drawMasks(all);
+  drawMarks(view, objects.selected);
+  drawList(all, objects);
+  document.body.classList.toggle("loading", Boolean(loading));
+  document.body.classList.toggle("waiting", waiting);
+  $("waiting").hidden = !loading && !waiting;
+  $("waiting").textContent = loading ? `Opening ${loading}…` : "Finding the mask…";
+  $("message").textContent = notice || (failed < 0 ? "" : `Object ${failed + 1}: ${all[failed].error}`);
+  $("undo").disabled = !objects.canUndo;
+  $("next").disabled = !objects.selected;
+  $("clear").disabled = !all.length;
+  for (const id in DOWNLOADS) $(id).disabled = !all.length || !all.every((row) => row.mask);
+  $("download").disabled ||= !objects.selected;
+  const milliseconds = all.find((row) => row.selected)?.milliseconds;
+  if (milliseconds) $("decoder").textContent = duration(milliseconds);
 }
 
-function currentPrompt() {
-  const points = steps.filter((step) => step.point).map((step) => step.point);
-  return { points, box: steps.findLast((step) => step.box)?.box ?? null };
-}
-
-const ask = (what) => post(`pictures/${picture.key}/${what}`, JSON.stringify(currentPrompt()), "application/json");
-const milliseconds = (value) => `${value.toFixed(value < 100 ? 1 : 0)} ms`;
-
-// Without a file, opens the sample. The current image stays if the new one is rejected.
-async function openPicture(file) {
-  const turn = ++pictureTurn;
-  const name = file ? file.name : "coffee.jpg";
-  document.body.classList.add("busy");
-  say(`Embedding ${name}…`);
+function changed() {
+  notice = "";
   try {
-    if (file?.size > maxUpload) throw new Error(`larger than the page's limit of ${maxUpload / 2 ** 20} MiB`);
-    await file?.slice(0, 1).arrayBuffer().catch(() => {
-      throw new Error("a folder, or a file that cannot be read");
-    });
-    const answer = await (await post(file ? "pictures" : "sample", file)).json();
-    const preview = Object.assign($("picture").cloneNode(), { src: `pictures/${answer.key}/preview.jpg` });
-    await preview.decode();
-    if (turn !== pictureTurn) return;
-    picture = { ...answer, name };
-    $("picture").replaceWith(preview);
-    $("stage").style.setProperty("--ratio", answer.width / answer.height);
-    $("stage").hidden = false;
-    $("marks").setAttribute("viewBox", `0 0 ${answer.width} ${answer.height}`);
-    $("name").textContent = name;
-    $("size").textContent = `${answer.width} × ${answer.height}`;
-    $("encoder").textContent = milliseconds(answer.encoder_ms);
-    say("");
-    setSteps([]);
-  } catch (error) {
-    if (turn === pictureTurn) say(`${name}: ${error.message}`, true);
-  } finally {
-    if (turn === pictureTurn) document.body.classList.remove("busy");
+    saveObjects(picture.facts.id, objects.state);
+  } catch {
+    notice = "the browser cannot store these objects: download them before you leave the page";
   }
+  if (!objects.selected) setRemoving(false);
+  masks.request(objects.all);
+  draw();
 }
 
-async function setSteps(next) {
-  const turn = ++maskTurn;
-  steps = next;
-  drag = null;
-  drawMarks();
-  $("undo").disabled = $("clear").disabled = !steps.length;
-  $("download").disabled = true;
-  let answer = null;
-  let problem = "";
-  try {
-    if (steps.length) answer = await (await ask("mask")).json();
-  } catch (error) {
-    problem = error.message;
+function show(opened, preview, milliseconds) {
+  const { id, name, width, height } = opened.facts;
+  picture = opened;
+  objects = new Objects(savedObjects(id), changed);
+  masks = new Masks(picture, draw);
+  masks.request(objects.all);
+  saveTab(picture.source === SAMPLE ? null : picture.facts);
+  if (picture.source instanceof Blob) {
+    saveFile(id, picture.source).catch(() => say(`the browser cannot store ${name}: a reload may ask for it again`));
   }
-  if (turn !== maskTurn) return;
-  say(problem, true);
-  if (answer) $("mask").src = answer.stencil;
-  $("mask").hidden = $("download").disabled = !answer;
-  $("decoder").textContent = answer ? milliseconds(answer.decoder_ms) : "";
-  $("score").textContent = answer ? answer.score.toFixed(3) : "";
-  $("area").textContent = answer ? `${answer.area.toLocaleString("en")} px` : "";
+  $("name").textContent = name;
+  $("size").textContent = `${width} × ${height}`;
+  $("encoder").textContent = duration(milliseconds);
+  setRemoving(false);
+  drawPicture(preview, picture.facts);
+  view.fit([width, height]);
 }
 
-function drawMarks(box = currentPrompt().box) {
-  const path = (d, kind) => {
-    const element = document.createElementNS($("marks").namespaceURI, "path");
-    element.setAttribute("d", d);
-    element.setAttribute("class", kind);
-    return element;
-  };
-  const marks = currentPrompt().points.flatMap(([x, y, label]) =>
-    ["ring", label ? "object" : "background"].map((kind) => path(`M${x} ${y}h0.001`, kind)),
-  );
-  if (box) marks.push(path(`M${box[0]} ${box[1]}H${box[2]}V${box[3]}H${box[0]}Z`, "box"));
-  $("marks").replaceChildren(...marks);
+function open(file) {
+  notice = "";
+  opener.open(file);
 }
 
-function position(event) {
-  const shown = $("stage").getBoundingClientRect();
-  const along = (fraction, size) => Math.min(Math.max(fraction, 0), 1) * size;
-  return [
-    along((event.clientX - shown.left) / shown.width, picture.width),
-    along((event.clientY - shown.top) / shown.height, picture.height),
-  ];
+function setRemoving(removing) {
+  $("add").ariaPressed = !removing;
+  $("remove").ariaPressed = removing;
 }
 
-// The box from where the pointer went down to `event`; null while that is still a click.
-function draggedBox(event) {
-  if (drag.button !== 0 || Math.hypot(event.clientX - drag.clientX, event.clientY - drag.clientY) < DRAG) return null;
-  const [[x0, y0], [x1, y1]] = [position(drag), position(event)];
-  return [Math.min(x0, x1), Math.min(y0, y1), Math.max(x0, x1), Math.max(y0, y1)];
-}
+const inPicture = (place) => view.toImage(place).map((value, index) => clamp(value, 0, view.size[index % 2]));
 
-function undo() {
-  if (steps.length) setSteps(steps.slice(0, -1));
-}
+watchGestures($("stage"), view, {
+  drag: (box) => drawMarks(view, objects.selected, box),
+  click(place, isBackground) {
+    const point = view.toImage(place);
+    if (!picture || opener.loading || inPicture(place).some((value, axis) => value !== point[axis])) return;
+    const label = isBackground || $("remove").ariaPressed === "true" ? 0 : 1;
+    if (label || objects.selected) objects.addPoint(point, label);
+    else say("click on the object first, or drag a box around it");
+  },
+  box(place) {
+    if (!picture || opener.loading) return;
+    const box = inPicture(place);
+    if (Math.min(box[2] - box[0], box[3] - box[1]) * view.scale >= THINNEST_BOX) objects.addBox(box);
+    else say("that box is flat, or outside the picture: drag from one corner of the object to the opposite one");
+  },
+});
 
-async function download() {
-  const name = `${picture.name.replace(/(.)\.[^.]*$/, "$1")}-mask.png`;
-  try {
-    const href = URL.createObjectURL(await (await ask("mask.png")).blob());
-    Object.assign(document.createElement("a"), { href, download: name }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
-  } catch (error) {
-    say(error.message, true);
-  }
+// The clicked control loses the focus, so that Enter and Ctrl-Z are the page's again.
+$("stage").addEventListener("pointerdown", () => document.activeElement.blur());
+$("add").onclick = () => setRemoving(false);
+$("remove").onclick = () => setRemoving(true);
+$("next").onclick = () => objects.select(null);
+$("undo").onclick = () => objects.undo();
+$("clear").onclick = () => objects.clear();
+$("zoom-in").onclick = () => view.move(1.5);
+$("zoom-out").onclick = () => view.move(1 / 1.5);
+$("fit").onclick = () => view.fit();
+for (const [id, download] of Object.entries(DOWNLOADS)) {
+  $(id).onclick = () => download(picture, rows()).catch((error) => say(error.message));
 }
-
-$("stage").onpointerdown = (event) => {
-  if (![0, 2].includes(event.button) || document.body.classList.contains("busy")) return;
-  drag = event;
-  $("stage").setPointerCapture(event.pointerId);
+document.onkeydown = (event) => {
+  if (event.target.matches("input")) return;
+  if (event.key === "z" && (event.ctrlKey || event.metaKey)) objects.undo();
+  if (event.key === "Enter" && !event.target.matches("button")) $("next").click();
 };
-$("stage").onpointermove = (event) => {
-  if (drag) drawMarks(draggedBox(event) ?? undefined);
-};
-$("stage").onpointerup = (event) => {
-  if (!drag) return;
-  const box = draggedBox(event);
-  const label = drag.button === 2 || drag.shiftKey ? 0 : 1;
-  setSteps([...steps, box ? { box } : { point: [...position(drag), label] }]);
-};
-$("stage").onpointercancel = () => {
-  drag = null;
-  drawMarks();
-};
-$("stage").oncontextmenu = (event) => event.preventDefault();
+
 $("open").onclick = () => $("file").click();
 $("file").onchange = () => {
-  if ($("file").files.length) openPicture($("file").files[0]);
+  if ($("file").files.length) open($("file").files[0]);
   $("file").value = "";
-};
-$("undo").onclick = undo;
-$("clear").onclick = () => setSteps([]);
-$("download").onclick = download;
-document.onkeydown = (event) => {
-  if (event.key === "z" && (event.ctrlKey || event.metaKey)) undo();
 };
 document.ondragover = (event) => {
   event.preventDefault();
@@ -172,11 +144,9 @@ document.ondragleave = () => document.body.classList.remove("dropping");
 document.ondrop = (event) => {
   event.preventDefault();
   document.body.classList.remove("dropping");
-  if (event.dataTransfer.files.length) openPicture(event.dataTransfer.files[0]);
-  else say("that is not a file: save the image first", true);
+  if (event.dataTransfer.files.length) open(event.dataTransfer.files[0]);
+  else say("that is not a file: save the image first");
 };
 
-openPicture();
-const about = await (await fetch("about")).json();
-$("model").textContent = about.model;
-maxUpload = about.max_upload;
+opener.restore();
+$("model").textContent = (await about).model;
