@@ -1,4 +1,4 @@
-"""The page, and the routes that it has besides the HTTP API. They are those of `freesam demo` 0.1."""
+"""The page, and the routes of `freesam demo` that are not part of the HTTP API."""
 
 import base64
 import io

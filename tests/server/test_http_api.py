@@ -32,7 +32,7 @@ def model(request, sam, monkeypatch, tmp_path):
     if request.param == "sam":
         return sam
     monkeypatch.setitem(SIZES, "for tests", TINY)
-    torch.save(decisive_sam2().state_dict(), tmp_path / "sam2.pth")
+    torch.save(decisive_sam2(seed=1).state_dict(), tmp_path / "sam2.pth")
     return freesam.load(tmp_path / "sam2.pth")
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, StrictBool
 
 
 class Region(BaseModel):
@@ -12,7 +12,7 @@ class Region(BaseModel):
 
     value: dict[str, Any]
     to_name: str | None = None
-    is_positive: bool = True
+    is_positive: StrictBool | Literal[0, 1] = True
 
 
 class Context(BaseModel):
