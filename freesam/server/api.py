@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from freesam import __version__
+from freesam.errors import FreesamError
 from freesam.server.errors import documented
 from freesam.server.schemas import GeneratorSettings, Health, Masks, MasksRequest, UploadedImage
 from freesam.server.service import Service
@@ -27,6 +28,8 @@ def api_routes(service: Service) -> APIRouter:
     )
     async def upload(request: Request) -> UploadedImage:
         """Embed the image file that is the body. The same bytes give the same id."""
+        if request.headers.get("content-type", "").startswith("multipart/"):
+            raise FreesamError("send the file itself as the body, and not a form: curl --data-binary @FILE")
         image = await service.upload(request.stream())
         return UploadedImage(id=image.id, width=image.size[1], height=image.size[0])
 

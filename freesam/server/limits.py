@@ -39,18 +39,19 @@ class Quota:
 
     def __init__(self, limit: int, what: str) -> None:
         self._limit, self._what, self._taken = limit, what, 0
-        self.idle = threading.Event()
-        self.idle.set()
+        self.short = threading.Event()  # set while at most one place is taken
+        self.short.set()
 
     @contextmanager
     def take(self, amount: int = 1) -> Iterator[None]:
         if self._taken + amount > self._limit:
             raise Refusal(429, f"the server is at its limit of {self._what}: try again soon")
         self._taken += amount
-        self.idle.clear()
+        if self._taken > 1:
+            self.short.clear()
         try:
             yield
         finally:
             self._taken -= amount
-            if not self._taken:
-                self.idle.set()
+            if self._taken <= 1:
+                self.short.set()

@@ -119,7 +119,8 @@ def test_bad_input_names_its_cause(client, route, body, status, cause):
     assert answer.status_code == status and cause in answer.json()["error"]
 
 
-def test_a_form_is_told_to_be_json_and_an_unknown_image_to_be_uploaded(client):
+def test_a_form_or_an_unknown_image_gets_advice(client):
+    assert "not a form" in client.post("/v1/images", files={"file": noise(0)}).json()["error"]
     form = client.post(f"{upload(client, noise(0))}/masks", data={"prompts": "[]"})
     assert form.status_code == 422 and "Content-Type: application/json" in form.json()["error"]
     unknown = client.post("/v1/images/0/masks", json={"prompts": []})
