@@ -60,7 +60,7 @@ def cases_of(files: list[Path], model: torch.nn.Module) -> list[Case]:
         ]
         clicks = []
         for prompt in prompts:
-            given = map(prompt.get, ("points", "labels", "box"))
+            given = prompt.get("points"), prompt.get("labels"), prompt.get("box")
             masks, scores, _ = predictor.predict(*given, multimask_output=prompt is prompts[0])
             best = np.asfortranarray(masks[scores.argmax()], np.uint8)
             clicks.append((prompt, coco.encode(best)["counts"].decode()))
