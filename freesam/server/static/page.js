@@ -26,7 +26,8 @@ const view = new View($("stage"), () => {
   drawMarks(view, objects.selected);
 });
 const duration = (milliseconds) => (milliseconds ? `${milliseconds.toFixed(0)} ms` : "–");
-const rows = () => objects.all.map((object) => ({ object, selected: object === objects.selected, ...masks.of(object) }));
+const rows = () =>
+  objects.all.map((object) => ({ object, selected: object === objects.selected, ...masks.of(object) }));
 
 function say(text) {
   notice = text;
