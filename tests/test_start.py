@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -51,6 +52,17 @@ def test_kernels_are_compiled_once_each_on_other_threads_and_not_launched():
     assert Counter(compiled) == Counter((*variant, True, False) for variant in expected) and not launched
     function()
     assert launched == [1, 1, 2, 2]
+
+
+def test_a_kernel_does_not_keep_a_launcher_that_was_loaded_beside_others(monkeypatch):
+    """It might be another kernel's. Reading `run` is what makes a compiled kernel load and keep one."""
+    driver, compiled, run = mock.Mock(), mock.Mock(), mock.PropertyMock()
+    type(compiled).run = run
+    monkeypatch.setattr("triton.runtime.driver", driver)
+    kernel = mock.Mock(params=(), **{"run.return_value": compiled})
+    precompile.compile_kernels(lambda: precompile.start(kernel, (1,)), torch.device("cpu"))
+    driver.active.launcher_cls.assert_called_once_with(compiled.src, compiled.metadata)
+    run.assert_not_called()
 
 
 @pytest.mark.slow

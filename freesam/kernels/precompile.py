@@ -38,6 +38,20 @@ def _build(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], const
         raise CompileError(f"{kernel.__name__} does not compile: {one_line(cause)[:200]}") from error
 
 
+def _fill_caches(
+    kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: dict[str, Any]
+) -> None:
+    """Compile the kernel and its launcher, but leave it to the first launch to load that launcher again.
+
+    Triton 3.6 gives all launchers' modules one name, and CPython reloads such a module by overwriting the
+    last one of that name. So a launcher that was loaded beside others may be another kernel's.
+    """
+    from triton.runtime import driver
+
+    if (compiled := kernel.run(*arguments, grid=grid, warmup=True, **constants)) is not None:
+        driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+
 def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Launch a kernel; inside `compile_kernels`, only record it."""
     noted = _noted.get()
@@ -56,7 +70,7 @@ def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any)
         if isinstance(one, int) and not parameter.do_not_specialize
     ]
     key = id(kernel), repr(kinds), repr(numbers), repr(constants)
-    noted.setdefault(key, partial(_build, kernel, grid, arguments, constants))
+    noted.setdefault(key, partial(_fill_caches, kernel, grid, arguments, constants))
 
 
 def hash_triton() -> None:
