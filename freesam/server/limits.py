@@ -38,20 +38,23 @@ class Quota:
     """How much work may be waiting or running. Only the event loop takes from it."""
 
     def __init__(self, limit: int, what: str) -> None:
-        self._limit, self._what, self._taken = limit, what, 0
-        self.short = threading.Event()  # set while at most one place is taken
-        self.short.set()
+        self._limit, self._what, self._taken, self._finished = limit, what, 0, 0
+        self._changed = threading.Condition()
 
     @contextmanager
     def take(self, amount: int = 1) -> Iterator[None]:
         if self._taken + amount > self._limit:
             raise Refusal(429, f"the server is at its limit of {self._what}: try again soon")
         self._taken += amount
-        if self._taken > 1:
-            self.short.clear()
         try:
             yield
         finally:
-            self._taken -= amount
-            if self._taken <= 1:
-                self.short.set()
+            with self._changed:
+                self._taken, self._finished = self._taken - amount, self._finished + 1
+                self._changed.notify_all()
+
+    def give_way(self, turns: int, seconds: float) -> None:
+        """Wait, on any other thread, until no work is queueing or `turns` pieces of it have finished."""
+        with self._changed:
+            enough = self._finished + turns
+            self._changed.wait_for(lambda: self._taken <= 1 or self._finished >= enough, seconds)

@@ -33,7 +33,8 @@ Render = Callable[[list[Mask], tuple[int, int]], T]
 """Makes a reply from masks and their image's size, on the thread that found them."""
 
 _GPU_READERS = 3  # decoding a photo takes longer than embedding it
-_PATIENCE_SECONDS = 0.02  # how long the encoder waits for a queue of clicks to get short
+# The encoder lets this many queueing clicks go first. A count, unlike a time, suits a host of any speed.
+_CLICKS_FIRST, _PATIENCE_SECONDS = 8, 0.5
 
 
 class _Lane:
@@ -134,7 +135,7 @@ class Service:
     def _embed(self, id: str, file: bytearray) -> StoredImage:
         pixels = decode_file(file)
         with self._encoder:
-            self._clicks.quota.short.wait(_PATIENCE_SECONDS)
+            self._clicks.quota.give_way(_CLICKS_FIRST, _PATIENCE_SECONDS)
             with self._device:
                 start = time.perf_counter()
                 (embedding,) = self.segmenter.embed([pixels])

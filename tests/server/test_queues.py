@@ -3,7 +3,7 @@
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 import pytest
@@ -67,6 +67,18 @@ def test_clicks_have_a_limit_and_do_not_starve_uploads(sam, monkeypatch):
             assert client.post(f"{url}/masks", json=CLICK).status_code == 429
             assert client.post("/v1/images", content=noise(1)).status_code == 200
         assert first.result().status_code == 200
+
+
+@pytest.mark.parametrize(("queued", "passing"), [(1, 0), (3, 2), (9, 4)])
+def test_the_encoder_gives_way_until_no_click_is_queueing_or_it_is_its_turn(monkeypatch, queued, passing):
+    quota, finished = limits.Quota(9, "clicks"), []
+    with ExitStack() as stack:
+        clicks = [stack.enter_context(ExitStack()) for _ in range(queued)]
+        for click in clicks:
+            click.enter_context(quota.take())
+        monkeypatch.setattr(threading.Condition, "wait", lambda *_: finished.append(clicks.pop().close()))
+        quota.give_way(4, HANG)
+    assert len(finished) == passing
 
 
 def test_the_same_bytes_are_embedded_once(sam, monkeypatch):
