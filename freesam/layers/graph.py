@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from freesam.errors import FallbackWarning
 from freesam.kernels import dispatch
 from freesam.kernels.backend import REFERENCE
-from freesam.layers.base import Layer, has_hooks, stamp, tensors_of, walk
+from freesam.layers.base import Layer, has_hooks, walk
 from freesam.layers.capture import BrokenCapture, Graph
+from freesam.layers.watch import Watch, parts_of
 
 _SHAPES = 4  # the most graphs per module: each one keeps its activations' memory
 
@@ -71,13 +72,11 @@ class _ModuleGraphs(GraphCache):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(_SHAPES)
-        tensors = list(tensors_of(walk(module)))
-        self._stamps = [stamp(tensor) for tensor in tensors]
-        # A graph holds only addresses. These references keep them valid, so a stale graph is safe to replay.
-        self.alive: list[object] = [tensor.detach() for tensor in tensors]
+        self.watch = Watch(parts_of(module))
+        self.alive: list[object] = []  # a graph holds only addresses, and these references keep them valid
 
     def is_current(self, module: nn.Module) -> bool:
-        return self._stamps == [stamp(tensor) for tensor in tensors_of(walk(module))]
+        return self.watch.is_current(parts_of(module))
 
 
 def replay_each(
@@ -99,17 +98,17 @@ def replay_each(
     graph = None if cache is None else cache.graphs.get(key)
     repeated, module.cache["last"] = module.cache.get("last") == key, key
     # Launch first and check afterwards: walking the modules then costs no GPU time.
-    result = None if graph is None else _for_each(graph, batch)
+    if cache is not None and graph is not None:
+        result = _for_each(graph, batch)
+        if cache.is_current(module):
+            return result
+        module.cache.clear()
+        repeated = False
     if has_hooks(module):
         module.cache.pop("graphs", None)
         message = "a forward hook inside the encoder turns its CUDA graph off, which is slower"
         warnings.warn(message, FallbackWarning, stacklevel=3)
         return None
-    if cache is not None and graph is not None:
-        if cache.is_current(module):
-            return result
-        module.cache.clear()
-        repeated = False
     if (on_repeat and not repeated) or not may_capture():
         return None
     with CAPTURING:

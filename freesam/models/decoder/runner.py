@@ -42,7 +42,8 @@ class Runner:
     """One decoder's cached state, valid until its modules or their tensors change."""
 
     def __init__(self, sam: Any) -> None:
-        self.watch, self.unsupported_reason = suitability.Watch(sam), suitability.unsupported_reason(sam)
+        self.watch = suitability.DecoderWatch(sam)
+        self.unsupported_reason = suitability.unsupported_reason(sam)
         self._positions: Tensor | None = None
         self._cache = GraphCache(_GRAPHS)
         self._compiled: set[int] = set()
