@@ -1,5 +1,6 @@
 """`freesam.explain`: the kernel that each layer uses."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,11 +11,13 @@ from torch import nn
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch
 from freesam.kernels.backend import Backend, Shape
+from freesam.kernels.operands import GELU, width_after
 from freesam.layers.attention import FusedAttention
 from freesam.layers.base import Layer, has_hooks
 from freesam.layers.block import FusedBlock
 from freesam.layers.linear import Int8Linear, Linear, precision_of
 from freesam.layers.mlp import FusedMlp
+from freesam.layers.unfused import InFp32, UnfusedMlp
 from freesam.models.family import families
 
 
@@ -34,7 +37,10 @@ def explain(model: nn.Module) -> str:
     # Blocks with the same kernels share a row.
     groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for name, module in modules.items():
-        for step, kernel in _steps(module, modules[name.rpartition(".")[0]], kernels, between):
+        parent = name.rpartition(".")[0]
+        block = modules[parent if isinstance(module, FusedAttention) else parent.rpartition(".")[0]]
+        rms = isinstance(getattr(block, "norm1", None), nn.RMSNorm)
+        for step, kernel in _steps(module, modules[parent], kernels, between, rms):
             groups[re.sub(r"\b\d+\b", "{}", name, count=1), step, kernel] += re.findall(r"\b\d+\b", name)[:1]
     rows = [(name.format(_ranges(numbers)), *rest) for (name, *rest), numbers in groups.items()]
     if family := next((family for family in families() if family.owns(model)), None):
@@ -52,13 +58,36 @@ def explain(model: nn.Module) -> str:
 
 
 def _steps(
-    module: nn.Module, parent: nn.Module, kernels: Backend, between: torch.dtype | None
+    module: nn.Module, parent: nn.Module, kernels: Backend, between: torch.dtype | None, rms: bool = False
 ) -> Iterator[tuple[str, str]]:
-    """between: the dtype that passes between layers, or None for that of their weights."""
-    if isinstance(module, FusedAttention):
+    """between: the dtype that passes between layers, or None for that of their weights.
+    rms: whether the block's norms are RMSNorms.
+    """
+    is_first = module is getattr(parent, "qkv", None) or module is getattr(parent, "lin1", None)
+    fused, turned = _epilogue(module, parent)
+    if isinstance(module, InFp32) and isinstance(parent, FusedAttention):
+        yield "norm", "torch: no kernel fuses a norm inside the attention"
+    elif isinstance(parent, UnfusedMlp) and module is parent.between:
+        yield "activation", "torch: no kernel fuses this activation, or a norm inside the MLP"
+    elif isinstance(module, FusedAttention):
         dtype, head = module.qkv.weight.dtype, module.proj.in_features // module.num_heads
-        if module.turns is not None or (module.rel_pos_h is None and module.window_size is None):
-            yield "attention", kernels.explain("attention", Shape(dtype, head))
+        if module.turns is not None:
+            shape = Shape(dtype, head, window=module.window(), whole_grid=not module.window_size)
+            yield (
+                f"{'window' if module.window_size else 'global'} attention",
+                kernels.explain("tiled_attention", shape),
+            )
+        elif module.rel_pos_h is None and module.window_size is None:
+            apart = bool(module.given_tables) and not _epilogue(module.qkv, module)[1]
+            if apart:
+                yield "rotary positions", "torch: they follow a norm of q and k, or differ between heads"
+            packed = not apart and module.q_norm is None and module.k_norm is None
+            yield (
+                "attention",
+                kernels.explain(
+                    "tiled_attention" if packed else "attention", Shape(dtype, head, whole_grid=True)
+                ),
+            )
         elif module.is_fused(kernels, between or dtype):
             yield "window attention", _fused_attention(module, kernels)
         else:
@@ -76,19 +105,50 @@ def _steps(
     ):
         yield from _steps(wide, parent, kernels, between)
     elif isinstance(module, Int8Linear):
-        shape = Shape(torch.int8, module.weight.shape[1], module.out_features)
+        shape = Shape(torch.int8, module.weight.shape[1], _outputs(module, parent), turned=turned)
         if isinstance(parent, FusedMlp) and module is parent.lin2:  # lin1 has quantized its input
             shape = shape._replace(inputs=module.in_features, grouped=True)
             yield "int8 matmul", kernels.explain("linear", shape)
             return
-        yield "quantize", kernels.explain("quantize", shape._replace(inputs=module.in_features))
+        yield (
+            "RMSNorm, " * (rms and is_first) + "quantize",
+            kernels.explain("quantize", Shape(torch.int8, module.in_features)),
+        )
         kernel = "linear_quantize" if isinstance(parent, FusedMlp) else "linear"
-        yield "int8 matmul", kernels.explain(kernel, shape)
-    elif isinstance(module, Linear) and (fused := _fused_step(module, parent, kernels, between)):
-        yield f"{precision_of(module)} {fused[0]}", fused[1]
+        yield f"int8 matmul{fused}", kernels.explain(kernel, shape)
+    elif (
+        isinstance(module, Linear)
+        and not (rms or turned)
+        and (narrow := _fused_step(module, parent, kernels, between))
+    ):
+        yield f"{precision_of(module)} {narrow[0]}", narrow[1]
     elif isinstance(module, Linear):
-        shape = Shape(module.weight.dtype, module.in_features, module.out_features, rows=between)
-        yield f"{precision_of(module)} matmul", kernels.explain("linear", shape)
+        shape = Shape(
+            module.weight.dtype, module.in_features, _outputs(module, parent), rows=between, turned=turned
+        )
+        yield f"{precision_of(module)} matmul{fused}", kernels.explain("linear", shape)
+
+
+def _outputs(layer: Linear, parent: nn.Module) -> int:
+    if isinstance(parent, FusedMlp) and layer is parent.lin1:
+        return width_after(parent.activation, layer.out_features)
+    return layer.out_features
+
+
+def _epilogue(layer: nn.Module, parent: nn.Module) -> tuple[str, int]:
+    """What a matmul does that SAM's do not, to follow its name, and the size of the heads that it turns."""
+    if isinstance(parent, FusedMlp) and layer is parent.lin1 and parent.activation != GELU:
+        name, gated = parent.activation
+        return (
+            f", {'gated ' * gated}{name.replace('_', ' ').replace('gelu', 'GELU').replace('silu', 'SiLU')}",
+            0,
+        )
+    if isinstance(parent, FusedAttention) and layer is parent.qkv:
+        shape = parent.given_tables
+        given = shape and math.prod(shape[:-2]) == 1 and parent.q_norm is None and parent.k_norm is None
+        if given or parent.turns is not None:
+            return ", rotary", parent.proj.in_features // parent.num_heads
+    return "", 0
 
 
 def _fused_step(

@@ -20,6 +20,7 @@ from mask_workloads import mask_workloads
 from memory_workloads import memory_workloads
 from offline import SHARED_MEMORY, compiling_for
 from resize_workloads import resize_workloads
+from vit_workloads import vit_workloads
 from workloads import workloads
 
 from freesam.kernels.cuda import Portable
@@ -57,10 +58,13 @@ def _encoder_calls(kernels: Portable, vits: Iterable[str], hieras: Iterable[str]
 def calls_for(capability: int) -> Calls:
     # The widest heads and rows. The Hopper kernels choose their tiles by the shape, so they get each model.
     yield from _encoder_calls(Portable(), ["vit_h"], ["hiera_t", "hiera_l"])
+    if capability != 90:
+        yield from vit_workloads(Portable(), "meta").items()
     if capability == 90:
         from freesam.kernels.cuda.hopper import Hopper  # which needs Triton 3.6
 
         yield from _encoder_calls(Hopper(), ["vit_b", "vit_h"], HIERAS)
+        yield from vit_workloads(Hopper(), "meta").items()
     for around_encoder in (resize_workloads, decoder_workloads, mask_workloads):
         yield from around_encoder("meta").items()
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from freesam.kernels import reference
-from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
+from freesam.kernels.operands import Norm, Quantized, Smoothing
 from freesam.kernels.reference import decoder, masks, memory, regions, resize
 
 
@@ -22,6 +22,7 @@ class Shape(NamedTuple):
     whole_grid: bool = False  # whether the window is all of the grid
     pooled: bool = False  # whether the queries are
     rows: torch.dtype | None = None  # the dtype of a float layer's input
+    turned: int = 0  # the size of the heads that a matmul turns by rotary positions
 
 
 class Backend:
@@ -42,8 +43,7 @@ class Backend:
 
     layer_norm = staticmethod(reference.layer_norm)
     linear = staticmethod(reference.linear)
-    linear_quantize: Callable[[Quantized, Weight, Tensor, Smoothing], Quantized]
-    linear_quantize = staticmethod(reference.linear_quantize)
+    linear_quantize: Callable[..., Quantized] = staticmethod(reference.linear_quantize)
     int8_matmul = staticmethod(reference.int8_matmul)
     norm_linear = staticmethod(reference.norm_linear)
     mlp: Callable[..., Tensor] = staticmethod(reference.mlp)
@@ -51,6 +51,7 @@ class Backend:
     attention = staticmethod(reference.attention)
     grid_attention = staticmethod(reference.grid_attention)
     window_attention: Callable[..., Tensor] = staticmethod(reference.window_attention)
+    tiled_attention: Callable[..., Tensor] = staticmethod(reference.tiled_attention)
     norm_attention: Callable[..., Tensor] = staticmethod(reference.norm_attention)
     conv_norm: Callable[..., Tensor] = staticmethod(reference.conv_norm)
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch
 from freesam.kernels.backend import Backend
-from freesam.kernels.operands import Norm, Positions
-from freesam.kernels.reference.attention import from_windows, to_windows
+from freesam.kernels.operands import Norm, Positions, Rotary
+from freesam.kernels.reference.linear import turn_
 from freesam.layers.base import Layer, frozen, is_hooked
 from freesam.layers.linear import Int8Linear, Linear
-from freesam.layers.rotary import Rotary
+from freesam.layers.rotary import for_matmul, over_grid
 
 
 def stretched(table: Tensor, side: int) -> Tensor:
@@ -35,6 +35,9 @@ class FusedAttention(Layer):
     """
 
     pooled = False
+    given_tables: tuple[
+        int, ...
+    ] = ()  # for `explain`: the shape of the rotary tables that come with a sequence
     rel_pos_h: Tensor | None
     rel_pos_w: Tensor | None
     turns: Tensor | None
@@ -84,7 +87,7 @@ class FusedAttention(Layer):
             raise FreesamError("attention over a grid takes no mask")
         elif self.turns is not None:
             mixed = self._over_turned_grid(x, norm, self.turns)
-        elif norm is not None and self.is_fused(kernels, x.dtype, x.shape[1:3]):
+        elif norm is not None and norm.bias is not None and self.is_fused(kernels, x.dtype, x.shape[1:3]):
             operands = self.qkv.matrix(), self.qkv.bias, self.num_heads, self.window_size, self.scale
             mixed = kernels.norm_attention(x, norm, *operands, self.pooled)
         else:
@@ -115,7 +118,14 @@ class FusedAttention(Layer):
     def _over_sequence(
         self, x: Tensor, norm: Norm | None, mask: Tensor | None, causal: bool, rotary: Rotary | None
     ) -> Tensor:
-        q, k, v = self.qkv(x, norm=norm).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        normed = self.q_norm is not None or self.k_norm is not None
+        fused = None if rotary is None or normed else for_matmul(rotary, x.shape[1])
+        qkv = self.qkv(x, norm=norm, rotary=fused).unflatten(2, (3, self.num_heads, -1))
+        if fused is not None:
+            rotary = None
+        if mask is None and rotary is None and not causal and not normed:
+            return self._in_windows(qkv[:, None], (1, x.shape[1]))[:, 0]
+        q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
         if self.q_norm is not None:
             q = self.q_norm(q)
         if self.k_norm is not None:
@@ -124,9 +134,11 @@ class FusedAttention(Layer):
             q, k = rotary.turned(q), rotary.turned(k)
         return self._attend(q, k, v, mask, causal).transpose(1, 2).flatten(2)
 
-    def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
-    ) -> Tensor:
+    def _in_windows(self, qkv: Tensor, window: tuple[int, int]) -> Tensor:
+        rounded = isinstance(self.qkv, Int8Linear)
+        return dispatch.backend(qkv.device).tiled_attention(qkv, window, self.scale, rounded=rounded)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
         if mask is not None and causal:
             raise FreesamError("give an attention mask or is_causal, not both")
         kernels, rounded = dispatch.backend(q.device), isinstance(self.qkv, Int8Linear)
@@ -167,18 +179,26 @@ class FusedAttention(Layer):
 
     def _over_turned_grid(self, x: Tensor, norm: Norm | None, turns: Tensor) -> Tensor:
         """A padding token's key turns too, so the bias cannot be left out of k as in `_over_grid`."""
-        (high, wide), bias = x.shape[1:3], self.qkv.bias.detach().to(x.dtype)
+        (high, wide), bias = x.shape[1:3], self.qkv.bias
         window = (self.window_size,) * 2 if self.window_size else (high, wide)
         if window[0] * window[1] != turns.shape[1]:
             raise FreesamError(f"the rotary positions are for {turns.shape[1]} tokens, not {high} x {wide}")
-        qkv = self.qkv(x, norm=norm)
-        if high % window[0] or wide % window[1]:
-            padded = bias.repeat(len(x), high + -high % window[0], wide + -wide % window[1], 1)
+
+        def positions(high: int, wide: int) -> Rotary:
+            return self.derived((high, wide), lambda: over_grid(turns, window, high, wide), turns)
+
+        qkv = self.qkv(x, norm=norm, rotary=positions(high, wide))
+        whole = high + -high % window[0], wide + -wide % window[1]
+        if whole != (high, wide):
+            padding = self.derived(
+                (x.dtype, *whole),
+                lambda: turn_(bias.repeat(whole[0] * whole[1], 1), positions(*whole)).to(x.dtype),
+                *(bias, turns),
+            )
+            padded = padding.unflatten(0, whole).repeat(len(x), 1, 1, 1)
             padded[:, :high, :wide] = qkv
             qkv = padded
-        q, k, v = to_windows(qkv.unflatten(3, (3, self.num_heads, -1)), window)
-        rotary = Rotary(turns[0], turns[1])
-        return from_windows(self._attend(rotary.turned(q), rotary.turned(k), v), window, high, wide)
+        return self._in_windows(qkv.unflatten(3, (3, self.num_heads, -1)), window)[:, :high, :wide]
 
     def window(self) -> tuple[int, int]:
         """Height and width. For the whole grid, those of the grid that the tables are made for, if any."""

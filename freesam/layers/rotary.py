@@ -1,20 +1,22 @@
-"""Rotary positions, from the tables that the model's own library computes."""
+"""Rotary positions, in the form that the qkv matmul takes."""
 
-from typing import NamedTuple
-
-import torch
 from torch import Tensor
 
+from freesam.kernels.operands import Rotary
 
-class Rotary(NamedTuple):
-    cos: Tensor  # [..., T, D], for the last T tokens. Those before them, such as a class token, do not turn.
-    sin: Tensor
-    halves: bool = False  # whether channel i is paired with i + D / 2, and not with its neighbour
 
-    def turned(self, x: Tensor) -> Tensor:
-        """Of queries or keys [B, heads, N, D]."""
-        prefix, rest = x.tensor_split([x.shape[2] - self.cos.shape[-2]], 2)
-        axis = -2 if self.halves else -1
-        first, second = rest.float().unflatten(3, (2, -1) if self.halves else (-1, 2)).unbind(axis)
-        quarter_turn = torch.stack([-second, first], axis).flatten(3)
-        return torch.cat([prefix, (rest * self.cos.float() + quarter_turn * self.sin.float()).to(x.dtype)], 2)
+def for_matmul(rotary: Rotary, tokens: int) -> Rotary | None:
+    """For images of this many tokens. None if the tables differ between heads or images."""
+    if rotary.cos.shape[:-2].numel() != 1:
+        return None
+    cos, sin = (table.reshape(table.shape[-2:]) for table in (rotary.cos, rotary.sin))
+    return rotary._replace(cos=cos, sin=sin, tokens=tokens)
+
+
+def over_grid(turns: Tensor, window: tuple[int, int], high: int, wide: int) -> Rotary:
+    """The cosines and sines [2, window's tokens, D], repeated for each window of a grid."""
+    whole = turns.unflatten(1, window)
+    if window != (high, wide):
+        whole = whole.repeat(1, -(-high // window[0]), -(-wide // window[1]), 1)[:, :high, :wide]
+    cos, sin = whole.flatten(1, 2)
+    return Rotary(cos, sin, tokens=high * wide, packed={})

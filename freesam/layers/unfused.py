@@ -35,7 +35,7 @@ class Gated(nn.Module):
 
 
 class UnfusedMlp(Layer):
-    """Two of our linear layers, with anything but a bare GELU between them."""
+    """Two of our linear layers, with a norm or an activation between them that no kernel has."""
 
     def __init__(self, lin1: Linear, between: nn.Module, lin2: Linear) -> None:
         super().__init__()

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from freesam.kernels.cpu import floats, int8, narrow
@@ -11,7 +10,8 @@ from freesam.kernels.cpu.native import int8 as native
 from freesam.kernels.cpu.native import narrow as native_narrow
 from freesam.kernels.cpu.native.library import Library
 from freesam.kernels.cpu.quantize import quantize_slices, row_slices
-from freesam.kernels.operands import Quantized, Smoothing, Weight
+from freesam.kernels.operands import GELU, Activation, Quantized, Rotary, Smoothing, Weight, width_after
+from freesam.kernels.reference.linear import activated, turn_
 
 
 def _float_affine(x: Tensor, weight: Weight, bias: Tensor | None) -> Callable[[slice], Tensor]:
@@ -52,32 +52,35 @@ def linear(
     bias: Tensor | None,
     *,
     dtype: torch.dtype,
-    gelu: bool = False,
+    gelu: bool | Activation = False,
     residual: Tensor | None = None,
+    rotary: Rotary | None = None,
 ) -> Tensor:
     """`gelu(x @ weight.T + bias) + residual` for x [M, K] and residual [M, N], as `dtype`."""
     if isinstance(x, Quantized) and (built := _native_for(x, weight)):
-        return native.linear(built, x, weight, bias, gelu, residual).to(dtype)
-    if isinstance(x, Tensor) and not gelu and (built := narrow.native_for(x, weight)):
+        return native.linear(built, x, weight, bias, gelu, residual, rotary).to(dtype)
+    if isinstance(x, Tensor) and not gelu and rotary is None and (built := narrow.native_for(x, weight)):
         return native_narrow.linear(built, x, None, weight, bias, residual=residual).to(dtype)
     if isinstance(x, Tensor):
         rows, affine = len(x), _float_affine(x, weight, bias)
     else:
         rows, affine = len(x.values), _int8_affine(x, weight, bias)
-    out = weight.values.new_empty(rows, len(weight.values), dtype=dtype)
+    out = weight.values.new_empty(rows, width_after(gelu, len(weight.values)), dtype=dtype)
     for part in row_slices(rows):
-        y = F.gelu(affine(part)) if gelu else affine(part)
+        y = activated(affine(part), gelu)
         if residual is None:
             out[part] = y
         else:
             torch.add(y, residual[part], out=out[part])
-    return out
+    return turn_(out, rotary)
 
 
 @torch.no_grad()
-def linear_quantize(x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing) -> Quantized:
+def linear_quantize(
+    x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, *, gelu: Activation = GELU
+) -> Quantized:
     """`quantize(gelu(x @ weight.T + bias))` with one scale per row. The full fp32 result is never stored."""
     if built := _native_for(x, weight):
-        return native.linear_quantize(built, x, weight, bias, smoothing)
+        return native.linear_quantize(built, x, weight, bias, smoothing, gelu)
     affine = _int8_affine(x, weight, bias)
-    return quantize_slices(lambda part: F.gelu(affine(part)), len(x.values), smoothing)
+    return quantize_slices(lambda part: activated(affine(part), gelu), len(x.values), smoothing)

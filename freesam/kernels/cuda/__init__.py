@@ -38,6 +38,7 @@ class Portable(Backend):
     attention = staticmethod(flash.attention)
     grid_attention = staticmethod(windows.grid_attention)
     window_attention = staticmethod(plain_windows.window_attention)
+    tiled_attention = staticmethod(plain_windows.tiled_attention)
     conv_norm = staticmethod(neck.conv_norm)
 
     encoder_input = staticmethod(resize.encoder_input)
@@ -67,7 +68,12 @@ class Portable(Backend):
         return matmul.GROUP
 
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
-        return f"a slower fallback: {self.failures[kernel]}" if kernel in self.failures else Portable.name
+        if kernel in self.failures:
+            return f"a slower fallback: {self.failures[kernel]}"
+        if shape is not None and shape.turned not in (0, matmul.TURNED_HEAD):
+            needs = f"a head size of {matmul.TURNED_HEAD}, not {shape.turned}"
+            return f"{Portable.name}, then torch: fused rotary positions need {needs}"
+        return Portable.name
 
     def describe(self, device: torch.device) -> list[tuple[str, str]]:
         return [

@@ -8,8 +8,18 @@ import triton.language as tl
 from torch import Tensor
 
 from freesam.kernels.cuda.launch import launch, tile_for
-from freesam.kernels.cuda.numerics import gelu, load_hadamard, to_int8
-from freesam.kernels.operands import Quantized, Smoothing, Weight, padded_width
+from freesam.kernels.cuda.numerics import activate, load_hadamard, to_int8
+from freesam.kernels.operands import (
+    GELU,
+    Activation,
+    Quantized,
+    Rotary,
+    Smoothing,
+    Weight,
+    padded_width,
+    width_after,
+)
+from freesam.kernels.reference.linear import turn_
 from freesam.kernels.reference.quantize import hadamard
 
 GROUP = 128
@@ -17,6 +27,50 @@ GROUP = 128
 
 WIDE = 3072
 """From this many outputs on, large tiles fill the GPU as evenly as small ones, and read less."""
+
+TURNED_HEAD = 64
+"""The size of the heads that an epilogue can turn by rotary positions: every tile holds whole ones."""
+
+
+@triton.jit
+def _pairs(x: tl.tensor, HALVES: tl.constexpr) -> tl.tuple:
+    """The first and the second channels of the pairs in each head: twice [rows, heads, 32]."""
+    if HALVES:
+        x = tl.permute(tl.reshape(x, (x.shape[0], x.shape[1] // 64, 2, 32)), (0, 1, 3, 2))
+    else:
+        x = tl.reshape(x, (x.shape[0], x.shape[1] // 64, 32, 2))
+    return tl.split(x)
+
+
+@triton.jit
+def _turned(y: tl.tensor, angles: tl.tensor, HALVES: tl.constexpr) -> tl.tensor:
+    """angles: the rows [64] of `Rotary.table` for y's tokens."""
+    first, second = _pairs(y, HALVES)
+    cos, sin = _pairs(angles, HALVES)
+    both = tl.join(first * cos - second * sin, second * cos + first * sin)
+    if HALVES:
+        both = tl.permute(both, (0, 1, 3, 2))
+    return tl.reshape(both, y.shape)
+
+
+@triton.jit
+def _dequantized(
+    y: tl.tensor,
+    row_scales: tl.tensor,
+    b_scales: tl.tensor,
+    bias: tl.tensor,
+    columns: tl.tensor,
+    rows_inside: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    if b_scales is not None:
+        y = y.to(tl.float32)
+        if row_scales is not None:
+            y *= tl.load(row_scales, rows_inside, 0.0)[:, None]
+        y *= tl.load(b_scales + columns, inside, 0.0)[None, :]
+    if bias is not None:
+        y += tl.load(bias + columns, inside, 0.0).to(tl.float32)[None, :]
+    return y
 
 
 @triton.jit
@@ -56,6 +110,8 @@ def linear_kernel(
     offset: tl.tensor,
     rotation: tl.tensor,
     out_scales: tl.tensor,
+    angles: tl.tensor,
+    tokens: int,
     M: int,
     B_ROW_STRIDE: tl.constexpr,
     B_COLUMN_STRIDE: tl.constexpr,
@@ -63,11 +119,14 @@ def linear_kernel(
     K: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    HALVES: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
+    """If GATED, b has 2 N rows, and a has one scale per row."""
     # Eight row tiles at a time sweep the columns, so that what runs together shares its operands in L2.
     band = tl.program_id(0) // (8 * tl.cdiv(N, BN))
     within = tl.program_id(0) % (8 * tl.cdiv(N, BN))
@@ -83,6 +142,7 @@ def linear_kernel(
 
     SUM: tl.constexpr = tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32
     total = tl.zeros((BM, BN), tl.float32 if GROUP < K else SUM)
+    gated = total
     if GROUP < K:
         scale = tl.load(a_scales + rows, row_inside, 0.0)
     for start in range(0, K, BK):
@@ -99,19 +159,23 @@ def linear_kernel(
             scale = following
         else:
             total = tl.dot(left, right, total, input_precision="ieee", out_dtype=SUM)
+        if GATED:
+            right = tl.load(b + N * B_ROW_STRIDE, depth[:, None] < K - start, 0)
+            gated = tl.dot(left, right, gated, input_precision="ieee", out_dtype=SUM)
         a += BK
         b += BK * B_COLUMN_STRIDE
 
-    y = total
-    if a_scales is not None:
-        y = y.to(tl.float32)
-        if GROUP >= K:
-            y *= tl.load(a_scales + rows, row_inside, 0.0)[:, None]
-        y *= tl.load(b_scales + columns, column_inside, 0.0)[None, :]
-    if bias is not None:
-        y += tl.load(bias + columns, column_inside, 0.0).to(tl.float32)[None, :]
-    if GELU:
-        y = gelu(y, a.dtype.element_ty == tl.float32)
+    row_scales = None
+    if a_scales is not None and GROUP >= K:
+        row_scales = a_scales + rows
+    y = _dequantized(total, row_scales, b_scales, bias, columns, row_inside, column_inside)
+    if ACTIVATION is not None:
+        y = activate(y, ACTIVATION, a.dtype.element_ty == tl.float32)
+    if GATED:
+        y *= _dequantized(gated, row_scales, b_scales, bias, N + columns, row_inside, column_inside)
+    if angles is not None:
+        angles = tl.load(angles + (rows % tokens)[:, None] * 64 + tl.arange(0, 64)[None, :])
+        y = tl.where(columns[None, :] < N // 3 * 2, _turned(y, angles, HALVES), y)
     starts = rows.to(tl.int64)[:, None] * WIDTH
     if out_scales is not None:
         y *= tl.load(gain + columns, column_inside, 0.0)[None, :]
@@ -129,13 +193,16 @@ def _run(
     weight: Weight,
     bias: Tensor | None,
     out: Tensor | Quantized,
-    gelu: bool,
+    gelu: bool | Activation,
     residual: Tensor | None = None,
     smoothing: Smoothing | None = None,
+    rotary: Rotary | None = None,
 ) -> None:
     a, a_scales, group = x if isinstance(x, Quantized) else (x.contiguous(), None, x.shape[1])
     values, out_scales, _ = out if isinstance(out, Quantized) else (out, None, 0)
-    (m, k), n = a.shape, len(weight.values)
+    (m, k), n = a.shape, width_after(gelu, len(weight.values))
+    name, gated = Activation.of(gelu) or (None, False)
+    assert not (gated and group < k)
     if out_scales is not None:
         kind = "linear_requantize"
     elif group < k:
@@ -145,6 +212,10 @@ def _run(
         if n >= WIDE and a.dtype != torch.float32:
             kind += "_wide"
     tile, b = tile_for(kind, a.device), weight.values
+    if gated:  # two tiles of columns, in the registers and the shared memory of one
+        tile = tile._replace(m=tile.m // 2, k=max(16, tile.k // 2))
+    exact = torch.float32 if values.dtype == torch.float32 else torch.float16
+    turning = (None, None) if rotary is None else (rotary.table(exact), rotary.tokens)
     if b.dtype == torch.float32 and m >= 256:
         b = b.T.contiguous().T  # contiguous outputs avoid shared-memory bank conflicts in the multiply-adds
     launch(
@@ -155,12 +226,14 @@ def _run(
         None if residual is None else residual.contiguous(),
         *(smoothing or (None, None)),
         None if out_scales is None else hadamard(a.device, torch.float16),
-        *(out_scales, m, *b.stride()),
+        *(out_scales, *turning, m, *b.stride()),
         N=n,
         K=k,
         WIDTH=values.shape[1],
         GROUP=group,
-        GELU=gelu,
+        ACTIVATION=name,
+        GATED=gated,
+        HALVES=rotary is not None and rotary.halves,
         BM=tile.m,
         BN=tile.n,
         BK=math.gcd(tile.k, group) if group < k else tile.k,
@@ -173,13 +246,15 @@ def linear(
     bias: Tensor | None,
     *,
     dtype: torch.dtype,
-    gelu: bool = False,
+    gelu: bool | Activation = False,
     residual: Tensor | None = None,
+    rotary: Rotary | None = None,
 ) -> Tensor:
     rows = len(x.values if isinstance(x, Quantized) else x)
-    out = weight.values.new_empty((rows, len(weight.values)), dtype=dtype)
-    _run(x, weight, bias, out, gelu, residual)
-    return out
+    out = weight.values.new_empty((rows, width_after(gelu, len(weight.values))), dtype=dtype)
+    fused = rotary if rotary is not None and rotary.size == TURNED_HEAD else None
+    _run(x, weight, bias, out, gelu, residual, rotary=fused)
+    return turn_(out, rotary) if fused is None else out
 
 
 def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -188,7 +263,10 @@ def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     return out
 
 
-def linear_quantize(x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing) -> Quantized:
-    out = Quantized.empty(len(x.values), padded_width(len(weight.values)), GROUP, x.values.device)
-    _run(x, weight, bias, out, True, smoothing=smoothing)
+def linear_quantize(
+    x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, *, gelu: Activation = GELU
+) -> Quantized:
+    width = padded_width(width_after(gelu, len(weight.values)))
+    out = Quantized.empty(len(x.values), width, GROUP, x.values.device)
+    _run(x, weight, bias, out, gelu, smoothing=smoothing)
     return out

@@ -1,15 +1,25 @@
 """Matmuls and their epilogues."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
+from freesam.kernels.operands import GELU, Activation, Norm, Quantized, Rotary, Smoothing, Weight
 from freesam.kernels.reference.norm import layer_norm
 from freesam.kernels.reference.quantize import quantize
 
 EXACT_DEPTH = 512
 """This many int8 x int8 terms sum to at most 2**23, which fp32 holds exactly. TF32 and bf16 hold any int8."""
+
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "tanh_gelu": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+}
 
 
 def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -28,31 +38,58 @@ def _matmul(x: Tensor | Quantized, weight: Weight) -> Tensor:
     return F.linear(x.values * scales, weight.values.float()) * weight.scales
 
 
+def activated(y: Tensor, gelu: bool | Activation) -> Tensor:
+    if (activation := Activation.of(gelu)) is None:
+        return y
+    if activation.gated:
+        gate, value = y.chunk(2, -1)
+        return FUNCTIONS[activation.name](gate) * value
+    return FUNCTIONS[activation.name](y)
+
+
+def turn_(qkv: Tensor, rotary: Rotary | None) -> Tensor:
+    """Turn q and k, the first two thirds of contiguous qkv [M, N], in place."""
+    if rotary is not None and qkv.numel():
+        heads = qkv.view(-1, rotary.tokens, qkv.shape[1] // rotary.size, rotary.size).transpose(1, 2)
+        both = heads[:, : heads.shape[1] // 3 * 2]
+        both.copy_(rotary.turned(both))
+    return qkv
+
+
 def linear(
     x: Tensor | Quantized,
     weight: Weight,
     bias: Tensor | None,
     *,
     dtype: torch.dtype,
-    gelu: bool = False,
+    gelu: bool | Activation = False,
     residual: Tensor | None = None,
+    rotary: Rotary | None = None,
 ) -> Tensor:
-    """`gelu(x @ weight.T + bias) + residual` for x [M, K] and residual [M, N], as `dtype`."""
+    """`gelu(x @ weight.T + bias) + residual` for x [M, K] and residual [M, N], as `dtype`.
+
+    With `rotary`, and then neither of the other two, the result is q, k and v, and q and k are turned.
+    """
     y = _matmul(x, weight)
     if bias is not None:
         y = y + bias
-    if gelu:
-        y = F.gelu(y)
+    y = turn_(activated(y, gelu), rotary)
     if residual is not None:
         y = y + residual
     return y.to(dtype)
 
 
 def linear_quantize(
-    x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, group: int | None = None
+    x: Quantized,
+    weight: Weight,
+    bias: Tensor,
+    smoothing: Smoothing,
+    group: int | None = None,
+    *,
+    gelu: Activation = GELU,
 ) -> Quantized:
     """`quantize(gelu(x @ weight.T + bias))`: the first half of an MLP. Each backend picks its group."""
-    return quantize(linear(x, weight, bias, dtype=torch.float32, gelu=True), smoothing, group=group)
+    return quantize(linear(x, weight, bias, dtype=torch.float32, gelu=gelu), smoothing, group=group)
 
 
 def max_pooled(x: Tensor) -> Tensor:

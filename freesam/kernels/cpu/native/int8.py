@@ -4,7 +4,18 @@ import torch
 from torch import Tensor
 
 from freesam.kernels.cpu.native.library import Library, all_sized, empty, plain, require
-from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight, padded_width
+from freesam.kernels.operands import (
+    Activation,
+    Norm,
+    Quantized,
+    Rotary,
+    Smoothing,
+    Weight,
+    padded_width,
+    width_after,
+)
+
+_FUNCTIONS = (None, "gelu", "tanh_gelu", "quick_gelu", "silu")  # in the order of `Function` in rows.h
 
 
 def _quantized(rows: int, channels: int) -> Quantized:
@@ -43,20 +54,43 @@ def _dequantization(x: Quantized, weight: Weight, bias: Tensor | None) -> list[T
     return [plain(part) for part in (x.scales, weight.scales, bias)]
 
 
+def _activation(gelu: bool | Activation, channels: int) -> tuple[int, int]:
+    name, gated = Activation.of(gelu) or (None, False)
+    require(not (gated and channels % 2))
+    return _FUNCTIONS.index(name), gated
+
+
+def _turning(rotary: Rotary | None, channels: int) -> tuple[Tensor | None, int, int, int]:
+    if rotary is None:
+        return None, 0, 0, 0
+    table = rotary.table(torch.float32)
+    require(table.numel() > 0 and table.shape[1] % 2 == 0 and channels % (3 * table.shape[1]) == 0)
+    return table, len(table), table.shape[1], rotary.halves
+
+
 def linear(
-    library: Library, x: Quantized, weight: Weight, bias: Tensor | None, gelu: bool, residual: Tensor | None
+    library: Library,
+    x: Quantized,
+    weight: Weight,
+    bias: Tensor | None,
+    gelu: bool | Activation,
+    residual: Tensor | None,
+    rotary: Rotary | None = None,
 ) -> Tensor:
     """In fp32, for x with one scale per row."""
-    out = empty(len(x.values), len(weight.values))
+    out = empty(len(x.values), width_after(gelu, len(weight.values)))
     added = None if residual is None else plain(residual.expand_as(out))
-    _multiply(library, "linear", x.values, weight.values, *_dequantization(x, weight, bias), gelu, added, out)
+    steps = *_activation(gelu, len(weight.values)), added, *_turning(rotary, out.shape[1])
+    _multiply(library, "linear", x.values, weight.values, *_dequantization(x, weight, bias), *steps, out)
     return out
 
 
 def linear_quantize(
-    library: Library, x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing
+    library: Library, x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, gelu: Activation
 ) -> Quantized:
-    require(all_sized(len(weight.values), *smoothing))
-    out, vectors = _quantized(len(x.values), len(weight.values)), _dequantization(x, weight, bias)
-    _multiply(library, "linear_quantize", x.values, weight.values, *vectors, *map(plain, smoothing), *out[:2])
+    width = width_after(gelu, len(weight.values))
+    require(all_sized(width, *smoothing))
+    out, vectors = _quantized(len(x.values), width), _dequantization(x, weight, bias)
+    steps = *_activation(gelu, len(weight.values)), *map(plain, smoothing)
+    _multiply(library, "linear_quantize", x.values, weight.values, *vectors, *steps, *out[:2])
     return out

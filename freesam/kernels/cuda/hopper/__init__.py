@@ -5,6 +5,7 @@ import torch
 from freesam.kernels.backend import Shape
 from freesam.kernels.cuda import Portable
 from freesam.kernels.cuda.hopper import grids, matmul, mlp, norm, patches, shapes
+from freesam.kernels.cuda.matmul import TURNED_HEAD
 
 
 class Hopper(Portable):
@@ -20,6 +21,7 @@ class Hopper(Portable):
     norm_attention = staticmethod(patches.norm_attention)
     grid_attention = staticmethod(grids.grid_attention)
     window_attention = staticmethod(grids.window_attention)
+    tiled_attention = staticmethod(grids.tiled_attention)
 
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
         if shape is None or kernel not in vars(Hopper) or kernel in self.failures:
@@ -27,7 +29,8 @@ class Hopper(Portable):
         if kernel == "window_attention" and not shapes.has_large_windows(shape):
             return Portable.name  # one kernel serves every GPU
         reason = shapes.unsupported_reason(kernel, shape)
-        return self.name if reason is None else f"{Portable.name}: {reason}"
+        turns_apart = shape.turned not in (0, TURNED_HEAD)
+        return self.name if reason is None else f"{Portable.name}{', then torch' * turns_apart}: {reason}"
 
     def describe(self, device: torch.device) -> list[tuple[str, str]]:
         text = "Gluon, written for Hopper (sm_90); `freesam info --model` shows which layers get them"
