@@ -58,13 +58,13 @@ def _encoder_calls(kernels: Portable, vits: Iterable[str], hieras: Iterable[str]
 def calls_for(capability: int) -> Calls:
     # The widest heads and rows. The Hopper kernels choose their tiles by the shape, so they get each model.
     yield from _encoder_calls(Portable(), ["vit_h"], ["hiera_t", "hiera_l"])
-    if capability != 90:
-        yield from vit_workloads(Portable(), "meta").items()
     if capability == 90:
         from freesam.kernels.cuda.hopper import Hopper  # which needs Triton 3.6
 
         yield from _encoder_calls(Hopper(), ["vit_b", "vit_h"], HIERAS)
-        yield from vit_workloads(Hopper(), "meta").items()
+        yield from vit_workloads(Hopper()).items()
+    else:
+        yield from vit_workloads(Portable()).items()
     for around_encoder in (resize_workloads, decoder_workloads, mask_workloads):
         yield from around_encoder("meta").items()
 

@@ -17,12 +17,11 @@ class Shape(NamedTuple):
     dtype: torch.dtype  # of the operands
     inputs: int  # channels; for attention, of one head
     outputs: int = 0
-    grouped: bool = False  # whether the input comes from `linear_quantize`
     window: tuple[int, int] | None = None
     whole_grid: bool = False  # whether the window is all of the grid
     pooled: bool = False  # whether the queries are
     rows: torch.dtype | None = None  # the dtype of a float layer's input
-    turned: int = 0  # the size of the heads that a matmul turns by rotary positions
+    head: int = 0  # for a matmul with a `QueryKey`, its size
 
 
 class Backend:

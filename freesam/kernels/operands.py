@@ -1,6 +1,5 @@
 """The values that pass between layers and kernels."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +17,7 @@ def padded_width(channels: int) -> int:
 
 class Norm(NamedTuple):
     """A LayerNorm over the last axis. Without a bias it is an RMSNorm, which does not subtract the mean: only
-    `layer_norm` and `quantize` take that."""
+    `layer_norm`, `quantize` and a `QueryKey` take that."""
 
     weight: Tensor
     bias: Tensor | None
@@ -26,52 +25,35 @@ class Norm(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """GELU or one of its relatives. A kernel's `gelu` is one of these, or True for the exact GELU."""
+    """GELU or one of its relatives."""
 
     name: Literal["gelu", "tanh_gelu", "quick_gelu", "silu"] = "gelu"
     gated: bool = False  # whether to activate the first half of the channels, and multiply by the second
-
-    @staticmethod
-    def of(gelu: "bool | Activation") -> "Activation | None":
-        return gelu if isinstance(gelu, Activation) else GELU if gelu else None
 
 
 GELU = Activation()
 
 
-def width_after(gelu: bool | Activation, channels: int) -> int:
-    return channels // 2 if isinstance(gelu, Activation) and gelu.gated else channels
+def width_after(activation: Activation | None, channels: int) -> int:
+    return channels // 2 if activation and activation.gated else channels
 
 
-class Rotary(NamedTuple):
-    """Rotary positions, as the tables that the model's own library computes."""
+@dataclass(eq=False)
+class Angles:
+    """Rotary positions. `packed` belongs to the backend, for its own layouts of them."""
 
-    cos: Tensor  # [..., T, D], for the last T tokens. Those before them, such as a class token, do not turn.
-    sin: Tensor
-    halves: bool = False  # whether channel i is paired with i + D / 2, and not with its neighbour
-    tokens: int = 0  # in one image. A matmul needs this, and takes only tables of [T, D].
-    packed: dict[Any, Tensor] | None = None  # where backends may keep their own layouts of the tables
+    # fp32 [..., an image's tokens, D]: the cosine in each pair's first channel, and the sine in its second
+    table: Tensor
+    halves: bool  # whether channel i is paired with i + D / 2, and not with its neighbour
+    packed: dict[str, Any] = field(default_factory=dict)
 
-    def turned(self, x: Tensor) -> Tensor:
-        """Of queries or keys [B, heads, N, D]."""
-        prefix, rest = x.tensor_split([x.shape[2] - self.cos.shape[-2]], 2)
-        axis = -2 if self.halves else -1
-        first, second = rest.float().unflatten(3, (2, -1) if self.halves else (-1, 2)).unbind(axis)
-        quarter_turn = torch.stack([-second, first], axis).flatten(3)
-        return torch.cat([prefix, (rest * self.cos.float() + quarter_turn * self.sin.float()).to(x.dtype)], 2)
 
-    def table(self, dtype: torch.dtype, arrange: Callable[[Tensor], Tensor] = Tensor.contiguous) -> Tensor:
-        """`arrange` of [tokens, D], with the cosine in each pair's first channel and the sine in its second."""
-        kept, key, size = {} if self.packed is None else self.packed, (dtype, arrange, self.tokens), self.size
-        if key not in kept:
-            unit = self.cos.new_zeros(1, 1, self.tokens, size, dtype=dtype)
-            unit[..., slice(size // 2) if self.halves else slice(0, size, 2)] = 1
-            kept[key] = arrange(self.turned(unit)[0, 0])
-        return kept[key]
+class QueryKey(NamedTuple):
+    """What a matmul that gives q, k and v does to each head of q and k: the norm, then rotary positions."""
 
-    @property
-    def size(self) -> int:
-        return self.cos.shape[-1]
+    size: int  # of a head
+    norm: Norm | None = None  # its weight and bias are [2, size]: q's, then k's
+    angles: Angles | None = None  # with no leading axes
 
 
 class Smoothing(NamedTuple):

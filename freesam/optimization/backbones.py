@@ -39,9 +39,13 @@ class Backbone(NamedTuple):
 
     @property
     def loops_plainly(self) -> bool:
-        """Whether its `forward` uses only the last block's output, unless it is asked for hidden states."""
-        exact = label(type(self.module)) == self.family and not self.family.endswith("Backbone")
-        return self.library == "transformers" and exact and BY_BACKBONE[self.family].name not in TAPPED
+        """Whether its `forward` gives every block the same arguments, and uses only the last one's output
+        unless it is asked for hidden states. A subclass may do anything."""
+        if label(type(self.module)) != self.family or self.family.endswith("Backbone"):
+            return False
+        if self.family == "timm.Eva":
+            return not getattr(self.module, "rope_mixed", False)
+        return self.library == "transformers" and BY_BACKBONE[self.family].name not in TAPPED
 
     @property
     def takes_patches(self) -> bool:

@@ -62,10 +62,18 @@ class OptimizedBlock(NotForPretrained, FusedBlock):
 class OptimizedRotaryBlock(OptimizedBlock):
     """Stands in for a block of timm that is given rotary positions."""
 
+    gives_tuple = False
+
     def forward(  # type: ignore[override]
         self, x: Tensor, rope: Tensor | None = None, attn_mask: Tensor | None = None, is_causal: bool = False
     ) -> Tensor:
-        return self._run(x, mask=attn_mask, causal=is_causal, **as_rotary({"rope": rope}, self.halves))
+        return self._run(x, **self.masking(rope, attn_mask, is_causal))
+
+    def masking(
+        self, rope: Tensor | None = None, attn_mask: Tensor | None = None, is_causal: bool = False
+    ) -> dict[str, Any]:
+        """A FusedBlock's arguments, from those that follow the tokens."""
+        return {"mask": attn_mask, "causal": is_causal, **as_rotary({"rope": rope}, self.halves)}
 
 
 class TransformersBlock(OptimizedBlock):
@@ -79,10 +87,10 @@ class TransformersBlock(OptimizedBlock):
         self.gives_tuple = gives_tuple
 
     def forward(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:  # type: ignore[override]
-        y = self._run(hidden_states, **self.masking(args, options))
+        y = self._run(hidden_states, **self.masking(*args, **options))
         return (y,) if self.gives_tuple else y
 
-    def masking(self, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+    def masking(self, *args: Any, **options: Any) -> dict[str, Any]:
         """A FusedBlock's arguments, from those that follow the hidden states."""
         options.update(zip(self.positional, args, strict=False))
         if options.get("output_attentions"):
@@ -117,7 +125,7 @@ def stand_in(
     positions: those among the arguments that the model calls it with.
     """
     if rotary := as_rotary(positions, pairs_halves(stock)):
-        vars(fused.attn)["given_tables"] = tuple(rotary["rotary"].cos.shape)
+        vars(fused.attn)["rotary_tables"] = rotary["rotary"].tables
     kind: Any = type(stock)
     if kind.__module__.startswith("transformers."):
         block = _subclass(kind)(fused, stock, precision, gives_tuple)

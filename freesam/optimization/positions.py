@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from freesam.kernels.operands import Rotary
+from freesam.layers.rotary import Rotary
 
 
 def positions_among(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -28,4 +28,4 @@ def as_rotary(arguments: dict[str, Any], halves: bool) -> dict[str, Any]:
         cos, sin = given["position_embeddings"]
     else:
         return {}
-    return {"rotary": Rotary(cos, sin, halves, packed={})}
+    return {"rotary": Rotary(cos, sin, halves)}

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -92,10 +93,10 @@ def test_it_matches_its_float_model(name, monkeypatch):
     assert torch.equal(output(pickle.loads(pickle.dumps(int8))), output(int8))
     assert "attention" in freesam.explain(int8)
     if name in ROTARY:  # the limits would catch the other pairing, or the other direction
-        turned = Rotary.turned
-        for wrong in (lambda x: x._replace(halves=not x.halves), lambda x: x._replace(sin=-x.sin)):
-            monkeypatch.setattr(Rotary, "turned", lambda self, x, wrong=wrong: turned(wrong(self), x))
-            assert error(output(exact), wanted) > 0.06
+        angles = Rotary.angles
+        for wrong in (lambda x: replace(x, halves=not x.halves), lambda x: replace(x, sin=-x.sin)):
+            monkeypatch.setattr(Rotary, "angles", lambda self, n, wrong=wrong: angles(wrong(self), n))
+            assert error(output(copy.deepcopy(exact)), wanted) > 0.06  # a copy has no cached angles
 
 
 @pytest.mark.parametrize("name", ["DINOv3", "timm EVA-02 small"])

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freesam.kernels import reference
-from freesam.kernels.operands import GELU, ROTATION, Activation, Norm, Rotary, Smoothing, Weight
-from freesam.kernels.reference.linear import activated, turn_
+from freesam.kernels.operands import GELU, ROTATION, Activation, Norm, QueryKey, Smoothing, Weight
+from freesam.kernels.reference.linear import activated
 from freesam.kernels.reference.quantize import hadamard, rotate
+from freesam.kernels.reference.query_key import adjust_
 
 
 class Unrounded(NamedTuple):
@@ -63,9 +64,9 @@ def linear(
     bias: Tensor | None,
     *,
     dtype: torch.dtype,
-    gelu: bool | Activation = False,
+    activation: Activation | None = None,
     residual: Tensor | None = None,
-    rotary: Rotary | None = None,
+    query_key: QueryKey | None = None,
 ) -> Tensor:
     matrix = weight.values
     if isinstance(x, Unrounded):
@@ -76,11 +77,11 @@ def linear(
         matrix = widening.matrix(weight.values)[:, : x.shape[1]]
         bias = widening.bias if bias is None else bias + widening.bias
     y = F.linear(x, matrix, None if bias is None else bias.to(x.dtype))
-    y = turn_(activated(y, gelu), rotary).to(dtype)
+    y = adjust_(activated(y, activation), query_key).to(dtype)
     return y if residual is None else y.add_(residual)
 
 
 def linear_quantize(
-    x: Unrounded, weight: Weight, bias: Tensor, smoothing: Smoothing, *, gelu: Activation = GELU
+    x: Unrounded, weight: Weight, bias: Tensor, smoothing: Smoothing, *, activation: Activation = GELU
 ) -> Unrounded:
-    return Unrounded(linear(x, weight, bias, dtype=x.rows.dtype, gelu=gelu), smoothing)
+    return Unrounded(linear(x, weight, bias, dtype=x.rows.dtype, activation=activation), smoothing)

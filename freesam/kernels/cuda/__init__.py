@@ -12,6 +12,7 @@ from freesam.kernels.cuda import (
     neck,
     norm,
     plain_windows,
+    query_key,
     regions,
     resize,
     windows,
@@ -70,9 +71,9 @@ class Portable(Backend):
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
         if kernel in self.failures:
             return f"a slower fallback: {self.failures[kernel]}"
-        if shape is not None and shape.turned not in (0, matmul.TURNED_HEAD):
-            needs = f"a head size of {matmul.TURNED_HEAD}, not {shape.turned}"
-            return f"{Portable.name}, then torch: fused rotary positions need {needs}"
+        if shape is not None and shape.head not in (0, query_key.HEAD):
+            needs = f"a head size of {query_key.HEAD}, not {shape.head}"
+            return f"{Portable.name}, then torch: fused rotary positions and q/k norms need {needs}"
         return Portable.name
 
     def describe(self, device: torch.device) -> list[tuple[str, str]]:

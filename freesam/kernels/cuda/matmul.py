@@ -9,48 +9,25 @@ from torch import Tensor
 
 from freesam.kernels.cuda.launch import launch, tile_for
 from freesam.kernels.cuda.numerics import activate, load_hadamard, to_int8
+from freesam.kernels.cuda.query_key import HEAD, adjusted, norm_arguments
 from freesam.kernels.operands import (
     GELU,
     Activation,
     Quantized,
-    Rotary,
+    QueryKey,
     Smoothing,
     Weight,
     padded_width,
     width_after,
 )
-from freesam.kernels.reference.linear import turn_
 from freesam.kernels.reference.quantize import hadamard
+from freesam.kernels.reference.query_key import adjust_
 
 GROUP = 128
 """Channels of the MLP's hidden activations that share a scale: a tile only knows its own maximum."""
 
 WIDE = 3072
 """From this many outputs on, large tiles fill the GPU as evenly as small ones, and read less."""
-
-TURNED_HEAD = 64
-"""The size of the heads that an epilogue can turn by rotary positions: every tile holds whole ones."""
-
-
-@triton.jit
-def _pairs(x: tl.tensor, HALVES: tl.constexpr) -> tl.tuple:
-    """The first and the second channels of the pairs in each head: twice [rows, heads, 32]."""
-    if HALVES:
-        x = tl.permute(tl.reshape(x, (x.shape[0], x.shape[1] // 64, 2, 32)), (0, 1, 3, 2))
-    else:
-        x = tl.reshape(x, (x.shape[0], x.shape[1] // 64, 32, 2))
-    return tl.split(x)
-
-
-@triton.jit
-def _turned(y: tl.tensor, angles: tl.tensor, HALVES: tl.constexpr) -> tl.tensor:
-    """angles: the rows [64] of `Rotary.table` for y's tokens."""
-    first, second = _pairs(y, HALVES)
-    cos, sin = _pairs(angles, HALVES)
-    both = tl.join(first * cos - second * sin, second * cos + first * sin)
-    if HALVES:
-        both = tl.permute(both, (0, 1, 3, 2))
-    return tl.reshape(both, y.shape)
 
 
 @triton.jit
@@ -110,8 +87,8 @@ def linear_kernel(
     offset: tl.tensor,
     rotation: tl.tensor,
     out_scales: tl.tensor,
-    angles: tl.tensor,
-    tokens: int,
+    head_norm: tl.tuple,
+    angles: tl.tuple,
     M: int,
     B_ROW_STRIDE: tl.constexpr,
     B_COLUMN_STRIDE: tl.constexpr,
@@ -126,7 +103,7 @@ def linear_kernel(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    """If GATED, b has 2 N rows, and a has one scale per row."""
+    """If GATED, b has 2 N rows, and a has one scale per row. head_norm and angles: as for `adjusted`."""
     # Eight row tiles at a time sweep the columns, so that what runs together shares its operands in L2.
     band = tl.program_id(0) // (8 * tl.cdiv(N, BN))
     within = tl.program_id(0) % (8 * tl.cdiv(N, BN))
@@ -173,9 +150,8 @@ def linear_kernel(
         y = activate(y, ACTIVATION, a.dtype.element_ty == tl.float32)
     if GATED:
         y *= _dequantized(gated, row_scales, b_scales, bias, N + columns, row_inside, column_inside)
-    if angles is not None:
-        angles = tl.load(angles + (rows % tokens)[:, None] * 64 + tl.arange(0, 64)[None, :])
-        y = tl.where(columns[None, :] < N // 3 * 2, _turned(y, angles, HALVES), y)
+    if len(head_norm) + len(angles) > 0:
+        y = adjusted(y, rows, tile_n * BN // (N // 3), head_norm, angles, HALVES)
     starts = rows.to(tl.int64)[:, None] * WIDTH
     if out_scales is not None:
         y *= tl.load(gain + columns, column_inside, 0.0)[None, :]
@@ -193,15 +169,15 @@ def _run(
     weight: Weight,
     bias: Tensor | None,
     out: Tensor | Quantized,
-    gelu: bool | Activation,
+    activation: Activation | None,
     residual: Tensor | None = None,
     smoothing: Smoothing | None = None,
-    rotary: Rotary | None = None,
+    query_key: QueryKey | None = None,
 ) -> None:
     a, a_scales, group = x if isinstance(x, Quantized) else (x.contiguous(), None, x.shape[1])
     values, out_scales, _ = out if isinstance(out, Quantized) else (out, None, 0)
-    (m, k), n = a.shape, width_after(gelu, len(weight.values))
-    name, gated = Activation.of(gelu) or (None, False)
+    (m, k), n = a.shape, width_after(activation, len(weight.values))
+    name, gated = activation or (None, False)
     assert not (gated and group < k)
     if out_scales is not None:
         kind = "linear_requantize"
@@ -214,8 +190,10 @@ def _run(
     tile, b = tile_for(kind, a.device), weight.values
     if gated:  # two tiles of columns, in the registers and the shared memory of one
         tile = tile._replace(m=tile.m // 2, k=max(16, tile.k // 2))
-    exact = torch.float32 if values.dtype == torch.float32 else torch.float16
-    turning = (None, None) if rotary is None else (rotary.table(exact), rotary.tokens)
+    head_norm, angles = (None, None) if query_key is None else query_key[1:]
+    if query_key is not None:  # a tile is one head
+        tile = tile._replace(n=HEAD)
+    turning = () if angles is None else (angles.table.contiguous(), len(angles.table))
     if b.dtype == torch.float32 and m >= 256:
         b = b.T.contiguous().T  # contiguous outputs avoid shared-memory bank conflicts in the multiply-adds
     launch(
@@ -226,14 +204,14 @@ def _run(
         None if residual is None else residual.contiguous(),
         *(smoothing or (None, None)),
         None if out_scales is None else hadamard(a.device, torch.float16),
-        *(out_scales, *turning, m, *b.stride()),
+        *(out_scales, norm_arguments(head_norm), turning, m, *b.stride()),
         N=n,
         K=k,
         WIDTH=values.shape[1],
         GROUP=group,
         ACTIVATION=name,
         GATED=gated,
-        HALVES=rotary is not None and rotary.halves,
+        HALVES=angles is not None and angles.halves,
         BM=tile.m,
         BN=tile.n,
         BK=math.gcd(tile.k, group) if group < k else tile.k,
@@ -246,27 +224,27 @@ def linear(
     bias: Tensor | None,
     *,
     dtype: torch.dtype,
-    gelu: bool | Activation = False,
+    activation: Activation | None = None,
     residual: Tensor | None = None,
-    rotary: Rotary | None = None,
+    query_key: QueryKey | None = None,
 ) -> Tensor:
     rows = len(x.values if isinstance(x, Quantized) else x)
-    out = weight.values.new_empty((rows, width_after(gelu, len(weight.values))), dtype=dtype)
-    fused = rotary if rotary is not None and rotary.size == TURNED_HEAD else None
-    _run(x, weight, bias, out, gelu, residual, rotary=fused)
-    return turn_(out, rotary) if fused is None else out
+    out = weight.values.new_empty((rows, width_after(activation, len(weight.values))), dtype=dtype)
+    fused = query_key if query_key is not None and query_key.size == HEAD else None
+    _run(x, weight, bias, out, activation, residual, query_key=fused)
+    return adjust_(out, query_key) if fused is None else out
 
 
 def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     out = a.new_empty((len(a), len(b)), dtype=torch.int32)
-    _run(a, Weight(b.contiguous()), None, out, False)
+    _run(a, Weight(b.contiguous()), None, out, None)
     return out
 
 
 def linear_quantize(
-    x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, *, gelu: Activation = GELU
+    x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, *, activation: Activation = GELU
 ) -> Quantized:
-    width = padded_width(width_after(gelu, len(weight.values)))
+    width = padded_width(width_after(activation, len(weight.values)))
     out = Quantized.empty(len(x.values), width, GROUP, x.values.device)
-    _run(x, weight, bias, out, gelu, smoothing=smoothing)
+    _run(x, weight, bias, out, activation, smoothing=smoothing)
     return out

@@ -133,7 +133,7 @@ def window_attention(
 
 
 def tiled_attention(qkv: Tensor, window: tuple[int, int], scale: float, *, rounded: bool = False) -> Tensor:
-    # That kernel is not compiled anew for each length, but it reads other head sizes one value at a time.
+    # The flash kernel is not compiled anew for each length, but reads other head sizes one value at a time.
     if (window == qkv.shape[1:3] and qkv.shape[5] % 16 == 0) or scale <= 0:
         return reference.tiled_attention(qkv, window, scale, attend=flash.attention)
     return window_attention(qkv, window, scale, None)

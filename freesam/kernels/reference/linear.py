@@ -7,14 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freesam.kernels.operands import GELU, Activation, Norm, Quantized, Rotary, Smoothing, Weight
+from freesam.kernels.operands import GELU, Activation, Norm, Quantized, QueryKey, Smoothing, Weight
 from freesam.kernels.reference.norm import layer_norm
 from freesam.kernels.reference.quantize import quantize
+from freesam.kernels.reference.query_key import adjust_
 
 EXACT_DEPTH = 512
 """This many int8 x int8 terms sum to at most 2**23, which fp32 holds exactly. TF32 and bf16 hold any int8."""
 
-FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "tanh_gelu": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
@@ -38,22 +39,13 @@ def _matmul(x: Tensor | Quantized, weight: Weight) -> Tensor:
     return F.linear(x.values * scales, weight.values.float()) * weight.scales
 
 
-def activated(y: Tensor, gelu: bool | Activation) -> Tensor:
-    if (activation := Activation.of(gelu)) is None:
+def activated(y: Tensor, activation: Activation | None) -> Tensor:
+    if activation is None:
         return y
     if activation.gated:
         gate, value = y.chunk(2, -1)
-        return FUNCTIONS[activation.name](gate) * value
-    return FUNCTIONS[activation.name](y)
-
-
-def turn_(qkv: Tensor, rotary: Rotary | None) -> Tensor:
-    """Turn q and k, the first two thirds of contiguous qkv [M, N], in place."""
-    if rotary is not None and qkv.numel():
-        heads = qkv.view(-1, rotary.tokens, qkv.shape[1] // rotary.size, rotary.size).transpose(1, 2)
-        both = heads[:, : heads.shape[1] // 3 * 2]
-        both.copy_(rotary.turned(both))
-    return qkv
+        return _FUNCTIONS[activation.name](gate) * value
+    return _FUNCTIONS[activation.name](y)
 
 
 def linear(
@@ -62,18 +54,18 @@ def linear(
     bias: Tensor | None,
     *,
     dtype: torch.dtype,
-    gelu: bool | Activation = False,
+    activation: Activation | None = None,
     residual: Tensor | None = None,
-    rotary: Rotary | None = None,
+    query_key: QueryKey | None = None,
 ) -> Tensor:
-    """`gelu(x @ weight.T + bias) + residual` for x [M, K] and residual [M, N], as `dtype`.
+    """`activation(x @ weight.T + bias) + residual` for x [M, K] and residual [M, N], as `dtype`.
 
-    With `rotary`, and then neither of the other two, the result is q, k and v, and q and k are turned.
+    With `query_key`, the result is q, k and v, and there is no activation and no residual.
     """
     y = _matmul(x, weight)
     if bias is not None:
         y = y + bias
-    y = turn_(activated(y, gelu), rotary)
+    y = adjust_(activated(y, activation), query_key)
     if residual is not None:
         y = y + residual
     return y.to(dtype)
@@ -86,10 +78,12 @@ def linear_quantize(
     smoothing: Smoothing,
     group: int | None = None,
     *,
-    gelu: Activation = GELU,
+    activation: Activation = GELU,
 ) -> Quantized:
-    """`quantize(gelu(x @ weight.T + bias))`: the first half of an MLP. Each backend picks its group."""
-    return quantize(linear(x, weight, bias, dtype=torch.float32, gelu=gelu), smoothing, group=group)
+    """`quantize(activation(x @ weight.T + bias))`: an MLP's first half. Each backend picks its group."""
+    return quantize(
+        linear(x, weight, bias, dtype=torch.float32, activation=activation), smoothing, group=group
+    )
 
 
 def max_pooled(x: Tensor) -> Tensor:
@@ -119,7 +113,7 @@ def mlp(
 
     ReLU may take the place of GELU, and `residual` that of the first x.
     """
-    hidden = linear(layer_norm(x, norm), first, first_bias, dtype=x.dtype, gelu=not relu)
+    hidden = linear(layer_norm(x, norm), first, first_bias, dtype=x.dtype, activation=None if relu else GELU)
     added = x if residual is None else residual
     return linear(hidden.relu() if relu else hidden, second, bias, dtype=x.dtype, residual=added)
 

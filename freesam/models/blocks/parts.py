@@ -9,20 +9,18 @@ from freesam.kernels.operands import Activation
 from freesam.layers.base import Layer
 from freesam.layers.linear import FloatLinear
 from freesam.layers.mlp import FusedMlp
-from freesam.layers.unfused import Gated, InFp32, UnfusedMlp
+from freesam.layers.unfused import Gated, InFp32, UnfusedMlp, as_norm
 
 _LAYER_NORMS = ("torch.LayerNorm", "timm.LayerNorm", "timm.LayerNormFp32")
 _RMS_NORMS = ("torch.RMSNorm", "timm.RmsNorm", "timm.RmsNormFp32")
-_ACTIVATIONS: dict[str, Any] = {
-    label: name
-    for name, labels in {
-        "gelu": "timm.GELU transformers.GELUActivation",
-        "tanh_gelu": "timm.GELUTanh transformers.GELUTanh transformers.PytorchGELUTanh "
-        "transformers.NewGELUActivation",
-        "quick_gelu": "timm.QuickGELU transformers.QuickGELUActivation",
-        "silu": "torch.SiLU timm.Swish transformers.SiLUActivation",
-    }.items()
-    for label in labels.split()
+_ACTIVATIONS = {
+    Activation("gelu"): ("timm.GELU", "transformers.GELUActivation"),
+    Activation("tanh_gelu"): (
+        "timm.GELUTanh",
+        *("transformers.GELUTanh", "transformers.PytorchGELUTanh", "transformers.NewGELUActivation"),
+    ),
+    Activation("quick_gelu"): ("timm.QuickGELU", "transformers.QuickGELUActivation"),
+    Activation("silu"): ("torch.SiLU", "timm.Swish", "transformers.SiLUActivation"),
 }
 
 
@@ -49,17 +47,21 @@ def present(module: nn.Module, name: str) -> Any:
     return None if isinstance(part, nn.Identity) else part
 
 
-def read_optional(module: nn.Module, name: str) -> InFp32 | None:
+def _is_known(norm: Any) -> bool:
+    return label(type(norm)) in _LAYER_NORMS + _RMS_NORMS and len(norm.normalized_shape) == 1
+
+
+def read_optional(module: nn.Module, name: str, device: torch.device) -> InFp32 | None:
+    """A norm that not every block has. The kernels run one that they know: see `as_norm`."""
     part = present(module, name)
-    return None if part is None else InFp32(part)
+    return None if part is None else InFp32(read_norm(part, device) if _is_known(part) else part)
 
 
 def read_norm(norm: Any, device: torch.device) -> nn.Module:
-    kind = label(type(norm))
-    if kind not in _LAYER_NORMS + _RMS_NORMS or len(norm.normalized_shape) != 1:
+    if not _is_known(norm):
         raise Unsupported(f"its norm is {type(norm).__name__}, and freesam has only LayerNorm and RMSNorm")
     eps = torch.finfo(torch.float32).eps if norm.eps is None else norm.eps
-    make = nn.RMSNorm if kind in _RMS_NORMS else nn.LayerNorm
+    make = nn.RMSNorm if label(type(norm)) in _RMS_NORMS else nn.LayerNorm
     ours = make(norm.normalized_shape, eps, device=device, dtype=torch.float32)
     for name in ("weight", "bias"):
         if getattr(norm, name, None) is not None:
@@ -83,8 +85,8 @@ def _fused(activation: Any, gated: bool) -> Activation | None:
     """The kernels' name for an activation module, if they have it."""
     if type(activation) is nn.GELU:
         return Activation("gelu" if activation.approximate == "none" else "tanh_gelu", gated)
-    name = _ACTIVATIONS.get(label(type(activation)))
-    return None if name is None else Activation(name, gated)
+    kind = label(type(activation))
+    return next((ours._replace(gated=gated) for ours, kinds in _ACTIVATIONS.items() if kind in kinds), None)
 
 
 def _mlp_parts(block: Any) -> tuple[list[Any], Any, Any, bool]:
@@ -113,9 +115,9 @@ def read_mlp(block: Any, scale: Tensor | None) -> Layer:
     if getattr(mlp, "gate_last", False):
         half = lin1.out_features // 2
         lin1 = FloatLinear(lin1.weight.roll(half, 0), lin1.bias.roll(half, 0))
-    norm = read_optional(mlp, "norm")
-    if norm is None and (fused := _fused(activation, gated)):
-        return FusedMlp(lin1, lin2, fused)
+    norm = read_optional(mlp, "norm", lin1.weight.device)
+    if (norm is None or as_norm(norm)) and (fused := _fused(activation, gated)):
+        return FusedMlp(lin1, lin2, fused, None if norm is None else norm.module)
     if not isinstance(activation, nn.Module):
         raise Unsupported("its activation is a function, not a module")
     between = InFp32(activation) if activation.state_dict() else activation

@@ -8,7 +8,7 @@ from freesam.kernels.operands import (
     Activation,
     Norm,
     Quantized,
-    Rotary,
+    QueryKey,
     Smoothing,
     Weight,
     padded_width,
@@ -35,7 +35,9 @@ def quantize(library: Library, x: Tensor, smoothing: Smoothing, norm: Norm | Non
     return out
 
 
-def _multiply(library: Library, function: str, a: Tensor, b: Tensor, *rest: Tensor | int | None) -> None:
+def _multiply(
+    library: Library, function: str, a: Tensor, b: Tensor, *rest: Tensor | int | float | None
+) -> None:
     require(a.shape[1] == b.shape[1] and a.dtype == b.dtype == torch.int8)
     sizes = len(a), len(b), a.shape[1], torch.get_num_threads()
     workspace = empty(library.call("product_workspace", *sizes), dtype=torch.uint8)
@@ -54,18 +56,22 @@ def _dequantization(x: Quantized, weight: Weight, bias: Tensor | None) -> list[T
     return [plain(part) for part in (x.scales, weight.scales, bias)]
 
 
-def _activation(gelu: bool | Activation, channels: int) -> tuple[int, int]:
-    name, gated = Activation.of(gelu) or (None, False)
+def _activation(activation: Activation | None, channels: int) -> tuple[int, int]:
+    name, gated = activation or (None, False)
     require(not (gated and channels % 2))
     return _FUNCTIONS.index(name), gated
 
 
-def _turning(rotary: Rotary | None, channels: int) -> tuple[Tensor | None, int, int, int]:
-    if rotary is None:
-        return None, 0, 0, 0
-    table = rotary.table(torch.float32)
-    require(table.numel() > 0 and table.shape[1] % 2 == 0 and channels % (3 * table.shape[1]) == 0)
-    return table, len(table), table.shape[1], rotary.halves
+def _query_key(query_key: QueryKey | None, channels: int) -> tuple[Tensor | int | float | None, ...]:
+    """The fields of `QueryKey` in rows.h."""
+    size, norm, angles = query_key or (0, None, None)
+    weight, bias, eps = norm or (None, None, 0.0)
+    table, halves = (None, False) if angles is None else (angles.table, angles.halves)
+    tokens = 0 if table is None else len(table)
+    require(query_key is None or (size > 0 and channels % (3 * size) == 0))
+    require(all_sized(2 * size, weight, bias) and all_sized(tokens * size, table))
+    require(angles is None or (tokens > 0 and size % 2 == 0))
+    return size, plain(weight), plain(bias), float(eps), plain(table), tokens, halves
 
 
 def linear(
@@ -73,24 +79,24 @@ def linear(
     x: Quantized,
     weight: Weight,
     bias: Tensor | None,
-    gelu: bool | Activation,
+    activation: Activation | None,
     residual: Tensor | None,
-    rotary: Rotary | None = None,
+    query_key: QueryKey | None = None,
 ) -> Tensor:
     """In fp32, for x with one scale per row."""
-    out = empty(len(x.values), width_after(gelu, len(weight.values)))
+    out = empty(len(x.values), width_after(activation, len(weight.values)))
     added = None if residual is None else plain(residual.expand_as(out))
-    steps = *_activation(gelu, len(weight.values)), added, *_turning(rotary, out.shape[1])
+    steps = *_activation(activation, len(weight.values)), added, *_query_key(query_key, out.shape[1])
     _multiply(library, "linear", x.values, weight.values, *_dequantization(x, weight, bias), *steps, out)
     return out
 
 
 def linear_quantize(
-    library: Library, x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, gelu: Activation
+    library: Library, x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, activation: Activation
 ) -> Quantized:
-    width = width_after(gelu, len(weight.values))
+    width = width_after(activation, len(weight.values))
     require(all_sized(width, *smoothing))
     out, vectors = _quantized(len(x.values), width), _dequantization(x, weight, bias)
-    steps = *_activation(gelu, len(weight.values)), *map(plain, smoothing)
+    steps = *_activation(activation, len(weight.values)), *map(plain, smoothing)
     _multiply(library, "linear_quantize", x.values, weight.values, *vectors, *steps, *out[:2])
     return out

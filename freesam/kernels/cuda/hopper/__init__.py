@@ -5,7 +5,6 @@ import torch
 from freesam.kernels.backend import Shape
 from freesam.kernels.cuda import Portable
 from freesam.kernels.cuda.hopper import grids, matmul, mlp, norm, patches, shapes
-from freesam.kernels.cuda.matmul import TURNED_HEAD
 
 
 class Hopper(Portable):
@@ -29,8 +28,10 @@ class Hopper(Portable):
         if kernel == "window_attention" and not shapes.has_large_windows(shape):
             return Portable.name  # one kernel serves every GPU
         reason = shapes.unsupported_reason(kernel, shape)
-        turns_apart = shape.turned not in (0, TURNED_HEAD)
-        return self.name if reason is None else f"{Portable.name}{', then torch' * turns_apart}: {reason}"
+        if reason is None:
+            return self.name
+        portable = super().explain(kernel, shape)
+        return f"{portable}: {reason}" if portable == Portable.name else portable
 
     def describe(self, device: torch.device) -> list[tuple[str, str]]:
         text = "Gluon, written for Hopper (sm_90); `freesam info --model` shows which layers get them"

@@ -10,16 +10,17 @@ from triton.experimental.gluon import language as gl
 from freesam.kernels.backend import Shape
 from freesam.kernels.cuda import launch as device
 from freesam.kernels.cuda import matmul as portable
-from freesam.kernels.cuda.hopper import rotary as turning
 from freesam.kernels.cuda.hopper import rotation
 from freesam.kernels.cuda.hopper.common import aligned, boxes, launch
 from freesam.kernels.cuda.hopper.pipeline import hopper_linear_kernel
+from freesam.kernels.cuda.hopper.query_key import angle_arguments
 from freesam.kernels.cuda.hopper.shapes import is_supported
+from freesam.kernels.cuda.query_key import norm_arguments
 from freesam.kernels.operands import (
     GELU,
     Activation,
     Quantized,
-    Rotary,
+    QueryKey,
     Smoothing,
     Weight,
     padded_width,
@@ -73,12 +74,9 @@ def _choose_parts(m: int, n: int, grouped: bool, multiple: int, processors: int)
         return triton.cdiv(m, _ROWS) * triton.cdiv(n, columns)
 
     def cost(tail: int) -> float:
+        waves = triton.cdiv(tiles(_HEAD + tail), processors)
         # The widest tile leaves room for three buffers only, too few to hide L2's latency.
-        return (
-            triton.cdiv(tiles(_HEAD + tail), processors)
-            * (_ROWS + _HEAD + tail)
-            * (1.1 if tail == 128 else 1)
-        )
+        return waves * (_ROWS + _HEAD + tail) * (1.1 if tail == 128 else 1)
 
     for head in (32, 64):  # one small image would leave most SMs idle
         if m < _FEW_ROWS and head % multiple == 0 and tiles(head) <= processors:
@@ -105,27 +103,28 @@ def _run(
     weight: Weight,
     vectors: tuple[Tensor, ...],
     out: Tensor | Quantized,
-    gelu: bool | Activation,
+    activation: Activation | None,
     residual: Tensor | None = None,
-    rotary: Rotary | None = None,
+    query_key: QueryKey | None = None,
 ) -> None:
     a, a_scales, group = x if isinstance(x, Quantized) else (x, None, x.shape[1])
-    (m, k), n, gpu = a.shape, width_after(gelu, len(weight.values)), device.gpu_of(a.device)
+    (m, k), n, gpu = a.shape, width_after(activation, len(weight.values)), device.gpu_of(a.device)
     if group < k:
         k += -k % group
-    activation, gated = Activation.of(gelu) or ("", False)
+    name, gated = activation or ("", False)
+    multiple, head_norm, angles = query_key or (32, None, None)
     if isinstance(out, Quantized):
         # With two groups this epilogue would be duplicated, and overflow the instruction cache.
         groups, plain, (head, tail) = 1, None, (_HEAD, out.group - _HEAD)
         requantized: tuple[Tensor, ...] = (out.values, out.scales, rotation.matrix(a.device, False))
     else:
         groups, plain, requantized = 2, out, ()
-        head, tail = _choose_parts(m, n, group < k, 32 if rotary is None else rotary.size, gpu.processors)
+        head, tail = _choose_parts(m, n, group < k, multiple, gpu.processors)
     if gated:
         head = tail = _HEAD
     step_bytes = _step_bytes(a.dtype, k)
     rows, columns, depth = _ROWS, head + tail, step_bytes // a.element_size()
-    stage_bytes, width = (rows + columns) * step_bytes, width_after(gelu, columns)
+    stage_bytes, width = (rows + columns) * step_bytes, width_after(activation, columns)
     # Beside the ring there are the output tile, or the rotation, and the vectors over the columns.
     spare = gpu.shared_memory - (24 * 1024 if plain is None else 2 * rows * width + 7 * 1024)
     plan = Plan(
@@ -133,9 +132,9 @@ def _run(
         pitch=padded_width(n),
         K=k,
         bits=8 * a.element_size(),
-        activation=activation,
+        activation=name,
         gated=gated,
-        halves=rotary is not None and rotary.halves,
+        halves=angles is not None and angles.halves,
         requantizes=plain is None,
         groups=groups,
         head=head,
@@ -153,9 +152,6 @@ def _run(
         stages=spare // stage_bytes,
         stage_bytes=stage_bytes,
     )
-    angles = (
-        (None, None) if rotary is None else (rotary.table(torch.float16, turning.by_thread), rotary.tokens)
-    )
     launch(
         hopper_linear_kernel,
         (min(gpu.processors, triton.cdiv(m, rows) * plan.across),),
@@ -163,22 +159,21 @@ def _run(
         boxes(a, plan.height, depth),
         *(boxes(weight.values, part, depth) for part in (head, tail)),
         *(boxes(matrix, plan.height, part) for matrix in (plain, residual) for part in (head, width - head)),
-        *(a_scales, vectors, requantized, *angles, m),
+        *(a_scales, vectors, requantized, norm_arguments(head_norm), angle_arguments(angles), m),
         plan=Plan(*map(gl.constexpr, plan)),
         num_warps=8 // groups,
     )
 
 
-def _suits(
-    kernel: str, x: Tensor | Quantized, weight: Weight, gelu: bool | Activation, turned: int = 0
-) -> bool:
+def _suits(kernel: str, x: Tensor | Quantized, weight: Weight, outputs: int, head: int = 0) -> bool:
     a, _, group = x if isinstance(x, Quantized) else (x, None, x.shape[1])
-    n = width_after(gelu, len(weight.values))
-    shape = Shape(a.dtype, a.shape[1], n, grouped=group < a.shape[1], turned=turned)
-    known_groups = not shape.grouped or (
-        group in (*GROUPS, _HEAD) and kernel == "linear" and n == len(weight.values)
+    takes_groups = kernel == "linear" and outputs == len(weight.values) and group in (*GROUPS, _HEAD)
+    return (
+        a.numel() > 0
+        and is_supported(kernel, Shape(a.dtype, a.shape[1], outputs, head=head))
+        and (group >= a.shape[1] or takes_groups)
+        and aligned(a, weight.values)
     )
-    return a.numel() > 0 and is_supported(kernel, shape) and known_groups and aligned(a, weight.values)
 
 
 def linear(
@@ -187,35 +182,39 @@ def linear(
     bias: Tensor | None,
     *,
     dtype: torch.dtype,
-    gelu: bool | Activation = False,
+    activation: Activation | None = None,
     residual: Tensor | None = None,
-    rotary: Rotary | None = None,
+    query_key: QueryKey | None = None,
 ) -> Tensor:
-    n, turned = width_after(gelu, len(weight.values)), 0 if rotary is None else rotary.size
+    n, head = width_after(activation, len(weight.values)), 0 if query_key is None else query_key.size
     plain_residual = residual is None or (
         residual.dtype == dtype and aligned(residual) and n == len(weight.values)
     )
-    if (
-        bias is None
-        or dtype.itemsize != 2
-        or not plain_residual
-        or not _suits("linear", x, weight, gelu, turned)
-    ):
-        return portable.linear(x, weight, bias, dtype=dtype, gelu=gelu, residual=residual, rotary=rotary)
+    if bias is None or dtype.itemsize != 2 or not plain_residual or not _suits("linear", x, weight, n, head):
+        return portable.linear(
+            x, weight, bias, dtype=dtype, activation=activation, residual=residual, query_key=query_key
+        )
     out = weight.values.new_empty((len(x.values if isinstance(x, Quantized) else x), n), dtype=dtype)
-    _run(x, weight, (bias,) if weight.scales is None else (bias, weight.scales), out, gelu, residual, rotary)
+    _run(
+        x,
+        weight,
+        (bias,) if weight.scales is None else (bias, weight.scales),
+        out,
+        activation,
+        residual,
+        query_key,
+    )
     return out
 
 
 def linear_quantize(
-    x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, *, gelu: Activation = GELU
+    x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, *, activation: Activation = GELU
 ) -> Quantized:
-    n = width_after(gelu, len(weight.values))
-    if not _suits("linear_quantize", x, weight, gelu):
-        return portable.linear_quantize(x, weight, bias, smoothing, gelu=gelu)
+    n = width_after(activation, len(weight.values))
+    if not _suits("linear_quantize", x, weight, n):
+        return portable.linear_quantize(x, weight, bias, smoothing, activation=activation)
     assert weight.scales is not None
-    out = Quantized.empty(
-        len(x.values), padded_width(n), _HEAD if gelu.gated else group_for(n), x.values.device
-    )
-    _run(x, weight, (bias, weight.scales, *smoothing), out, gelu)
+    group = _HEAD if activation.gated else group_for(n)
+    out = Quantized.empty(len(x.values), padded_width(n), group, x.values.device)
+    _run(x, weight, (bias, weight.scales, *smoothing), out, activation)
     return out

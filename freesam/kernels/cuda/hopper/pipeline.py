@@ -1,8 +1,8 @@
 """The persistent matmul: one producer warp fills a ring buffer, and eight consumer warps drain it.
 
 A tile's columns are two powers of two side by side, `head` and `tail`. With 160 = 128 + 32 of them, 4096 x
-1280 outputs make 256 tiles, two nearly full waves of 132 SMs, where 128 or 256 would waste a fifth. For a gated
-activation, the head holds the gates and the tail the values that they multiply.
+1280 outputs make 256 tiles, two nearly full waves of 132 SMs, where 128 or 256 would waste a fifth.
+For a gated activation, the head holds the gates and the tail the values that they multiply.
 """
 
 from triton.experimental import gluon
@@ -30,7 +30,7 @@ from freesam.kernels.cuda.hopper.common import (
     turns,
 )
 from freesam.kernels.cuda.hopper.epilogue import dequantized, fetch_vector, gelu_of_six_times, requantize
-from freesam.kernels.cuda.hopper.rotary import fetch_angles, turned
+from freesam.kernels.cuda.hopper.query_key import adjusted, fetch_angles
 from freesam.kernels.cuda.hopper.rotation import load_matrix
 
 
@@ -167,19 +167,8 @@ def _sum_scaled_runs(
 
 
 @gluon.jit
-def _drain(
-    ring: gl.tuple,
-    out: gl.tuple,
-    residual: gl.tuple,
-    a_scales: gl.tensor,
-    vectors: gl.tuple,
-    requantized: gl.tuple,
-    table: gl.tensor,
-    tokens: gl.tensor,
-    M: gl.tensor,
-    GROUP: gl.constexpr,
-    plan: gl.tuple,
-) -> None:
+def _drain(ring: gl.tuple, operands: gl.tuple, M: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple) -> None:
+    out, residual, a_scales, vectors, requantized, head_norm, turning = operands
     OUTPUTS: gl.constexpr = 1 if plan.gated else plan.parts
     follow_previous_kernel()
     if plan.requantizes:
@@ -205,8 +194,9 @@ def _drain(
         held = ()
         for i in gl.static_range(len(vectors)):
             held += (fetch_vector(vectors[i], column, plan.N, plan.span, plan.gated and i < 2),)
-        if table is not None:
-            angles = fetch_angles(table, row, tokens)
+        angles = None
+        if len(turning) > 0:
+            angles = fetch_angles(turning[0], turning[1], row)
         row_scales = None
         if a_scales is not None:
             index = gl.arange(0, plan.height, gl.SliceLayout(1, acc_layout(plan.head, 8, gl.num_warps())))
@@ -244,8 +234,8 @@ def _drain(
                     y = 3 * gelu_of_six_times(y * (1 / 6), plan.activation)
                 if plan.gated:
                     y *= dequantized(totals[1], row_scale, shared, plan.head)
-                if table is not None:
-                    y = turned(y, angles, plan.N // 3 * 2 - column - part * plan.head, plan.halves)
+                if len(head_norm) + len(turning) > 0:
+                    y = adjusted(y, column + part * plan.head, head_norm, angles, plan)
                 if residual[0] is not None:
                     y += staged[part].load(y.type.layout).to(gl.float32)
                 staged[part].store(y.to(out[part].dtype))
@@ -274,8 +264,8 @@ def hopper_linear_kernel(
     a_scales: gl.tensor,
     vectors: gl.tuple,
     requantized: gl.tuple,
-    table: gl.tensor,
-    tokens: int,
+    head_norm: gl.tuple,
+    turning: gl.tuple,
     M: int,
     plan: gl.tuple,
 ) -> None:
@@ -285,28 +275,13 @@ def hopper_linear_kernel(
     a_ring = buffers(a, plan.stages * plan.groups)
     ring = (a_ring, b_ring, barriers(plan.stages, 1), barriers(plan.stages, plan.groups), turns())
     fence_async_shared()
-    out = (out_head, out_tail)
-    residual = (residual_head, residual_tail)
+    out, residual = (out_head, out_tail), (residual_head, residual_tail)
+    operands = (out, residual, a_scales, vectors, requantized, head_norm, turning)
     # An assignment would turn the constants among these arguments into run-time values.
     if plan.groups == 1:
         gl.warp_specialize(
             [
-                (
-                    _drain,
-                    (
-                        ring,
-                        out,
-                        residual,
-                        a_scales,
-                        vectors,
-                        requantized,
-                        table,
-                        tokens,
-                        M,
-                        gl.constexpr(0),
-                        plan,
-                    ),
-                ),
+                (_drain, (ring, operands, M, gl.constexpr(0), plan)),
                 (_feed, (a, (b_head, b_tail), ring, M, plan)),
             ],
             [1],
@@ -315,38 +290,8 @@ def hopper_linear_kernel(
     else:
         gl.warp_specialize(
             [
-                (
-                    _drain,
-                    (
-                        ring,
-                        out,
-                        residual,
-                        a_scales,
-                        vectors,
-                        requantized,
-                        table,
-                        tokens,
-                        M,
-                        gl.constexpr(0),
-                        plan,
-                    ),
-                ),
-                (
-                    _drain,
-                    (
-                        ring,
-                        out,
-                        residual,
-                        a_scales,
-                        vectors,
-                        requantized,
-                        table,
-                        tokens,
-                        M,
-                        gl.constexpr(1),
-                        plan,
-                    ),
-                ),
+                (_drain, (ring, operands, M, gl.constexpr(0), plan)),
+                (_drain, (ring, operands, M, gl.constexpr(1), plan)),
                 (_feed, (a, (b_head, b_tail), ring, M, plan)),
             ],
             [4, 1],

@@ -6,8 +6,8 @@ import torch
 
 from freesam.errors import FallbackWarning
 from freesam.kernels.backend import Shape
+from freesam.kernels.cuda import query_key
 from freesam.kernels.cuda.hopper import heads, tiled, whole_grid, windows
-from freesam.kernels.cuda.matmul import TURNED_HEAD
 from freesam.kernels.operands import ROTATION
 
 _WIDEST = 1280  # the widest row that `quantize` takes: more would not fit in a thread's registers
@@ -19,16 +19,16 @@ def has_large_windows(shape: Shape) -> bool:
 
 
 def unsupported_reason(kernel: str, shape: Shape) -> str | None:
-    dtype, inputs, outputs, grouped, window, is_whole_grid, *_ = shape
+    dtype, inputs, outputs, window, is_whole_grid, *_ = shape
     if dtype == torch.float32:
         return "the Hopper kernels have no fp32 version"
     is_global = is_whole_grid and window == whole_grid.GRID
     match kernel:
         case "quantize" if inputs % ROTATION or inputs > _WIDEST:
             needs = f"a width that is a multiple of {ROTATION}, up to {_WIDEST}, not {inputs}"
-        case "linear" if shape.turned not in (0, TURNED_HEAD):
-            needs = f"a head size of {TURNED_HEAD} for rotary positions, not {shape.turned}"
-        case "linear" if (inputs % 8 and not grouped) or outputs % 8:
+        case "linear" if shape.head not in (0, query_key.HEAD):
+            needs = f"a head size of {query_key.HEAD} for rotary positions and q/k norms, not {shape.head}"
+        case "linear" if inputs % 8 or outputs % 8:
             needs = f"widths that are multiples of 8, not {inputs} and {outputs}"
         case "grid_attention" if inputs not in heads.SIZES:
             needs = f"a head size of {' or '.join(map(str, heads.SIZES))}, not {inputs}"

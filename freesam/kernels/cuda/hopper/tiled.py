@@ -85,7 +85,7 @@ def _load(
     COUNT: gl.constexpr,
     plan: gl.tuple,
 ) -> None:
-    """Start to copy COUNT patches. place: their window, their head among those of q, k and v, and the first."""
+    """Start to copy COUNT patches. place: their window, their head among all of qkv's, and the first."""
     for i in gl.static_range(COUNT):
         row, column = _corner(place[0], place[2] + i, W, plan)
         for part in gl.static_range(len(into)):
@@ -126,16 +126,8 @@ def _feed(source: gl.tuple, memory: gl.tuple, rings: gl.tuple, sizes: gl.tuple, 
         _load(source, queries, stage, arrived, (window, head, first), W, plan.groups, plan)
         stage, arrived = _claim(rings[1], done * steps, 4 * plan.patch_bytes)
         _load(source, keys, stage, arrived, (window, plan.heads + head, 0), W, 2, plan)
-        _load(
-            source,
-            values,
-            stage,
-            arrived,
-            (earlier[0], 2 * plan.heads + earlier[1], 2 * steps - 2),
-            W,
-            2,
-            plan,
-        )
+        last_values = (earlier[0], 2 * plan.heads + earlier[1], 2 * steps - 2)
+        _load(source, values, stage, arrived, last_values, W, 2, plan)
         for step in range(1, gl.where(task < tasks, steps, 1)):
             at, barrier = _claim(rings[1], done * steps + step, 4 * plan.patch_bytes)
             _load(source, keys, at, barrier, (window, plan.heads + head, 2 * step), W, 2, plan)
@@ -241,25 +233,22 @@ def _attend(
 
 
 @gluon.jit
+def _buffer(box: gl.tensor, COUNT: gl.constexpr, PATCHES: gl.constexpr) -> gl.tuple:
+    WIDTH: gl.constexpr = box.block_shape[3]
+    matrices = gl.allocate_shared_memory(box.dtype, [COUNT, 64 * PATCHES, WIDTH], swizzled(WIDTH))
+    SHAPE: gl.constexpr = [COUNT * PATCHES, box.block_shape[0], box.block_shape[1], 1, WIDTH]
+    return matrices, reinterpret(matrices, box.dtype, SHAPE, box.layout)
+
+
+@gluon.jit
 def _buffers(source: gl.tuple, COUNT: gl.constexpr, PATCHES: gl.constexpr) -> gl.tuple:
     """For each part, COUNT matrices of PATCHES patches, and the same memory as the copy engine's boxes."""
     matrices = ()
     boxes = ()
     for part in gl.static_range(len(source)):
-        box = source[part]
-        matrices += (
-            gl.allocate_shared_memory(
-                box.dtype, [COUNT, 64 * PATCHES, box.block_shape[3]], swizzled(box.block_shape[3])
-            ),
-        )
-        boxes += (
-            reinterpret(
-                matrices[part],
-                box.dtype,
-                [COUNT * PATCHES, box.block_shape[0], box.block_shape[1], 1, box.block_shape[3]],
-                box.layout,
-            ),
-        )
+        matrix, box = _buffer(source[part], COUNT, PATCHES)
+        matrices += (matrix,)
+        boxes += (box,)
     return matrices, boxes
 
 
@@ -311,9 +300,15 @@ def hopper_tiled_attention_kernel(
     retire(rings[0] + rings[1] + rings[2:])
 
 
-def _groups_for(patches: int, size: int) -> int:
-    """A third warp group hides more of the softmax, if it has registers and work. The result is the same."""
-    return 3 if size <= 64 and triton.cdiv(patches, 3) * 3 <= 1.1 * triton.cdiv(patches, 2) * 2 else 2
+def _groups_for(patches: int, size: int, count: int, processors: int) -> int:
+    """For `count` heads of windows. A third warp group hides more of the softmax, but has registers only for
+    small heads, and may leave more of the last wave idle. The choice does not change the result."""
+
+    def cost(groups: int) -> float:
+        waves = triton.cdiv(count * triton.cdiv(patches, groups), processors)
+        return waves * groups * (1.1 if groups == 2 else 1)
+
+    return min((2, 3), key=cost) if size <= 64 else 2
 
 
 def tiled_attention(qkv: Tensor, window: tuple[int, int], scale: float) -> Tensor:
@@ -329,13 +324,14 @@ def tiled_attention(qkv: Tensor, window: tuple[int, int], scale: float) -> Tenso
         TensorDescriptor.from_tensor(grid, [*patch, 1, part], gl.NVMMASharedLayout(2 * part, 16, rank=4))
         for part in widths
     ]
-    patches = triton.cdiv(tokens, 64)
-    groups = _groups_for(patches, size)
-    tasks = batch * height * width // tokens * count * triton.cdiv(patches, groups)
+    patches, windows = triton.cdiv(tokens, 64), batch * height * width // tokens
+    processors = device.gpu_of(qkv.device).processors
+    groups = _groups_for(patches, size, windows * count, processors)
+    tasks = windows * count * triton.cdiv(patches, groups)
     plan = Plan(count, size, groups, *sides, patches % 2 == 1, tokens % 64 > 0, 128 * sum(widths))
     launch(
         hopper_tiled_attention_kernel,
-        (min(tasks, device.gpu_of(qkv.device).processors),),
+        (min(tasks, processors),),
         qkv.device,
         *(*boxes, None)[:2],
         *(out, scale, tasks, patches, grid.shape[1]),

@@ -69,12 +69,14 @@ FREESAM_API freesam_int8_product(const int8_t* a, const int8_t* b, int64_t m, in
   return 0;
 }
 
-// With `angles` [tokens, head], the result is q, k and v, and q and k are turned.
+// With a `head` size, the result is q, k and v, and the arguments from there to `halves` are a QueryKey.
 FREESAM_API freesam_linear(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t k, int64_t threads,
                            int32_t* workspace, const float* row_scales, const float* column_scales,
                            const float* bias, int64_t function, int64_t gated, const float* residual,
-                           const float* angles, int64_t tokens, int64_t head, int64_t halves, float* out) {
+                           int64_t head, const float* norm_weight, const float* norm_bias, float eps,
+                           const float* angles, int64_t tokens, int64_t halves, float* out) {
   const Dequantization values{row_scales, column_scales, bias};
+  const QueryKey query_key{head, norm_weight, norm_bias, eps, angles, tokens, halves};
   const int64_t width = gated ? n / 2 : n;
   multiply({m, n, k, threads}, a, b, workspace, [=](int64_t row, int32_t* acc) {
     for (int64_t at = 0; at < width; at += LANES) {
@@ -82,7 +84,7 @@ FREESAM_API freesam_linear(const int8_t* a, const int8_t* b, int64_t m, int64_t 
       if (residual) y += load<Floats>(residual + row * width + at, width - at);
       store(out + row * width + at, y, width - at);
     }
-    if (angles) turn(out + row * width, width / 3 * 2, angles + row % tokens * head, head, halves);
+    if (head) query_key.apply(out + row * width, width / 3, row, reinterpret_cast<float*>(acc));
   });
   return 0;
 }

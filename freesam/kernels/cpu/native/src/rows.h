@@ -31,28 +31,6 @@ FREESAM_INLINE Floats activate(Floats x, int64_t function) {
   return x / (1.0f + exp2(larger(all<Floats>(-64.0f), smaller(all<Floats>(64.0f), power))));
 }
 
-// Turn each head of `size` among `count` channels. `angles` has the cosine in each pair's first channel, and
-// the sine in its second.
-inline void turn(float* x, int64_t count, const float* angles, int64_t size, bool halves) {
-  for (float* head = x; head < x + count; head += size) {
-    const int64_t half = size / 2;
-    if (halves)
-      for (int64_t i = 0; i < half; i += LANES) {
-        auto part = [=](const float* from) { return load<Floats>(from + i, half - i); };
-        const Floats first = part(head), second = part(head + half);
-        const Floats cos = part(angles), sin = part(angles + half);
-        store(head + i, first * cos - second * sin, half - i);
-        store(head + half + i, second * cos + first * sin, half - i);
-      }
-    else
-      for (int64_t i = 0; i < size; i += LANES) {
-        const Floats y = load<Floats>(head + i, size - i), both = load<Floats>(angles + i, size - i);
-        const Floats across = pick(y, y, LANE ^ 1) * pick(both, both, LANE | 1);
-        store(head + i, y * pick(both, both, LANE & ~1) + ((LANE & 1) == 0 ? -across : across), size - i);
-      }
-  }
-}
-
 // `to` gets x, centred and scaled to unit variance, times weight plus bias. Without a bias it is an RMSNorm.
 inline void normalise(const float* x, const float* weight, const float* bias, float eps, float* to,
                       int64_t count) {
@@ -69,6 +47,46 @@ inline void normalise(const float* x, const float* weight, const float* bias, fl
     store(to + i, load<Floats>(to + i) * scale * load<Floats>(weight + i, count - i) +
                       (bias ? load<Floats>(bias + i, count - i) : Floats{}));
 }
+
+// Rotary positions on a head. `angles` has the cosine in each pair's first channel, and the sine in its second.
+inline void turn(float* head, const float* angles, int64_t size, bool halves) {
+  const int64_t half = size / 2;
+  if (halves)
+    for (int64_t i = 0; i < half; i += LANES) {
+      auto part = [=](const float* from) { return load<Floats>(from + i, half - i); };
+      const Floats first = part(head), second = part(head + half);
+      const Floats cos = part(angles), sin = part(angles + half);
+      store(head + i, first * cos - second * sin, half - i);
+      store(head + half + i, second * cos + first * sin, half - i);
+    }
+  else
+    for (int64_t i = 0; i < size; i += LANES) {
+      const Floats y = load<Floats>(head + i, size - i), both = load<Floats>(angles + i, size - i);
+      const Floats across = pick(y, y, LANE ^ 1) * pick(both, both, LANE | 1);
+      store(head + i, y * pick(both, both, LANE & ~1) + ((LANE & 1) == 0 ? -across : across), size - i);
+    }
+}
+
+// What happens to each head of q and k: a norm if there is a weight, then rotary positions if there are angles.
+struct QueryKey {
+  int64_t size;
+  const float *weight, *bias;  // [2, size]
+  float eps;
+  const float* angles;  // [tokens, size]
+  int64_t tokens, halves;
+
+  // For the `row`-th row of q, k and v, each of `channels`. `work` has room for a head, up to whole vectors.
+  void apply(float* qkv, int64_t channels, int64_t row, float* work) const {
+    for (int64_t at = 0; at < 2 * channels; at += size) {
+      if (weight) {
+        const int64_t own = at < channels ? 0 : size;
+        normalise(qkv + at, weight + own, bias ? bias + own : nullptr, eps, work, size);
+        std::memcpy(qkv + at, work, size * sizeof(float));
+      }
+      if (angles) turn(qkv + at, angles + row % tokens * size, size, halves);
+    }
+  }
+};
 
 // 64 channels times the regular Hadamard matrix, which is the third Kronecker power of the 4 x 4 matrix that
 // takes x[i] to sum(x) / 2 - x[3 - i].
