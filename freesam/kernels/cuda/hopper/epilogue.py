@@ -38,9 +38,9 @@ def spread(vector: gl.shared_memory_descriptor, START: gl.constexpr, like: gl.te
 
 
 @gluon.jit
-def gelu_of_six_times(x: gl.tensor, NAME: gl.constexpr = "gelu") -> gl.tensor:
-    """gelu(6 x) / 3, for the `Activation` of this name. In these units the fit's limit is 1, to which a
-    multiplication can saturate for free.
+def activated_six_times(x: gl.tensor, NAME: gl.constexpr) -> gl.tensor:
+    """f(6 x) / 3, where f is the `Activation` of this name. In these units the limit of GELU's fit is 1, to
+    which a multiplication can saturate for free.
 
     tanh must be fp32: most inputs lie where it is nearly -1, and fp16's errs to one side there.
     """
@@ -89,7 +89,7 @@ def requantize(
     blocks = halves(totals[0]) + (halves(totals[1]) if totals[1].shape[1] == 128 else totals[1:])
     rotated = ()
     for i in gl.static_range(plan.width // 64):
-        y = gelu_of_six_times(dequantized(blocks[i], row_scale, vectors, 64 * i), plan.activation)
+        y = activated_six_times(dequantized(blocks[i], row_scale, vectors, 64 * i), plan.activation)
         if plan.gated:
             y *= dequantized(blocks[i + 2], row_scale, vectors, 64 * i + plan.head)
         operands = [y, spread(vectors[2], 64 * i, y), spread(vectors[3], 64 * i, y)]

@@ -29,7 +29,7 @@ from freesam.kernels.cuda.hopper.common import (
     tma_store,
     turns,
 )
-from freesam.kernels.cuda.hopper.epilogue import dequantized, fetch_vector, gelu_of_six_times, requantize
+from freesam.kernels.cuda.hopper.epilogue import activated_six_times, dequantized, fetch_vector, requantize
 from freesam.kernels.cuda.hopper.query_key import adjusted, fetch_angles
 from freesam.kernels.cuda.hopper.rotation import load_matrix
 
@@ -231,7 +231,7 @@ def _drain(ring: gl.tuple, operands: gl.tuple, M: gl.tensor, GROUP: gl.constexpr
             for part in gl.static_range(OUTPUTS):
                 y = dequantized(totals[part], row_scale, shared, part * plan.head)
                 if plan.activation != "":
-                    y = 3 * gelu_of_six_times(y * (1 / 6), plan.activation)
+                    y = 3 * activated_six_times(y * (1 / 6), plan.activation)
                 if plan.gated:
                     y *= dequantized(totals[1], row_scale, shared, plan.head)
                 if len(head_norm) + len(turning) > 0:
