@@ -68,6 +68,9 @@ def detect_and_track(model):
 def test_it_matches_its_float_model_and_can_be_checked_and_restored(name, run, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     stock = lively(sam3_model(name))
+    for key, bias in stock.named_parameters():
+        if key.endswith("pred_obj_score_head.proj_out.bias"):
+            bias.fill_(100)  # or the tracker may say that the object is hidden, and give a constant mask
     wanted = run(stock)
     exact, int8 = (freesam.optimize(copy.deepcopy(stock), precision) for precision in ("fp32", "int8"))
     assert len(int8.freesam_report.swapped) == 2 and not int8.freesam_report.left

@@ -27,8 +27,10 @@ TRACKER = {
     "prompt_encoder_config": {"hidden_size": 128, "image_size": 56},
     "mask_decoder_config": {"hidden_size": 128, "mlp_dim": 32, "iou_head_hidden_dim": 32},
 }
+TRACKER["mask_decoder_config"]["dynamic_multimask_via_stability"] = False
 VIDEO_TRACKER = TRACKER | {
     "image_size": 56,
+    "multimask_output_in_sam": False,  # with random weights, which mask is best is a toss-up
     "memory_attention_hidden_size": 128,
     "memory_attention_num_layers": 1,
     "memory_attention_feed_forward_hidden_size": 128,
