@@ -156,6 +156,6 @@ def window_attention(
 
 @torch.no_grad()
 def tiled_attention(qkv: Tensor, window: tuple[int, int], scale: float, *, rounded: bool = False) -> Tensor:
-    if window == qkv.shape[1:3]:
-        return reference.tiled_attention(qkv, window, scale, rounded=rounded, attend=attention)
-    return window_attention(qkv, window, scale, qkv.new_zeros(qkv.shape[4:].numel()), rounded=rounded)
+    if window != (qkv.shape[1], qkv.shape[2]):
+        return window_attention(qkv, window, scale, qkv.new_zeros(qkv.shape[4:].numel()), rounded=rounded)
+    return reference.tiled_attention(qkv, window, scale, rounded=rounded, attend=attention)

@@ -189,7 +189,8 @@ def _run(
             kind += "_wide"
     tile, b = tile_for(kind, a.device), weight.values
     if gated:  # two tiles of columns, in the registers and the shared memory of one
-        tile = tile._replace(m=tile.m // 2, k=max(16, tile.k // 2))
+        # At least two steps, so that the operands have buffers of their own: `kernels/fit.py` has the reason.
+        tile = tile._replace(m=tile.m // 2, k=max(16, min(tile.k, triton.next_power_of_2(k)) // 2))
     head_norm, angles = (None, None) if query_key is None else query_key[1:]
     if query_key is not None:  # a tile is one head
         tile = tile._replace(n=HEAD)
