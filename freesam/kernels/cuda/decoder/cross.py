@@ -29,9 +29,9 @@ def to_image_kernel(
     mixed: tl.tensor,
     totals: tl.tensor,
     pitch: int,
+    J: int,
     N: tl.constexpr,
     C: tl.constexpr,
-    J: tl.constexpr,
     BLOCK: tl.constexpr,
     PROBES: tl.constexpr,
     STEP: tl.constexpr,
@@ -62,14 +62,14 @@ def to_image_kernel(
         tl.store(mixed + row[:, None] * C + channels + start, acc * (1 / total)[:, None])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T"])
 def merge_runs_kernel(
     mixed: tl.tensor,
     totals: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    T: tl.constexpr,
+    T: int,
     C: tl.constexpr,
     HEADS: tl.constexpr,
     D: tl.constexpr,
@@ -105,10 +105,9 @@ def attend_to_image(q: Tensor, image: Image, key: Affine, value: Affine, heads: 
         to_image_kernel,
         (runs, rows // tile.n, batch),
         tile,
-        *(probes, *image, mixed, totals, _pitch(image)),
+        *(probes, *image, mixed, totals, _pitch(image), rows),
         N=n,
         C=width,
-        J=rows,
         BLOCK=tile.m,
         PROBES=tile.n,
         STEP=tile.k,
@@ -118,8 +117,7 @@ def attend_to_image(q: Tensor, image: Image, key: Affine, value: Affine, heads: 
         merge_runs_kernel,
         (batch * rows,),
         tile,
-        *(mixed, totals, *value, out),
-        T=count,
+        *(mixed, totals, *value, out, count),
         C=width,
         HEADS=heads,
         D=inner // heads,
