@@ -259,6 +259,8 @@ MASKS = {
     "zeros": (lambda: torch.zeros(16, 16, device=DEVICE), 2),
     "all True": (lambda: (torch.arange(16, device=DEVICE) >= 0).repeat(16, 1), 2),
     "some False": (lambda: (torch.arange(16, device=DEVICE) >= 1).repeat(16, 1), 0),
+    "a literal zero": (lambda: torch.tensor(0.0, device=DEVICE).expand(16, 16), 2),
+    "a literal bias": (lambda: torch.tensor([0.0, -9.0] * 8, device=DEVICE).expand(16, 16), 0),
     "filled later": (filled_later, 0),
 }
 
@@ -279,6 +281,18 @@ def test_only_a_constant_mask_that_hides_nothing_is_dropped(name, run):
 
 def test_a_mask_that_is_an_input_is_kept_whatever_the_example_holds():
     assert flash_count(fuse_attention(sdpa, (*qkv(), torch.zeros(16, 16, device=DEVICE)))) == 0
+
+
+def test_a_mask_that_is_a_buffer_is_kept_whatever_it_holds():
+    class Masked(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", torch.zeros(16, 16, device=DEVICE))
+
+        def forward(self, q, k, v):
+            return sdpa(q, k, v, self.mask)
+
+    assert flash_count(fuse_attention(Masked(), qkv())) == 0
 
 
 def test_old_gpu_is_left_alone(monkeypatch):

@@ -1,6 +1,7 @@
 """Recognizes a mask that hides nothing. transformers builds one whenever it is exported without a mask, and
 before torch 2.14 also when it is compiled."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,16 +22,26 @@ def hides_nothing(mask: Any) -> bool:
         return False
     steps: dict[Node, Any] = {}
     for node in recipe:
-        call = node.target if callable(node.target) else getattr(torch.Tensor, node.target)
-        steps[node] = call(*map_arg(node.args, steps.get), **map_arg(node.kwargs, steps.get))
+        if _is_literal(node):
+            steps[node] = attrgetter(str(node.target))(node.graph.owning_module)
+        else:
+            call = node.target if callable(node.target) else getattr(torch.Tensor, node.target)
+            steps[node] = call(*map_arg(node.args, steps.get), **map_arg(node.kwargs, steps.get))
     made = steps[mask]
     return bool(made.all() if made.dtype == torch.bool else not made.any())
+
+
+def _is_literal(node: Node) -> bool:
+    """Whether this is how torch.export stores a `torch.tensor(...)` in the model's code."""
+    return node.op == "get_attr" and all(nodes.kind(user) == "lift_fresh_copy" for user in node.users)
 
 
 def _recipe(node: Node) -> list[Node] | None:
     """The steps that compute `node`, in order, or None if it depends on an input, a weight or randomness."""
     pending, seen = [node], {node}
     for step in pending:
+        if _is_literal(step):
+            continue
         tags = getattr(step.target, "tags", None)
         if tags is None and not (nodes.is_tensor(step) and nodes.kind(step) in _PLAIN_CALLS):
             return None
@@ -47,7 +58,7 @@ def _may_change(tensors: list[Node]) -> bool:
     """Whether anything may write to these tensors, or to a view of one."""
     pending, seen = list(tensors), set(tensors)
     for node in pending:
-        if nodes.may_write(node):
+        if nodes.may_write(node) and nodes.kind(node) != "detach":
             return True
         for user in node.users:
             is_new_tensor = nodes.kind(user) in ("add", "scaled_dot_product_attention")
