@@ -74,7 +74,7 @@ def test_a_hot_line_or_a_small_patch_is_left_out(read, place):
 def test_an_untagged_fill_is_left_out_and_is_no_data(read, bands, dtype, fill, rows):
     data = (scene(bands) + 9000).astype(dtype)
     data[:rows] = fill
-    pixels, no_data, _, (warning,) = read(data)
+    pixels, no_data, _, (warning,), _ = read(data)
     np.testing.assert_array_equal(pixels[rows:, :, :bands], scene(bands)[rows:])
     assert no_data[:rows].all() and not no_data[rows:].any() and f"the fill value {fill:g}," in warning
 
@@ -84,7 +84,7 @@ def test_two_fills_an_outlier_and_nan_in_several_blocks(read, monkeypatch):
     levels = scene(1, (300, 200))
     data = levels.astype("f4")
     data[:90], data[90:120], data[120:140], data[140, 5] = -32768, -9999, np.nan, 1e30
-    pixels, no_data, _, (warning,) = read(data)
+    pixels, no_data, _, (warning,), _ = read(data)
     np.testing.assert_array_equal(pixels[141:, :, :1], levels[141:])
     assert no_data.sum() == 140 * 200 and "-32768 and the fill value -9999 and 1 extreme sample" in warning
 

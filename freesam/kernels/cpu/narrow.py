@@ -27,10 +27,20 @@ def norm_linear(x: Tensor, norm: Norm, weight: Weight, bias: Tensor, *, pooled: 
     return reference.norm_linear(x, norm, weight, bias, pooled=pooled)
 
 
-def mlp(x: Tensor, norm: Norm, first: Weight, first_bias: Tensor, second: Weight, bias: Tensor) -> Tensor:
-    if built := native_for(x, first):
+def mlp(
+    x: Tensor,
+    norm: Norm,
+    first: Weight,
+    first_bias: Tensor,
+    second: Weight,
+    bias: Tensor,
+    *,
+    relu: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    if not relu and residual is None and (built := native_for(x, first)):
         return native.mlp(built, x, norm, first, first_bias, second, bias)
-    return reference.mlp(x, norm, first, first_bias, second, bias)
+    return reference.mlp(x, norm, first, first_bias, second, bias, relu=relu, residual=residual)
 
 
 def norm_attention(
