@@ -12,7 +12,7 @@ from torch import Tensor
 
 @triton.jit
 def split(x: tl.tensor, ROUNDED: tl.constexpr = False) -> tl.tuple:
-    parts = (x.to(tl.float16),)
+    parts: tl.tuple = (x.to(tl.float16),)
     if not ROUNDED:
         parts += ((x - parts[0].to(tl.float32)).to(tl.float16),)
     return parts
@@ -20,7 +20,7 @@ def split(x: tl.tensor, ROUNDED: tl.constexpr = False) -> tl.tuple:
 
 @triton.jit
 def load_split(pointers: tl.tensor, distance: tl.tensor, ROUNDED: tl.constexpr = False) -> tl.tuple:
-    parts = (tl.load(pointers),)
+    parts: tl.tuple = (tl.load(pointers),)
     if not ROUNDED:
         parts += (tl.load(pointers + distance),)
     return parts
