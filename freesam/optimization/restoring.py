@@ -1,7 +1,6 @@
 """Rebuilding an optimized model's blocks from its state dict, without calibrating."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -35,18 +34,13 @@ def _restored(stock: nn.Module, saved: State, precision: str) -> FusedBlock:
 
 
 def restore_blocks(
-    backbone: Backbone,
-    names: list[str],
-    state: State,
-    precision: str,
-    gives_tuple: bool,
-    positions: dict[str, Any],
+    backbone: Backbone, names: list[str], state: State, precision: str, gives_tuple: bool
 ) -> Iterator[OptimizedBlock | str]:
     """As `convert_blocks`, with the weights still to be loaded. names: the blocks' in the state dict."""
     for stock, name in zip(backbone.blocks, names, strict=True):
         saved = {key.removeprefix(f"{name}."): x for key, x in state.items() if key.startswith(f"{name}.")}
         try:
-            yield stand_in(_restored(stock, saved, precision), stock, precision, gives_tuple, positions)
+            yield stand_in(_restored(stock, saved, precision), stock, precision, gives_tuple)
         except Unsupported as reason:
             yield str(reason)
 

@@ -9,11 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freesam.kernels import reference
-from freesam.kernels.operands import GELU, ROTATION, Activation, Norm, QueryKey, Smoothing, Weight
-from freesam.kernels.reference.linear import activated
+from freesam.kernels.operands import ROTATION, Norm, Smoothing, Weight
 from freesam.kernels.reference.quantize import hadamard, rotate
-from freesam.kernels.reference.query_key import adjust_
 
 
 class Unrounded(NamedTuple):
@@ -24,8 +21,6 @@ class Unrounded(NamedTuple):
 
 
 def layer_norm(x: Tensor, norm: Norm) -> Tensor:
-    if norm.bias is None:  # in fp32: squares overflow fp16
-        return reference.layer_norm(x, norm)
     return F.layer_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.bias.to(x.dtype), norm.eps)
 
 
@@ -64,9 +59,8 @@ def linear(
     bias: Tensor | None,
     *,
     dtype: torch.dtype,
-    activation: Activation | None = None,
+    gelu: bool = False,
     residual: Tensor | None = None,
-    query_key: QueryKey | None = None,
 ) -> Tensor:
     matrix = weight.values
     if isinstance(x, Unrounded):
@@ -77,11 +71,11 @@ def linear(
         matrix = widening.matrix(weight.values)[:, : x.shape[1]]
         bias = widening.bias if bias is None else bias + widening.bias
     y = F.linear(x, matrix, None if bias is None else bias.to(x.dtype))
-    y = adjust_(activated(y, activation), query_key).to(dtype)
+    if gelu:
+        y = F.gelu(y)
+    y = y.to(dtype)
     return y if residual is None else y.add_(residual)
 
 
-def linear_quantize(
-    x: Unrounded, weight: Weight, bias: Tensor, smoothing: Smoothing, *, activation: Activation = GELU
-) -> Unrounded:
-    return Unrounded(linear(x, weight, bias, dtype=x.rows.dtype, activation=activation), smoothing)
+def linear_quantize(x: Unrounded, weight: Weight, bias: Tensor, smoothing: Smoothing) -> Unrounded:
+    return Unrounded(linear(x, weight, bias, dtype=x.rows.dtype, gelu=True), smoothing)
