@@ -55,10 +55,9 @@ def unpatch_afterwards(monkeypatch):
     if getattr(importlib.util.find_spec("sam2"), "origin", None):  # not the folder tests/sam2
         for name, home in SAM2_HOMES.items():
             monkeypatch.setattr(f"{home}.{name}", getattr(importlib.import_module(home), name))
-    before = set(sys.modules)
     yield
-    for name in sys.modules.keys() - before:
-        if getattr(sys.modules[name], "__name__", None) == f"freesam.{name}":
+    for name, module in sys.modules.copy().items():
+        if name.startswith("sam2") and getattr(module, "__name__", None) == f"freesam.{name}":
             del sys.modules[name]
 
 

@@ -91,7 +91,7 @@ def test_automatic_masks_are_matched_both_ways(script):
 @pytest.fixture
 def miniature(monkeypatch, tmp_path_factory):
     """The checkpoint of a small SAM 2 of Meta's."""
-    pytest.importorskip("sam2")
+    pytest.importorskip("sam2.build_sam")
     from metas_sam2 import MINIATURE, metas_model
 
     shape, path = replace(MINIATURE, image_size=64), tmp_path_factory.mktemp("sam2") / "miniature.pt"
