@@ -58,6 +58,7 @@ def _may_change(tensors: list[Node]) -> bool:
     """Whether anything may write to these tensors, or to a view of one."""
     pending, seen = list(tensors), set(tensors)
     for node in pending:
+        # torch.export follows a literal with `detach_`, which is in place but changes no value.
         if nodes.may_write(node) and nodes.kind(node) != "detach":
             return True
         for user in node.users:
