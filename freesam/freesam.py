@@ -11,6 +11,7 @@ from torch import Tensor
 
 from freesam.errors import FreesamError
 from freesam.kernels import checks, ops
+from freesam.kernels.ops.attention import planned_flash_attn, planned_flash_attn_rel
 
 __all__ = ["flash_attn", "flash_attn_rel", "gemm"]
 
@@ -37,7 +38,7 @@ def flash_attn_rel(
     """
     checks.tensors(Q=Q, K=K, V=V, rel_pos_h=rel_pos_h, rel_pos_w=rel_pos_w)
     checks.axes("Q", Q, _LAYOUTS["BHND"], 4)
-    return ops.flash_attn_rel(Q, K, V, rel_pos_h, rel_pos_w, _scale(softmax_scale, Q))
+    return planned_flash_attn_rel((Q, K, V, rel_pos_h, rel_pos_w), _scale(softmax_scale, Q))[0]
 
 
 @overload
@@ -99,7 +100,7 @@ def flash_attn(
         checks.axes(name, x, _LAYOUTS[layout], 4)
     if layout == "BNHD":
         Q, K, V = Q.transpose(1, 2), K.transpose(1, 2), V.transpose(1, 2)
-    out, lse = ops.flash_attn(Q, K, V, _scale(softmax_scale, Q), bool(causal))
+    out, lse = planned_flash_attn((Q, K, V), _scale(softmax_scale, Q), bool(causal))
     if layout == "BNHD":
         out = out.transpose(1, 2)
     return (out, lse) if return_lse else out

@@ -34,7 +34,7 @@ CASES = {
     "vit_h global": Case(1, 16, 64, 80, torch.float16, 80**-0.5),
 }
 RIVALS = ["classic", "sdpa", "sdpa_prebuilt", "flex"]
-COLUMNS = ["case", "contender", "us", "tflops", "peak_mib", "max_error", "freesam_gain"]
+COLUMNS = ["case", "contender", "us", "host_us", "tflops", "peak_mib", "max_error", "freesam_gain"]
 
 
 def classic(q: Tensor, k: Tensor, v: Tensor, by_row: Tensor, by_column: Tensor, scale: float) -> Tensor:

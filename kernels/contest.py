@@ -53,7 +53,7 @@ def _measure(call: Call, want: Tensor) -> Row:
     before = torch.cuda.memory_allocated()
     call()
     row["peak_mib"] = (torch.cuda.max_memory_allocated() - before) / 2**20
-    return row | {"us": microseconds(call, 15)}
+    return row | {"us": microseconds(call, 15), "host_us": wall_microseconds(call, 50)}
 
 
 def attempt(name: str, measure: Callable[[], Row]) -> Row:

@@ -20,6 +20,7 @@ from mask_workloads import mask_workloads
 from memory_workloads import memory_workloads
 from offline import SHARED_MEMORY, compiling_for
 from resize_workloads import resize_workloads
+from vit_workloads import vit_workloads
 from workloads import workloads
 
 from freesam.kernels.cuda import Portable
@@ -61,8 +62,12 @@ def calls_for(capability: int) -> Calls:
         from freesam.kernels.cuda.hopper import Hopper  # which needs Triton 3.6
 
         yield from _encoder_calls(Hopper(), ["vit_b", "vit_h"], HIERAS)
+        yield from vit_workloads(Hopper()).items()
+    else:
+        yield from vit_workloads(Portable()).items()
     for around_encoder in (resize_workloads, decoder_workloads, mask_workloads):
         yield from around_encoder("meta").items()
+    yield from decoder_workloads("meta", rounded=False).items()
 
 
 def misfits(capability: int, quick: bool) -> int:

@@ -58,7 +58,7 @@ def hiera_workloads(kernels: Portable, model: str, device: str) -> dict[str, tup
         mlp = partial(kernels.mlp, *rows(stage), *layer(4 * c, c), *layer(c, 4 * c))
         calls["MLP" + at] = f"mlp_{limit}", mlp
     x, norm = rows(2)
-    smoothing = Smoothing(norm.weight, norm.bias)
+    smoothing = Smoothing(vector(x.shape[-1]), vector(x.shape[-1]))
     wide, hidden = 4 * first, 16 * first
 
     def int8(k: int, group: int) -> Quantized:

@@ -21,5 +21,5 @@ def mask_workloads(device: str) -> dict[str, Callable[[], object]]:
         "enlarge 3 masks to logits": partial(masks.enlarge, logits[:3], FRAME, None),
         "measure 2000 masks": partial(masks.measure, logits, FRAME, 0.0, 1.0),
         "measure half of them": partial(masks.measure, logits, FRAME, 0.0, 1.0, coarse[:, 0, 0, 0] > -10),
-        "edges of 10 masks": partial(masks.edges, logits[:10], FRAME, 0.0, Place(0, 0, 1200), 1 << 17),
+        "edges of 10 masks": partial(masks.edges, logits[:10], FRAME, 0.0, 1.0, Place(0, 0, 1200), 1 << 17),
     }

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from freesam.kernels.cuda import Portable
 from freesam.kernels.cuda.matmul import WIDE
-from freesam.kernels.operands import Norm, Positions, Quantized, Smoothing, Weight
+from freesam.kernels.operands import GELU, Norm, Positions, Quantized, Smoothing, Weight
 
 WIDTHS = {"vit_b": (768, 12), "vit_l": (1024, 16), "vit_h": (1280, 16)}
 TOKENS = 4096
@@ -86,7 +86,7 @@ def workloads(kernels: Portable, model: str, device: str) -> dict[str, tuple[str
         "norm fp16": ("norm", partial(kernels.layer_norm, x, norm(c))),
         "qkv fp16": ("linear_16" + wide(3 * c), partial(linear, x, *layer(3 * c, c, half))),
         "proj fp16": ("linear_16", partial(linear, x, *layer(c, c, half), residual=x)),
-        "lin1 fp16": ("linear_16" + wide(4 * c), partial(linear, x, *layer(4 * c, c, half), gelu=True)),
+        "lin1 fp16": ("linear_16" + wide(4 * c), partial(linear, x, *layer(4 * c, c, half), activation=GELU)),
         "lin2 fp16": ("linear_16", partial(linear, hidden, *layer(c, 4 * c, half), residual=x)),
         "proj fp32": (
             "linear_32",

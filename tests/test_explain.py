@@ -13,6 +13,7 @@ import freesam
 from freesam.cli.main import app
 from freesam.errors import FallbackWarning
 from freesam.kernels import dispatch, reference
+from freesam.kernels.backend import REFERENCE
 from freesam.models.sam import record, sizes
 from freesam.models.sam.convert import convert_sam
 from freesam.models.sam2.hiera import HieraEncoder
@@ -124,6 +125,23 @@ def test_another_vit():
         freesam.explain(vit)
     found = rows(freesam.optimize(vit, "fp16"))
     assert found["blocks.{0-1}.mlp.lin2", "fp16 matmul"] == "torch" and len(found) == 5
+
+
+def test_the_steps_of_other_vits_and_those_that_run_in_torch(hopper):
+    def found(name, **options):
+        sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 128, "depth": 1, "num_heads": 2}
+        with dispatch.using(REFERENCE):
+            model = freesam.optimize(timm.create_model(name, **sizes | options))
+        return {step: kernel for (_, step), kernel in rows(model).items()}
+
+    fused = found("eva02_small_patch14_224", mlp_ratio=2)
+    assert set(fused.values()) == {"Hopper"}
+    assert {"int8 matmul, rotary positions", "int8 matmul, gated SiLU", "attention"} < fused.keys()
+    small_heads = found("vit_tiny_patch16_224", num_heads=4, qk_norm=True, act_layer="relu")
+    assert small_heads["int8 matmul, q/k norms"].startswith("Triton, then torch: ")
+    assert small_heads["attention"].endswith("from 56 to 96, not 32")
+    assert small_heads["activation"].startswith("torch: ")
+    assert found("vit_small_patch16_rope_mixed_224")["rotary positions"].startswith("torch: ")
 
 
 def test_the_command(tiny_checkpoint):

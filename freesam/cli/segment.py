@@ -41,6 +41,12 @@ def segment(
     box: Annotated[
         list[str] | None, job.option(_PROMPTS, "X0,Y0,X1,Y1", "A box around an object. Each gives one mask.")
     ] = None,
+    text: Annotated[
+        list[str] | None,
+        job.option(
+            _PROMPTS, "PHRASE", "Find every object that this phrase describes. --model must be SAM 3."
+        ),
+    ] = None,
     prompts: Annotated[
         Path | None,
         job.option(_PROMPTS, "FILE", "A file or folder of each image's prompts, such as COCO, YOLO or CSV."),
@@ -77,7 +83,8 @@ def segment(
         ),
     ] = None,
     min_score: Annotated[
-        float | None, job.option(_CLEANING, "S", "Leave out prompts whose detector's score is below this.")
+        float | None,
+        job.option(_CLEANING, "S", "Leave out detections that score below this (0, or 0.5 for --text)."),
     ] = None,
     pred_iou_thresh: Annotated[
         float | None,
@@ -168,8 +175,9 @@ def segment(
         name: value for name, value in context.params.items() if name not in ("images", "output", "input")
     }
     options |= {
-        "point": [text.split(",") for text in point] if point else None,
-        "box": [text.split(",") for text in box] if box else None,
+        "point": [one.split(",") for one in point] if point else None,
+        "box": [one.split(",") for one in box] if box else None,
+        "text": text or None,
         "overlay": False if input and overlay is None else overlay,
         "bands": job.split(bands),
         "page": job.parse_page(page),

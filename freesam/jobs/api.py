@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 ClassNames = PathLike | Sequence[str] | Mapping[int, str]
 
+_PHRASE_SCORE = 0.5  # the default `min_score` with `text`
+
 
 def segment(
     images: "PathLike | Iterable[PathLike] | Mapping[str, np.ndarray | Image.Image]",
@@ -30,6 +32,7 @@ def segment(
     prompts_format: str | None = None,
     box: "ArrayLike | None" = None,
     point: "ArrayLike | None" = None,
+    text: str | Sequence[str] | None = None,
     format: str = "png",
     polygons: bool = False,
     overlay: bool | None = None,
@@ -63,6 +66,7 @@ def segment(
     model: what `freesam.load` takes (by default `vit_b`), or a loaded model.
     prompts: a file of each image's own prompts.
     box, point: one or several, for every image: (X0, Y0, X1, Y1), and (X, Y) or (X, Y, LABEL).
+    text: a phrase or several, whose objects to find. `model` is then SAM 3's folder or Hugging Face id.
     class_names: a file of them, a list from category 0 on, or a mapping from category ids.
     progress: called after each image.
     generator: with no prompts, settings of the mask generator, such as `points_per_side`.
@@ -72,14 +76,18 @@ def segment(
     """
     with options.checking():
         given = options.common_prompts(box, point)
-        is_automatic = prompts is None and not given
+        others = {"prompts": prompts, "box": box, "point": point, "tile": tile, "class_names": class_names}
+        phrases = options.phrases(text, model, others | {"model_type": model_type} | generator)
+        is_automatic = prompts is None and not given and not phrases
+        if phrases and min_score is None:
+            min_score = _PHRASE_SCORE
         cleaning = {"min_score": min_score, "keep_largest": keep_largest, "max_mask_area": max_mask_area}
         shared = {"pred_iou_thresh": pred_iou_thresh, "min_mask_region_area": min_mask_region_area}
         found = options.generator_settings(generator | shared if is_automatic else generator)
         options.require_one_source(prompts, given, found)
         options.refuse(
             (
-                min_score is not None and prompts is None,
+                min_score is not None and prompts is None and not phrases,
                 "--min-score needs --prompts with a detector's scores",
             ),
             (max_mask_area is not None and not is_automatic, "--max-mask-area is only for automatic masks"),
@@ -97,11 +105,13 @@ def segment(
             tile_overlap=options.tile_overlap(tile, tile_overlap),
             generator=found,
             stretch=parse_stretch(stretch),
+            text=phrases,
         )
         run = _run_options(device, size, max_pixels, workers, ray)
         file = None if prompts is None else options.path("prompts", prompts)
         job = _job(images, output, settings, run, file or given or None, page, overwrite, loaded)
-        job = replace(job, prompts_format=options.prompts_format(prompts_format, file))
+        format_of_file = options.prompts_format(prompts_format, file)
+        job = replace(job, prompts_format=format_of_file, class_names=dict(enumerate(phrases)))
         job = output_options.with_class_names(job, class_names)
     return runner.run(job, progress)
 

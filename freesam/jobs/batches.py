@@ -39,11 +39,15 @@ def batch_size_on(device: torch.device) -> int:
     return 16 if device.type == "cuda" else 1
 
 
-def load_model(settings: Settings, options: RunOptions, model: Model) -> Model:
-    """`model`, if it is loaded already."""
+def checked_device(settings: Settings, options: RunOptions) -> torch.device:
     with checking():
         require_precision(settings.precision)
-        device = pick_device(options.device)
+        return pick_device(options.device)
+
+
+def load_model(settings: Settings, options: RunOptions, model: Model) -> Model:
+    """`model`, if it is loaded already."""
+    device = checked_device(settings, options)
     try:
         return load(settings.model, device=device, precision=settings.precision) if model is None else model
     except Exception as error:

@@ -20,6 +20,7 @@ from freesam.models.family import Model
 
 if TYPE_CHECKING:
     from freesam.jobs.batches import JobModel, Queued
+    from freesam.jobs.phrases import PhraseModel
 
 _THREADS = min(4, os.cpu_count() or 1)  # for each of reading and writing; more only fight for the GIL
 # A queue on either side of the device is full at this many images, or once they are this large when decoded.
@@ -103,10 +104,14 @@ class Engine:
         self.settings, self.options, self._given, self._helper_count = settings, options, model, helpers
 
     @cached_property
-    def model(self) -> "JobModel | NoModel":
+    def model(self) -> "JobModel | PhraseModel | NoModel":
         """Loaded at the first readable image, so that input errors appear before torch is imported."""
         if not self.settings.model:
             return NoModel(self.settings)
+        if self.settings.text:
+            from freesam.jobs.phrases import PhraseModel
+
+            return PhraseModel(self.settings, self.options)
         from freesam.jobs.batches import JobModel
 
         return JobModel(self.settings, self.options, self._given)

@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from importlib.util import find_spec
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -190,6 +191,24 @@ def common_prompts(
     for problem in filter(None, map(normalized_part, prompts)):
         raise FreesamError(problem)
     return prompts
+
+
+def phrases(given: Any, source: object, others: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those of --text. others: the options that do not go with it, by name."""
+    if given is None:
+        return ()
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    are_phrases = texts and all(isinstance(text, str) and text.strip() for text in texts)
+    refuse(
+        (not are_phrases, f"--text takes a phrase, or several, not {given!r}"),
+        (
+            not isinstance(source, str | os.PathLike),
+            "--text needs --model: SAM 3's folder or Hugging Face id",
+        ),
+        *((value is not None, f"--text does not go with {flag(name)}") for name, value in others.items()),
+        (not find_spec("transformers"), "--text needs transformers: pip install 'freesam[sam3]'"),
+    )
+    return tuple(dict.fromkeys(" ".join(text.split()) for text in texts))
 
 
 def require_one_source(file: object, common: tuple[Prompt, ...], generator: Mapping[str, Any]) -> None:

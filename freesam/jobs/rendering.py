@@ -30,6 +30,7 @@ def render(item: Item, pixels: np.ndarray, masks: list[Mask], settings: Settings
     """pixels: H x W x 3 uint8, or H x W x 0 unless it `uses_pixels`. May be called from any thread."""
     size, name, tolerance = (pixels.shape[0], pixels.shape[1]), item.name, settings.cleaning.simplify
     from_file = item.prompts is not None and all(prompt.origin for prompt in item.prompts)
+    has_facts = from_file or bool(settings.text)  # such as a category and a score
     files: dict[str, Content] = {}
     part, warnings = "", []
     if settings.format in ("coco", "yolo", "yolo-dataset", "geojson"):
@@ -52,12 +53,12 @@ def render(item: Item, pixels: np.ndarray, masks: list[Mask], settings: Settings
         files = {f"{name}/{index}.png": mask_png(mask, size) for index, mask in enumerate(masks)}
         if settings.overlay:
             files[f"{name}/{OVERLAY}"] = _overlay(pixels, masks)
-        files[f"{name}/{METADATA}"] = metadata_csv(masks, prompts=from_file)
+        files[f"{name}/{METADATA}"] = metadata_csv(masks, prompts=has_facts)
     elif settings.format == "rle":
-        files[f"{name}.json"] = records_json(masks, size, prompts=from_file)
+        files[f"{name}.json"] = records_json(masks, size, prompts=has_facts)
     elif settings.format == "labels":
         files, warnings = _label_image(item, masks, size)
-        files[f"{name}.csv"] = metadata_csv(masks, prompts=from_file, labels=True)
+        files[f"{name}.csv"] = metadata_csv(masks, prompts=has_facts, labels=True)
     else:
         raise FreesamError(f"unknown format {settings.format!r}")
     summary = "1 mask" if len(masks) == 1 else f"{len(masks)} masks"
@@ -73,7 +74,7 @@ def whole_job_files(
     elif settings.format == "yolo-dataset":
         yield DATA, [data_yaml(header["categories"], {item.split or "" for item, _ in parts()})]
     elif settings.format == "yolo":
-        has_classes, name = False, "classes.txt"
+        has_classes, name = bool(settings.text), "classes.txt"
         for item, _ in parts():
             has_classes |= any(prompt.category_id is not None for prompt in item.prompts or ())
             if item.name.casefold() == "classes":

@@ -43,6 +43,8 @@ def describe(
     if settings.stretch != "auto":
         record["stretch"] = settings.stretch
     record |= {name: value for name, value in vars(settings.cleaning).items() if value}
+    if settings.text:
+        record["text"] = list(settings.text)
     if settings.val_fraction is not None:
         record["val_fraction"] = settings.val_fraction
     # Their one file would lose the images, or the classes, that a later run does not list.

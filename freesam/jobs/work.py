@@ -45,6 +45,7 @@ class Settings:
     stretch: str = "auto"  # from `parse_stretch`
     cleaning: Cleaning = Cleaning()
     val_fraction: float | None = None  # only for yolo-dataset
+    text: tuple[str, ...] = ()  # phrases that describe the objects to find, for SAM 3
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from freesam.kernels import reference
-from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
+from freesam.kernels.operands import Norm, Quantized, Smoothing
 from freesam.kernels.reference import decoder, masks, memory, regions, resize
 
 
@@ -17,11 +17,11 @@ class Shape(NamedTuple):
     dtype: torch.dtype  # of the operands
     inputs: int  # channels; for attention, of one head
     outputs: int = 0
-    grouped: bool = False  # whether the input comes from `linear_quantize`
     window: tuple[int, int] | None = None
     whole_grid: bool = False  # whether the window is all of the grid
     pooled: bool = False  # whether the queries are
     rows: torch.dtype | None = None  # the dtype of a float layer's input
+    head: int = 0  # for a matmul with a `QueryKey`, its size
 
 
 class Backend:
@@ -42,8 +42,7 @@ class Backend:
 
     layer_norm = staticmethod(reference.layer_norm)
     linear = staticmethod(reference.linear)
-    linear_quantize: Callable[[Quantized, Weight, Tensor, Smoothing], Quantized]
-    linear_quantize = staticmethod(reference.linear_quantize)
+    linear_quantize: Callable[..., Quantized] = staticmethod(reference.linear_quantize)
     int8_matmul = staticmethod(reference.int8_matmul)
     norm_linear = staticmethod(reference.norm_linear)
     mlp: Callable[..., Tensor] = staticmethod(reference.mlp)
@@ -51,6 +50,7 @@ class Backend:
     attention = staticmethod(reference.attention)
     grid_attention = staticmethod(reference.grid_attention)
     window_attention: Callable[..., Tensor] = staticmethod(reference.window_attention)
+    tiled_attention: Callable[..., Tensor] = staticmethod(reference.tiled_attention)
     norm_attention: Callable[..., Tensor] = staticmethod(reference.norm_attention)
     conv_norm: Callable[..., Tensor] = staticmethod(reference.conv_norm)
 

@@ -9,7 +9,7 @@ from freesam.errors import FreesamError
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # torch is retiring its tracer piece by piece.
-_is_tracing = getattr(torch.jit, "is_tracing", lambda: False)
+is_tracing = getattr(torch.jit, "is_tracing", lambda: False)
 
 
 def _names(dtypes: Collection[torch.dtype]) -> str:
@@ -26,7 +26,7 @@ def refuse_gradient(name: str, tensor: Tensor) -> None:
 
 def refuse_tracing() -> None:
     """The kernels take addresses and sizes, which a tracer does not record and turns into tensors."""
-    if _is_tracing():
+    if is_tracing():
         raise FreesamError(
             "freesam's kernels cannot be traced or exported to ONNX: export the original float model, "
             "or only the prompt encoder and mask decoder (freesam.utils.onnx.SamOnnxModel)"

@@ -56,7 +56,7 @@ def sure_bounds(low: float, high: float) -> tuple[float, float]:
 
 
 def column_edges(mask: np.ndarray, place: Place) -> np.ndarray:
-    """The edges of an H x W bool mask, as `reference.masks.edges` defines them."""
+    """The edges of an H x W bool mask, as `masks.edges` defines them."""
     height, width = mask.shape
     padded = np.zeros((width, height + 2), bool)
     padded[:, 1:-1] = mask.T

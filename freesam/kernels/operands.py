@@ -1,7 +1,7 @@
 """The values that pass between layers and kernels."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +16,44 @@ def padded_width(channels: int) -> int:
 
 
 class Norm(NamedTuple):
-    """A LayerNorm over the last axis."""
+    """A LayerNorm over the last axis. Without a bias it is an RMSNorm, which does not subtract the mean: only
+    `layer_norm`, `quantize` and a `QueryKey` take that."""
 
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None
     eps: float
+
+
+class Activation(NamedTuple):
+    """GELU or one of its relatives."""
+
+    name: Literal["gelu", "tanh_gelu", "quick_gelu", "silu"] = "gelu"
+    gated: bool = False  # whether to activate the first half of the channels, and multiply by the second
+
+
+GELU = Activation()
+
+
+def width_after(activation: Activation | None, channels: int) -> int:
+    return channels // 2 if activation and activation.gated else channels
+
+
+@dataclass(eq=False)
+class Angles:
+    """Rotary positions. `packed` belongs to the backend, for its own layouts of them."""
+
+    # fp32 [..., an image's tokens, D]: the cosine in each pair's first channel, and the sine in its second
+    table: Tensor
+    halves: bool  # whether channel i is paired with i + D / 2, and not with its neighbour
+    packed: dict[str, Any] = field(default_factory=dict)
+
+
+class QueryKey(NamedTuple):
+    """What a matmul that gives q, k and v does to each head of q and k: the norm, then rotary positions."""
+
+    size: int  # of a head
+    norm: Norm | None = None  # its weight and bias are [2, size]: q's, then k's
+    angles: Angles | None = None  # with no leading axes
 
 
 class Smoothing(NamedTuple):

@@ -4,18 +4,16 @@ import contextlib
 import importlib
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent import futures
 from contextvars import ContextVar
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from freesam.errors import first_line, one_line
 
 _hashing = threading.Lock()
-_noted: ContextVar[dict[Hashable, Callable[[], Any]] | None] = ContextVar("freesam_noted", default=None)
 
 
 class CompileError(RuntimeError):
@@ -27,50 +25,76 @@ class CompileError(RuntimeError):
         return type(self.__cause__).__name__ == "OutOfResources"
 
 
-def _build(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
-    """Everything that a first launch does, short of launching."""
-    try:
-        compiled = kernel.run(*arguments, grid=grid, warmup=True, **constants)
-        if compiled is not None:  # the interpreter compiles nothing
-            _ = compiled.run  # builds the launcher, and loads the kernel
-    except Exception as error:  # from Triton's front end, MLIR, ptxas, the C compiler or the driver
-        cause = getattr(error, "error_message", None) or first_line(error)  # without the quoted source
-        raise CompileError(f"{kernel.__name__} does not compile: {one_line(cause)[:200]}") from error
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    constants: dict[str, Any]  # and the compiler's options
+
+    def in_order(self) -> list[Any]:
+        """A value for each of the kernel's parameters, as the compiled kernel takes them."""
+        named = self.kernel.arg_names[len(self.arguments) :]
+        return [*self.arguments, *(self.constants[name] for name in named)]
+
+    def variant(self) -> Hashable:
+        """A guess at what Triton specializes on. A variant that it misses compiles at its first launch."""
+        kinds = [len(x) if isinstance(x, tuple) else getattr(x, "dtype", type(x)) for x in self.arguments]
+        numbers = [
+            (one == 1, one % 16 == 0)
+            for one, parameter in zip(self.arguments, getattr(self.kernel, "params", ()), strict=False)
+            if isinstance(one, int) and not parameter.do_not_specialize
+        ]
+        return id(self.kernel), repr(kinds), repr(numbers), repr(self.constants)
+
+    def _compile(self) -> Any:
+        """The interpreter compiles nothing, and gives None."""
+        return self.kernel.run(*self.arguments, grid=self.grid, warmup=True, **self.constants)
+
+    def build(self) -> Any:
+        """Everything that a first launch does, short of launching. Gives the compiled kernel."""
+        try:
+            if (compiled := self._compile()) is not None:
+                _ = compiled.run  # builds the launcher, and loads the kernel
+        except Exception as error:  # from Triton's front end, MLIR, ptxas, the C compiler or the driver
+            cause = getattr(error, "error_message", None) or first_line(error)  # without the quoted source
+            raise CompileError(f"{self.kernel.__name__} does not compile: {one_line(cause)[:200]}") from error
+        return compiled
+
+    def fill_caches(self) -> None:
+        """Compile the kernel and its launcher, but leave it to the first launch to load that launcher again.
+
+        Triton 3.6 gives all launchers' modules one name, and CPython reloads such a module by overwriting the
+        last one of that name. So a launcher that was loaded beside others may be another kernel's.
+        """
+        from triton.runtime import driver
+
+        if (compiled := self._compile()) is not None:
+            driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
-def _fill_caches(
-    kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: dict[str, Any]
-) -> None:
-    """Compile the kernel and its launcher, but leave it to the first launch to load that launcher again.
-
-    Triton 3.6 gives all launchers' modules one name, and CPython reloads such a module by overwriting the
-    last one of that name. So a launcher that was loaded beside others may be another kernel's.
-    """
-    from triton.runtime import driver
-
-    if (compiled := kernel.run(*arguments, grid=grid, warmup=True, **constants)) is not None:
-        driver.active.launcher_cls(compiled.src, compiled.metadata)
+_note: ContextVar[Callable[[Launch], object] | None] = ContextVar("freesam_note", default=None)
 
 
 def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """Launch a kernel; inside `compile_kernels`, only record it."""
-    noted = _noted.get()
-    if noted is None:
-        try:
-            kernel[grid](*arguments, **constants)
-        except Exception:
-            _build(kernel, grid, arguments, constants)  # raises CompileError if it does not compile
-            raise
+    """Launch a kernel, or inside `noting`, only report it."""
+    if (note := _note.get()) is not None:
+        note(Launch(kernel, grid, arguments, constants))
         return
-    # A guess at what Triton specializes on. A variant that it misses compiles at its own first launch.
-    kinds = [len(one) if isinstance(one, tuple) else getattr(one, "dtype", type(one)) for one in arguments]
-    numbers = [
-        (one == 1, one % 16 == 0)
-        for one, parameter in zip(arguments, getattr(kernel, "params", ()), strict=False)
-        if isinstance(one, int) and not parameter.do_not_specialize
-    ]
-    key = id(kernel), repr(kinds), repr(numbers), repr(constants)
-    noted.setdefault(key, partial(_fill_caches, kernel, grid, arguments, constants))
+    try:
+        kernel[grid](*arguments, **constants)
+    except Exception:
+        Launch(kernel, grid, arguments, constants).build()  # raises CompileError if it does not compile
+        raise
+
+
+@contextlib.contextmanager
+def noting(note: Callable[[Launch], object]) -> Iterator[None]:
+    """Inside, this thread's launches go to `note` and do not run, so nothing may keep their results."""
+    token = _note.set(note)
+    try:
+        yield
+    finally:
+        _note.reset(token)
 
 
 def hash_triton() -> None:
@@ -80,19 +104,16 @@ def hash_triton() -> None:
 
 
 def compile_kernels(function: Callable[[], object], device: torch.device) -> None:
-    """Call `function` without running its kernels (so it must not keep their results), and compile them
-    on several threads. Most of that work is in LLVM, ptxas and the C compiler, outside the GIL."""
-    noted: dict[Hashable, Callable[[], Any]] = {}
-    token = _noted.set(noted)
-    try:
+    """Call `function` under `noting`, and compile its kernels on several threads. Most of that work is in
+    LLVM, ptxas and the C compiler, outside the GIL."""
+    noted: dict[Hashable, Launch] = {}
+    with noting(lambda launch: noted.setdefault(launch.variant(), launch)):
         function()
-    finally:
-        _noted.reset(token)
 
-    def build(compile_one: Callable[[], Any]) -> None:
+    def build(launch: Launch) -> None:
         # A kernel that fails here is compiled again by its launch, which raises if it fails there too.
         with contextlib.suppress(Exception), torch.cuda.device(device if device.type == "cuda" else -1):
-            compile_one()
+            launch.fill_caches()
 
     hash_triton()  # or else every thread would
     # A pool refuses work once the main thread has ended. The kernels then compile at their launches.

@@ -33,8 +33,9 @@ def freeze(module: M) -> M:
 
 
 def norm_of(module: nn.Module) -> Norm:
-    """The kernels' view of a LayerNorm or a LayerNorm2d."""
-    return Norm(*(getattr(module, name) for name in ("weight", "bias", "eps")))
+    """The kernels' view of a LayerNorm, a LayerNorm2d or an RMSNorm."""
+    parts: Any = module
+    return Norm(parts.weight, None if isinstance(module, nn.RMSNorm) else parts.bias, parts.eps)
 
 
 def walk(module: nn.Module) -> list[nn.Module]:

@@ -4,14 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from freesam.kernels.operands import Norm
 from freesam.layers.base import Layer, freeze, norm_of
-from freesam.layers.unfused import InFp32
 
 
 class FusedBlock(Layer):
-    """The norms only hold their weights: they run inside the kernels of the layers that follow them. A
-    norm that is no LayerNorm comes as `InFp32`, and runs before them.
+    """The norms only hold their weights: they run inside the kernels of the layers that follow them.
 
     proj: for attention that pools its queries, the shortcut: a linear map of the normalised input, pooled.
     """
@@ -33,13 +30,7 @@ class FusedBlock(Layer):
 
     def forward(self, x: Tensor, **masking: Any) -> Tensor:
         """masking: the attention's `mask`, `causal` and `rotary`."""
-        rows, norm = _before(self.norm1, x)
-        shortcut = x if self.proj is None else self.proj(rows, norm=norm, pooled=True)
-        x = self.attn(rows, norm=norm, residual=shortcut, **masking)
-        rows, norm = _before(self.norm2, x)
-        return self.mlp(rows, norm=norm, residual=x)
-
-
-def _before(norm: nn.Module, x: Tensor) -> tuple[Tensor, Norm | None]:
-    """The next layer's input, and the norm that is left for its kernel."""
-    return (norm(x), None) if isinstance(norm, InFp32) else (x, norm_of(norm))
+        norm = norm_of(self.norm1)
+        shortcut = x if self.proj is None else self.proj(x, norm=norm, pooled=True)
+        x = self.attn(x, norm=norm, residual=shortcut, **masking)
+        return self.mlp(x, norm=norm_of(self.norm2), residual=x)

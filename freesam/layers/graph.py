@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from freesam.errors import FallbackWarning
 from freesam.kernels import dispatch
 from freesam.kernels.backend import REFERENCE
-from freesam.layers.base import Layer, has_hooks, stamp, tensors_of, walk
+from freesam.layers.base import Layer, has_hooks, walk
 from freesam.layers.capture import BrokenCapture, Graph
+from freesam.layers.watch import Watch, parts_of
 
 _SHAPES = 4  # the most graphs per module: each one keeps its activations' memory
 
@@ -71,45 +72,46 @@ class _ModuleGraphs(GraphCache):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(_SHAPES)
-        tensors = list(tensors_of(walk(module)))
-        self._stamps = [stamp(tensor) for tensor in tensors]
-        # A graph holds only addresses. These references keep them valid, so a stale graph is safe to replay.
-        self.alive: list[object] = [tensor.detach() for tensor in tensors]
+        self.watch = Watch(parts_of(module))
+        self.alive: list[object] = []  # a graph holds only addresses, and these references keep them valid
 
     def is_current(self, module: nn.Module) -> bool:
-        return self._stamps == [stamp(tensor) for tensor in tensors_of(walk(module))]
+        return self.watch.is_current(parts_of(module))
 
 
 def replay_each(
     module: Layer,
-    function: Callable[[Tensor], tuple[Tensor, ...]],
+    function: Callable[..., tuple[Tensor, ...]],
     batch: Tensor,
     dtype: torch.dtype,
-    *,
+    *shared: Tensor,
     on_repeat: bool = False,
+    unhooked: bool = False,
 ) -> tuple[Tensor, ...] | None:
     """`function` of each item of the batch as `dtype`, through a graph that the module keeps, or else None.
 
     `function` may read the module's tensors and nothing else that can change.
+    shared: further arguments of `function`, the same for each item.
     on_repeat: whether a shape gets its graph only when it comes a second time in a row.
+    unhooked: whether the caller has made sure that no hook needs to fire.
     """
     if not can_replay(batch.device):
         return None
-    key, cache = batch.shape[1:], module.cache.get("graphs")
+    key, cache = (batch.shape[1:], *((x.shape, x.dtype) for x in shared)), module.cache.get("graphs")
     graph = None if cache is None else cache.graphs.get(key)
     repeated, module.cache["last"] = module.cache.get("last") == key, key
     # Launch first and check afterwards: walking the modules then costs no GPU time.
-    result = None if graph is None else _for_each(graph, batch)
-    if has_hooks(module):
-        module.cache.pop("graphs", None)
-        message = "a forward hook inside the encoder turns its CUDA graph off, which is slower"
-        warnings.warn(message, FallbackWarning, stacklevel=3)
-        return None
     if cache is not None and graph is not None:
+        result = _for_each(graph, batch, shared)
         if cache.is_current(module):
             return result
         module.cache.clear()
         repeated = False
+    if not unhooked and has_hooks(module):
+        module.cache.pop("graphs", None)
+        message = "a forward hook inside the encoder turns its CUDA graph off, which is slower"
+        warnings.warn(message, FallbackWarning, stacklevel=3)
+        return None
     if (on_repeat and not repeated) or not may_capture():
         return None
     with CAPTURING:
@@ -117,15 +119,17 @@ def replay_each(
         if cache is None or not cache.is_current(module):
             cache = module.cache["graphs"] = _ModuleGraphs(module)
         if key not in cache.graphs and len(cache.graphs) < cache.limit:
-            cache.capture(key, function, batch[:1].to(dtype))
+            cache.capture(key, function, batch[:1].to(dtype), *shared)
             cache.alive += [dict(part.cache) for part in walk(module)[1:] if isinstance(part, Layer)]
-    return _for_each(cache.graphs[key], batch) if key in cache.graphs else None
+    return _for_each(cache.graphs[key], batch, shared) if key in cache.graphs else None
 
 
-def _for_each(graph: Graph, batch: Tensor) -> tuple[Tensor, ...]:
+def _for_each(graph: Graph, batch: Tensor, shared: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """One replay for each item, so that none depends on the others."""
     results = tuple(output.new_empty((len(batch), *output.shape[1:])) for output in graph.outputs)
     with graph.turn():
+        for place, tensor in zip(graph.inputs[1:], shared, strict=True):
+            place.copy_(tensor)
         for index in range(len(batch)):
             graph.inputs[0].copy_(batch[index : index + 1])
             graph.replay()

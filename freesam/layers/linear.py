@@ -1,4 +1,4 @@
-"""Linear layers that fuse the LayerNorm before them, and the GELU and residual after them."""
+"""Linear layers that fuse the norm before them, and the activation, residual or q/k steps after them."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from freesam.kernels import dispatch
 from freesam.kernels.backend import Backend
 from freesam.kernels.checks import refuse_gradient
-from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
+from freesam.kernels.operands import Activation, Norm, Quantized, QueryKey, Smoothing, Weight
 from freesam.kernels.reference.linear import max_pooled
 from freesam.kernels.reference.quantize import rotate
 from freesam.layers.base import Layer, frozen
@@ -42,27 +42,32 @@ class Linear(Layer):
         x: Tensor,
         *,
         norm: Norm | None = None,
-        gelu: bool = False,
+        activation: Activation | None = None,
         residual: Tensor | None = None,
         matmul_bias: Tensor | None = None,
         pooled: bool = False,
+        query_key: QueryKey | None = None,
     ) -> Tensor:
-        """`gelu(linear(norm(x))) + residual` for x [..., in_features], in x's dtype.
+        """`activation(linear(norm(x))) + residual` for x [..., in_features], in x's dtype.
 
         pooled: for x [B, H, W, in_features], whether to give each 2 x 2 patch's maximum.
+        query_key: for a qkv layer, what happens to the heads of q and k.
         """
         refuse_gradient("the input", x)
         kernels, bias = dispatch.backend(x.device), self.matmul_bias() if matmul_bias is None else matmul_bias
-        if norm is not None and not gelu and residual is None and self.is_narrow(kernels, x.dtype):
+        bare = activation is None and residual is None and query_key is None
+        if norm is not None and norm.bias is not None and bare and self.is_narrow(kernels, x.dtype):
             return kernels.norm_linear(x, norm, self.matrix(), bias, pooled=pooled)
         y = kernels.linear(
             self.operand(x.reshape(-1, self.in_features), norm),
             self.matrix(),
             bias,
             dtype=x.dtype,
-            gelu=gelu,
+            activation=activation,
             residual=None if residual is None else residual.reshape(-1, self.out_features),
-        ).view(*x.shape[:-1], self.out_features)
+            query_key=query_key,
+        )
+        y = y.view(*x.shape[:-1], y.shape[1])
         return max_pooled(y) if pooled else y
 
     def is_narrow(self, kernels: Backend, dtype: torch.dtype) -> bool:

@@ -1,11 +1,12 @@
 """The less fused paths, for the parts of a block that no kernel fuses."""
 
 import copy
+from typing import Any
 
 from torch import Tensor, nn
 
 from freesam.kernels.operands import Norm
-from freesam.layers.base import Layer, freeze
+from freesam.layers.base import Layer, freeze, norm_of
 from freesam.layers.linear import Linear
 
 
@@ -22,6 +23,14 @@ class InFp32(Layer):
         return self.module(x.float()).to(x.dtype)
 
 
+def as_norm(part: nn.Module | None) -> Norm | None:
+    """What a kernel can run in place of this part, if it is an `InFp32` of a LayerNorm or an RMSNorm."""
+    module: Any = part.module if isinstance(part, InFp32) else None
+    if type(module) not in (nn.LayerNorm, nn.RMSNorm):
+        return None
+    return None if any(x is None for x in (module.eps, *module._parameters.values())) else norm_of(module)
+
+
 class Gated(nn.Module):
     """The activation of the first half of the channels, times the second half: SwiGLU and similar."""
 
@@ -35,7 +44,7 @@ class Gated(nn.Module):
 
 
 class UnfusedMlp(Layer):
-    """Two of our linear layers, with anything but a bare GELU between them."""
+    """Two of our linear layers, with an activation or a norm between them that no kernel has."""
 
     def __init__(self, lin1: Linear, between: nn.Module, lin2: Linear) -> None:
         super().__init__()

@@ -111,6 +111,7 @@ ARCHITECTURES = [
 ]
 BY_BACKBONE = {label: one for one in ARCHITECTURES for label in one.labels(one.backbones)}
 BY_BLOCK = {label: one for one in ARCHITECTURES for label in one.labels(one.block)}
+TAPPED = ("SAM-HQ", "SAM 2")  # in transformers, these also return the outputs of inner blocks
 
 # Encoders that people try, and what they have that freesam lacks.
 OTHERS = {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from freesam.models.blocks.parts import label
-from freesam.optimization.architectures import BY_BACKBONE
+from freesam.optimization.architectures import BY_BACKBONE, TAPPED
 
 _STACKS = ("blocks", "layers", "layer", "encoder.layer", "encoder.layers", "model.layer", "trunk.blocks")
 
@@ -36,6 +36,16 @@ class Backbone(NamedTuple):
     @property
     def pads_images(self) -> bool:
         return BY_BACKBONE[self.family].pads_images
+
+    @property
+    def loops_plainly(self) -> bool:
+        """Whether its `forward` gives every block the same arguments, and uses only the last one's output
+        unless it is asked for hidden states. A subclass may do anything."""
+        if label(type(self.module)) != self.family or self.family.endswith("Backbone"):
+            return False
+        if self.family == "timm.Eva":
+            return not getattr(self.module, "rope_mixed", False)
+        return self.library == "transformers" and BY_BACKBONE[self.family].name not in TAPPED
 
     @property
     def takes_patches(self) -> bool:

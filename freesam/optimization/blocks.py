@@ -62,13 +62,21 @@ class OptimizedBlock(NotForPretrained, FusedBlock):
 class OptimizedRotaryBlock(OptimizedBlock):
     """Stands in for a block of timm that is given rotary positions."""
 
+    gives_tuple = False
+
     def forward(  # type: ignore[override]
         self, x: Tensor, rope: Tensor | None = None, attn_mask: Tensor | None = None, is_causal: bool = False
     ) -> Tensor:
-        return self._run(x, mask=attn_mask, causal=is_causal, **as_rotary({"rope": rope}, self.halves))
+        return self._run(x, **self.masking(rope, attn_mask, is_causal))
+
+    def masking(
+        self, rope: Tensor | None = None, attn_mask: Tensor | None = None, is_causal: bool = False
+    ) -> dict[str, Any]:
+        """A FusedBlock's arguments, from those that follow the tokens."""
+        return {"mask": attn_mask, "causal": is_causal, **as_rotary({"rope": rope}, self.halves)}
 
 
-class _TransformersBlock(OptimizedBlock):
+class TransformersBlock(OptimizedBlock):
     """Versions of transformers differ in what a layer takes by position, and in whether it gives a tuple."""
 
     stock_class: type
@@ -79,6 +87,11 @@ class _TransformersBlock(OptimizedBlock):
         self.gives_tuple = gives_tuple
 
     def forward(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+        y = self._run(hidden_states, **self.masking(*args, **options))
+        return (y,) if self.gives_tuple else y
+
+    def masking(self, *args: Any, **options: Any) -> dict[str, Any]:
+        """A FusedBlock's arguments, from those that follow the hidden states."""
         options.update(zip(self.positional, args, strict=False))
         if options.get("output_attentions"):
             raise FreesamError(_NO_ATTENTIONS)
@@ -87,8 +100,7 @@ class _TransformersBlock(OptimizedBlock):
         mask = options.get("attention_mask")
         if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 4):
             raise FreesamError("after freesam.optimize, an attention mask needs attn_implementation='sdpa'")
-        y = self._run(hidden_states, mask=mask, **as_rotary(options, self.halves))
-        return (y,) if self.gives_tuple else y
+        return {"mask": mask, **as_rotary(options, self.halves)}
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (self.stock_class,), self.__getstate__()
@@ -98,15 +110,22 @@ class _TransformersBlock(OptimizedBlock):
 def _subclass(stock_class: type) -> Any:
     """transformers finds the layers whose hidden states it records by `isinstance`."""
     name = f"Optimized{stock_class.__name__}"
-    return type(name, (_TransformersBlock, stock_class), {"stock_class": stock_class})
+    return type(name, (TransformersBlock, stock_class), {"stock_class": stock_class})
 
 
 def _blank(stock_class: type) -> nn.Module:
     return object.__new__(_subclass(stock_class))
 
 
-def stand_in(fused: FusedBlock, stock: nn.Module, precision: str, gives_tuple: bool) -> OptimizedBlock:
-    """Wrap `fused` with the interface of `stock`, and take over its forward hooks."""
+def stand_in(
+    fused: FusedBlock, stock: nn.Module, precision: str, gives_tuple: bool, positions: dict[str, Any]
+) -> OptimizedBlock:
+    """Wrap `fused` with the interface of `stock`, and take over its forward hooks.
+
+    positions: those among the arguments that the model calls it with.
+    """
+    if rotary := as_rotary(positions, pairs_halves(stock)):
+        vars(fused.attn)["rotary_tables"] = rotary["rotary"].tables
     kind: Any = type(stock)
     if kind.__module__.startswith("transformers."):
         block = _subclass(kind)(fused, stock, precision, gives_tuple)

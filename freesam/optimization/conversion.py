@@ -64,7 +64,7 @@ def _convert(
     for layer in fused.modules():
         if isinstance(layer, Layer):
             layer.cache.clear()
-    return stand_in(fused, stock, precision, gives_tuple), y
+    return stand_in(fused, stock, precision, gives_tuple, positions), y
 
 
 def convert_blocks(

@@ -1,6 +1,7 @@
 """Rebuilding an optimized model's blocks from its state dict, without calibrating."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -34,13 +35,18 @@ def _restored(stock: nn.Module, saved: State, precision: str) -> FusedBlock:
 
 
 def restore_blocks(
-    backbone: Backbone, names: list[str], state: State, precision: str, gives_tuple: bool
+    backbone: Backbone,
+    names: list[str],
+    state: State,
+    precision: str,
+    gives_tuple: bool,
+    positions: dict[str, Any],
 ) -> Iterator[OptimizedBlock | str]:
     """As `convert_blocks`, with the weights still to be loaded. names: the blocks' in the state dict."""
     for stock, name in zip(backbone.blocks, names, strict=True):
         saved = {key.removeprefix(f"{name}."): x for key, x in state.items() if key.startswith(f"{name}.")}
         try:
-            yield stand_in(_restored(stock, saved, precision), stock, precision, gives_tuple)
+            yield stand_in(_restored(stock, saved, precision), stock, precision, gives_tuple, positions)
         except Unsupported as reason:
             yield str(reason)
 

@@ -1,36 +1,108 @@
-"""timm's sequence of blocks as a whole: one cast at each end, and on a GPU one CUDA graph."""
+"""A model's blocks as a whole: one cast at each end, and on a GPU one CUDA graph.
+
+Launching a block's kernels from Python takes about as long as running them on a large batch.
+"""
 
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from freesam.kernels.checks import refuse_gradient
-from freesam.layers.base import Layer, has_hooks
+from freesam.layers.base import Layer, walk
 from freesam.layers.graph import replay_each
+from freesam.layers.rotary import Rotary
 from freesam.optimization.blocks import OptimizedBlock
+from freesam.optimization.known import is_customised
+
+_only_last_output = ContextVar("freesam_only_last_output", default=False)
+
+
+def _is_whole(stack: Layer) -> bool:
+    """Whether it has only our blocks, and no hook or patch that must see them run one by one."""
+    parts = walk(stack)[1:]
+    touched = (x for x in parts if x._forward_hooks or x._forward_pre_hooks or "forward" in x.__dict__)
+    ours = all(isinstance(block, OptimizedBlock) for block in stack._modules.values())
+    return bool(parts) and ours and not any(map(is_customised, touched))
+
+
+def _run_whole(
+    stack: Layer, x: Tensor, mask: Tensor | None = None, causal: bool = False, rotary: Rotary | None = None
+) -> Tensor:
+    blocks: list[Any] = list(stack._modules.values())
+    refuse_gradient("the input of an optimized block", x)
+    dtype, tables = blocks[0].activation_dtype(x.device), () if rotary is None else (rotary.cos, rotary.sin)
+
+    def in_turn(batch: Tensor, *given: Tensor) -> tuple[Tensor]:
+        """The whole batch is a graph's one item. The blocks share one Rotary, and so its angles."""
+        y, shared = batch[0], None if rotary is None else Rotary(given[0], given[1], rotary.halves)
+        for block in blocks:
+            y = block._run(y, mask=mask, causal=causal, rotary=shared)
+        return (y[None],)
+
+    result = None
+    if x.numel() and mask is None and not causal and not stack.training:
+        result = replay_each(stack, in_turn, x[None], dtype, *tables, on_repeat=True, unhooked=True)
+    return (result or in_turn(x[None].to(dtype), *tables))[0][0].to(x.dtype)
 
 
 class OptimizedStack(Layer, nn.Sequential):
-    """Launching a block's kernels from Python takes about as long as running them on a large batch."""
+    """Stands in for timm's sequence of blocks."""
 
     def __init__(self, blocks: OrderedDict[str, Any]) -> None:  # as a Sequential builds its slices
         super().__init__()
         self._modules.update(blocks)
 
-    def _in_turn(self, x: Tensor) -> Tensor:
-        return nn.Sequential.forward(self, x)
-
     @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
-        blocks = [block for block in self if isinstance(block, OptimizedBlock)]
-        if not blocks or len(blocks) < len(self) or has_hooks(self):
-            return self._in_turn(x)  # hooks and other modules see the model's own dtype
-        refuse_gradient("the input of an optimized block", x)
-        dtype = blocks[0].activation_dtype(x.device)
-        if x.numel() and not self.training:  # the whole batch is the graph's one item
-            y = replay_each(self, lambda one: (self._in_turn(one[0])[None],), x[None], dtype, on_repeat=True)
-            if y is not None:
-                return y[0][0].to(x.dtype)
-        return self._in_turn(x.to(dtype)).to(x.dtype)
+        # Hooks and other modules see the model's own dtype.
+        return _run_whole(self, x) if _is_whole(self) else nn.Sequential.forward(self, x)
+
+
+class OptimizedLayers(Layer, nn.ModuleList):
+    """Stands in for a list of blocks that the model loops over itself, as transformers' do. If that loop
+    needs only the last output, it gets one step that runs all the blocks. Anything else sees a list."""
+
+    def __init__(self, layers: Iterable[nn.Module] = ()) -> None:
+        super().__init__()
+        self.extend(layers)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not torch.compiler.is_compiling() and _only_last_output.get():
+            _only_last_output.set(False)
+            if not self.training and _is_whole(self):
+                return iter([self._all_layers])
+        return iter(self._modules.values())
+
+    @torch.compiler.disable
+    def _all_layers(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
+        first: Any = self[0]
+        y = _run_whole(self, hidden_states, **first.masking(*args, **options))
+        return (y,) if first.gives_tuple else y
+
+
+def before_forward(model: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    """A pre-hook. Older versions of transformers also take `output_hidden_states` by position."""
+    if not torch.compiler.is_compiling():
+        configured = getattr(getattr(model, "config", None), "output_hidden_states", False)
+        asked = (
+            configured,
+            options.get("output_hidden_states"),
+            *(x for x in args if not isinstance(x, Tensor)),
+        )
+        _only_last_output.set(all(one is None or one is False for one in asked))
+
+
+def after_forward(model: nn.Module, args: tuple[Any, ...], output: object) -> None:
+    if not torch.compiler.is_compiling():
+        _only_last_output.set(False)
+
+
+def stack_layers(model: nn.Module, name: str) -> None:
+    """Replace the model's ModuleList of this name. Only for a model that `loops_plainly`."""
+    model.set_submodule(name, OptimizedLayers(model.get_submodule(name).children()).eval())
+    model.register_forward_pre_hook(before_forward, with_kwargs=True)
+    model.register_forward_hook(after_forward, always_call=True)

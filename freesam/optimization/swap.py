@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from segment_anything.modeling.common import LayerNorm2d
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ from freesam.optimization.conversion import convert_blocks, run_stock
 from freesam.optimization.known import is_customised
 from freesam.optimization.restoring import State, require_fit, restore_blocks
 from freesam.optimization.saving import guard_saving
-from freesam.optimization.stack import OptimizedStack
+from freesam.optimization.stack import OptimizedStack, stack_layers
 from freesam.torch_state import plain_arithmetic
 
 M = TypeVar("M", bound=nn.Module)
@@ -82,8 +82,11 @@ def _swap_blocks(backbone: Backbone, blocks: dict[str, OptimizedBlock]) -> None:
         parameter.requires_grad_(False)
     for name, block in blocks.items():
         stack.register_module(name, block)
-    if type(stack) is nn.Sequential and len(blocks) == len(stack) and not is_customised(stack):
-        module.set_submodule(backbone.stack, OptimizedStack(OrderedDict(stack._modules)).eval())
+    if len(blocks) == len(stack) and not is_customised(stack):
+        if type(stack) is nn.Sequential:
+            module.set_submodule(backbone.stack, OptimizedStack(OrderedDict(stack._modules)).eval())
+        elif type(stack) is nn.ModuleList and backbone.loops_plainly:
+            stack_layers(module, backbone.stack)
     if backbone.library == "transformers":
         module.register_forward_pre_hook(refuse_attentions, with_kwargs=True)
 
@@ -178,10 +181,13 @@ def _prepare_saved(
     every: dict[str, nn.Module] = {}
     for backbone in find_backbones(model):
         names, gives_tuple = _names(backbone), False
-        if backbone.library == "transformers":  # whose versions differ in this
+        positions: dict[str, Any] = {}
+        if backbone.library == "transformers" or hasattr(backbone.module, "rope"):
             tokens, positions = first_tokens(backbone, calibration_batch(backbone)[:1])
-            gives_tuple = run_stock(backbone.blocks[0], tokens, positions)[1]
-        outcomes = restore_blocks(backbone, list(names.values()), state, report.precision, gives_tuple)
+            gives_tuple = run_stock(backbone.blocks[0], tokens, positions)[1]  # which depends on the version
+        outcomes = restore_blocks(
+            backbone, list(names.values()), state, report.precision, gives_tuple, positions
+        )
         blocks = _sorted(backbone, outcomes, report)
         every |= {names[name]: block for name, block in blocks.items()}
         steps.append(_step_for(backbone, blocks))

@@ -15,6 +15,7 @@ from freesam.kernels import dispatch
 from freesam.kernels.mask_frame import Place
 from freesam.kernels.transfer import Download, to_device, to_numpy
 from freesam.masks.cleaning import without_small_regions
+from freesam.masks.edges import Edges
 from freesam.masks.records import Mask
 from freesam.masks.rle import run_lengths
 from freesam.models.decoder.prompts import Prompts
@@ -26,7 +27,7 @@ from freesam.segmentation.settings import AutomaticSettings
 _CROPS_AT_ONCE = 4
 _GPU_BATCH_FACTOR = 2  # a point needs far less memory than in stock, and the decoder takes 128 at a time
 _HELD_BYTES = 512 << 20  # of logits held for NMS; later masks are held as run lengths
-_ENCODED_COLUMNS = 1 << 21  # at a time: the kernels count edges for each column of each mask
+_ENCODED_COLUMNS = 1 << 21  # at a time, which bounds the memory for their edges
 
 
 class Crop(NamedTuple):
@@ -174,6 +175,6 @@ def _encode(logits: Tensor, crop: Crop, threshold: float) -> list[np.ndarray]:
     (left, top, _, _), (height, width) = crop.box, crop.image_size
     runs = []
     for some in logits.split(max(1, _ENCODED_COLUMNS // width)):
-        found, counts = to_numpy(*kernels.edges(some, frame, threshold, Place(top, left, height)))
-        runs += [run_lengths(edges, height * width) for edges in np.split(found, counts.cumsum())[:-1]]
+        (numbers,) = to_numpy(kernels.edges(some, frame, threshold, 0.0, Place(top, left, height)))
+        runs += [run_lengths(edges, height * width) for edges in Edges.of(numbers, len(some)).by_mask()]
     return runs

@@ -12,6 +12,7 @@ from freesam.errors import FreesamError
 from freesam.kernels import dispatch
 from freesam.kernels.mask_frame import Frame, Place
 from freesam.kernels.transfer import Download, to_numpy
+from freesam.masks.edges import Edges, header_size
 from freesam.masks.packed import PackedBatch, PackedMasks
 from freesam.masks.records import Mask, Prompt
 from freesam.models.decoder.prompts import Prompts
@@ -113,8 +114,9 @@ class QueuedMasks:
         corner: tuple[int, int] = (0, 0),
         size: tuple[int, int] | None = None,
         first: Decoded | None = None,
+        sleeps: bool = True,
     ) -> None:
-        """first: this image's result from `decode_first`."""
+        """first: this image's result from `decode_first`. sleeps: as for `Download`."""
         self._frame, self._corner, self._size = embedding.frame, corner, size or embedding.frame.size
         self._kernels, self._prompts = dispatch.backend(segmenter.device), prompts
         self._finished: list[PackedBatch] = []
@@ -122,7 +124,7 @@ class QueuedMasks:
         for places in _batches(prompts):
             decoded = first or decode_best(segmenter, embedding, [prompts[place] for place in places], corner)
             first = None
-            self._under_way.append((places, decoded, self._download(decoded)))
+            self._under_way.append((places, decoded, self._download(decoded, sleeps)))
             if len(self._under_way) > _BATCHES_UNDER_WAY:
                 self._finished.append(self._finish(*self._under_way.pop(0)))
 
@@ -131,27 +133,23 @@ class QueuedMasks:
 
     def wait_packed(self) -> PackedMasks:
         batches = self._finished + [self._finish(*batch) for batch in self._under_way]
-        return PackedMasks(batches, [*self._corner, *self._frame.size[::-1]], self._size[0] * self._size[1])
+        return PackedMasks(batches, [*self._corner, *self._frame.size[::-1]], self._size)
 
-    def _edges(self, decoded: Decoded, capacity: int | None) -> tuple[Tensor, Tensor]:
+    def _edges(self, decoded: Decoded, capacity: int | None) -> Tensor:
         place = Place(self._corner[1], self._corner[0], self._size[0])
-        return self._kernels.edges(decoded.logits[:, 0], self._frame, decoded.threshold, place, capacity)
+        return self._kernels.edges(decoded.logits[:, 0], self._frame, decoded.threshold, 1.0, place, capacity)
 
-    def _download(self, decoded: Decoded) -> Download:
-        logits, scores, threshold = decoded
-        measures = self._kernels.measure(logits[:, 0], self._frame, threshold, 1.0)
+    def _download(self, decoded: Decoded, sleeps: bool) -> Download:
+        logits, scores, _ = decoded
         capacity = _EDGES_PER_COLUMN * len(logits) * self._frame.size[1] if logits.is_cuda else None
-        edges, counts = self._edges(decoded, capacity)
         # One copy, since each costs the thread that feeds the GPU a tenth of a millisecond.
         bits = scores[:, 0].view(torch.int32).long()  # not through float64, which MPS lacks
-        return Download(torch.cat([bits, counts, measures.flatten(), edges]))
+        return Download(torch.cat([bits, self._edges(decoded, capacity)]), sleeps=sleeps)
 
     def _finish(self, places: list[int], decoded: Decoded, download: Download) -> PackedBatch:
         count, (numbers,) = len(places), download.wait()
-        scores, counts = numbers[:count].astype(np.int32).view(np.float32), numbers[count : 2 * count]
+        scores, numbers = numbers[:count].astype(np.int32).view(np.float32), numbers[count:]
         require_finite(scores)
-        used = numbers[: 9 * count + counts.sum()].copy()  # so that the pinned memory is free again
-        counts, measures, edges = used[count : 2 * count], used[2 * count : 9 * count], used[9 * count :]
-        if counts.sum() > len(edges):
-            edges, counts = to_numpy(*self._edges(decoded, None))
-        return PackedBatch(places, scores, measures.reshape(count, 7), edges, counts)
+        if header_size(count) + numbers[0] > len(numbers):
+            (numbers,) = to_numpy(self._edges(decoded, None))
+        return PackedBatch(places, scores, Edges.of(numbers, count))

@@ -147,4 +147,4 @@ class Service:
 
     def _decode(self, image: StoredImage, prompts: Sequence[Prompt]) -> list[Mask]:
         with self._device:
-            return QueuedMasks(self.segmenter, image.embedding, prompts).wait()
+            return QueuedMasks(self.segmenter, image.embedding, prompts, sleeps=False).wait()

@@ -14,7 +14,7 @@ from tiny import tiny_sam
 import freesam
 from freesam.kernels import dispatch, reference
 from freesam.kernels.aten import Aten
-from freesam.kernels.operands import Positions, Smoothing
+from freesam.kernels.operands import GELU, Positions, Smoothing
 from freesam.kernels.reference.quantize import rotate
 from freesam.models.sam.convert import convert_sam
 
@@ -34,7 +34,7 @@ def test_int8_weights_meet_activations_that_are_not_rounded(width, size):
     weight.scales /= size
     bias, residual = randn(24), randn(9, 24, dtype=torch.float16)
     operand = aten.quantize(x, Smoothing(gain, offset), norm)
-    got = aten.linear(operand, weight, bias, dtype=torch.float16, gelu=True, residual=residual)
+    got = aten.linear(operand, weight, bias, dtype=torch.float16, activation=GELU, residual=residual)
     rows = rotate(reference.layer_norm(x.float(), norm) * gain + offset)
     assert_near(got, F.gelu(rows @ weight.values.float().T * weight.scales + bias) + residual, 1.5e-3)
 

@@ -21,6 +21,7 @@ from cpu_cases import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from kernel_cases import ACTIVATIONS, random_query_key
 from places import ROOT
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -28,7 +29,7 @@ from freesam.errors import FallbackWarning
 from freesam.kernels import reference
 from freesam.kernels.cpu import floats, int8
 from freesam.kernels.cpu.native import library
-from freesam.kernels.operands import Quantized, Smoothing, Weight
+from freesam.kernels.operands import GELU, Quantized, Smoothing, Weight
 
 needs_onednn = pytest.mark.skipif(bool(floats.onednn_missing()), reason="needs oneDNN on x86-64")
 
@@ -82,7 +83,7 @@ def test_a_row_of_zeros_stays_zero():
 def test_int8_linear(rows, channels, outputs, group, dtype):
     x, weight = int8_operands(rows, channels, outputs, group)
     residual = torch.randn(rows, outputs).to(dtype)
-    for bias, options in [(None, {}), (torch.randn(outputs), {"gelu": True, "residual": residual})]:
+    for bias, options in [(None, {}), (torch.randn(outputs), {"activation": GELU, "residual": residual})]:
         expected = reference.linear(x, weight, bias, dtype=dtype, **options)
         assert_close(cpu.linear(x, weight, bias, dtype=dtype, **options), expected)
 
@@ -92,9 +93,34 @@ def test_int8_linear(rows, channels, outputs, group, dtype):
 def test_float_linear(rows, channels, outputs, dtype):
     x, weight = torch.randn(channels, rows).to(dtype).T, Weight(torch.randn(outputs, channels).to(dtype))
     residual = torch.randn(rows, outputs).to(dtype)
-    for bias, options in [(None, {}), (torch.randn(outputs).to(dtype), {"gelu": True, "residual": residual})]:
+    for bias, options in [
+        (None, {}),
+        (torch.randn(outputs).to(dtype), {"activation": GELU, "residual": residual}),
+    ]:
         expected = reference.linear(x, weight, bias, dtype=dtype, **options)
         assert_close(cpu.linear(x, weight, bias, dtype=dtype, **options), expected)
+
+
+@pytest.mark.parametrize("is_int8", [False, True])
+def test_a_gated_activation_and_the_steps_on_q_and_k_over_several_slices_of_rows(is_int8):
+    floats = torch.randn(600, 40), Weight(torch.randn(48, 40))
+    arguments, swiglu = (
+        (*(int8_operands(600, 40, 48) if is_int8 else floats), torch.randn(48)),
+        ACTIVATIONS[-1],
+    )
+    for options in ({"activation": swiglu}, {"query_key": random_query_key(8, 200, "rms", "halves", "cpu")}):
+        assert_close(*(part.linear(*arguments, dtype=torch.float32, **options) for part in (cpu, reference)))
+    if is_int8:
+        arguments += (smoothing(24),)
+        assert_same_rounding(
+            *(one.linear_quantize(*arguments, activation=swiglu) for one in (cpu, reference))
+        )
+
+
+@pytest.mark.parametrize("window", [(3, 4), (6, 8)])
+def test_tiled_attention(window):
+    arguments = torch.randn(2, 6, 8, 3, 2, 24), window, 0.2
+    assert_close(cpu.tiled_attention(*arguments), reference.tiled_attention(*arguments))
 
 
 @given(rows=st.integers(1, 600), channels=st.integers(1, 200), outputs=st.integers(1, 200))

@@ -1,6 +1,7 @@
 """The CPU and Triton mask kernels against the reference, and the reference against segment-anything."""
 
 import importlib
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +18,7 @@ from freesam.errors import FreesamError
 from freesam.kernels.cpu import masks as cpu
 from freesam.kernels.mask_frame import Frame, Place, column_edges
 from freesam.kernels.reference import masks as reference
+from freesam.masks.edges import Edges, box_of, header_size
 from freesam.masks.rle import run_lengths
 
 PHOTOGRAPH = Frame(1024, (683, 1024), (1200, 1800))
@@ -51,11 +53,16 @@ def check(kernels, logits, frame, threshold=0.0, offset=1.0):
     some = torch.arange(len(logits)) % 2 == 1
     fewer = kernels.measure(logits, frame, threshold, offset, some.to(logits.device))
     assert torch.equal(fewer.cpu(), measures * some[:, None])
-    place = Place(2, 3, frame.size[0] + 7)
-    found, counts = kernels.edges(logits, frame, threshold, place)
-    wanted = [column_edges(mask.numpy(), place) for mask in masks]
-    assert counts.tolist() == [len(each) for each in wanted]
-    assert np.array_equal(found.cpu().numpy(), np.concatenate(wanted))
+    place = Place(2, 3, frame.size[0] + 2)
+    wanted = [column_edges(mask.numpy(), place).tolist() for mask in masks]
+    numbers = kernels.edges(logits, frame, threshold, offset, place, sum(map(len, wanted)) + 3)
+    edges = Edges.of(numbers.cpu().numpy(), len(logits))
+    assert [each.tolist() for each in edges.by_mask()] == wanted
+    assert edges.areas.tolist() == measures[:, 0:3:2].tolist()
+    boxes = [
+        [x + 3, y + 2, r - x, b - y] if area else [0] * 4 for _, area, _, x, y, r, b in measures.tolist()
+    ]
+    assert [box_of(each, place.height) for each in edges.by_mask()] == boxes
 
 
 @pytest.mark.parametrize("place", [Place(0, 0, 30), Place(4, 5, 40), Place(10, 0, 40)])
@@ -73,8 +80,9 @@ def test_the_reference_is_stock(place):
     assert torch.equal(measures[:, 3:], amg.batched_mask_to_box(values > 0))
     width = 45 + place.left
     whole = amg.uncrop_masks(values > 0, [place.left, place.top, width, place.top + 30], place.height, width)
-    found, counts = reference.edges(logits, frame, 0.0, place)
-    runs = [run_lengths(each.numpy(), place.height * width).tolist() for each in found.split(counts.tolist())]
+    edges = Edges.of(reference.edges(logits, frame, 0.0, 2.0, place).numpy(), len(logits))
+    assert edges.areas.tolist() == measures[:, 0:3:2].tolist()
+    runs = [run_lengths(each, place.height * width).tolist() for each in edges.by_mask()]
     assert runs == [rle["counts"] for rle in amg.mask_to_rle_pytorch(whole)]
 
 
@@ -135,18 +143,19 @@ def test_no_masks(backend):
     logits = torch.zeros(0, 256, 256, device=device)
     assert kernels.enlarge(logits, PHOTOGRAPH, 0.0).shape == (0, 1200, 1800)
     assert kernels.measure(logits, PHOTOGRAPH, 0.0, 1.0).shape == (0, 7)
-    assert [len(each) for each in kernels.edges(logits, PHOTOGRAPH, 0.0, Place(0, 0, 1200))] == [0, 0]
+    assert kernels.edges(logits, PHOTOGRAPH, 0.0, 1.0, Place(0, 0, 1200)).tolist() == [0]
 
 
-@pytest.mark.parametrize("capacity", [5, 400])
+@pytest.mark.parametrize("capacity", [5, 400, None])
 def test_edges_into_a_buffer_and_past_32_bits(backend, capacity):
     kernels, device = backend
     logits, frame, place = blobs(2, 8), Frame(32, (20, 32), (12, 20)), Place(7, 70_000, 70_000)
-    wanted, wanted_counts = reference.edges(logits, frame, 0.0, place)
-    found, counts = kernels.edges(logits.to(device), frame, 0.0, place, capacity)
-    assert 5 < len(wanted) < 400 and found.shape == (capacity,)
-    assert torch.equal(counts.cpu(), wanted_counts)
-    assert torch.equal(found.cpu()[: len(wanted)], wanted[:capacity])
+    wanted, header = reference.edges(logits, frame, 0.0, 1.0, place).tolist(), header_size(2)
+    found = kernels.edges(logits.to(device), frame, 0.0, 1.0, place, capacity).tolist()
+    assert 5 < wanted[0] < 400 and len(found) == header + (capacity or wanted[0])
+    assert found[:header] == wanted[:header]
+    assert Counter(found[header : len(wanted)]) <= Counter(wanted[header:])
+    assert capacity or found == wanted
 
 
 def test_logits_larger_than_the_frame_are_refused(backend):
@@ -170,12 +179,10 @@ def test_the_gpu_is_not_waited_for():
     from freesam.kernels.cuda import masks
 
     def work():
-        found, counts = masks.edges(logits, PHOTOGRAPH, 0.0, Place(0, 0, 1200), 1 << 17)
         return (
             masks.enlarge(logits, PHOTOGRAPH, 0.0),
             masks.measure(logits, PHOTOGRAPH, 0.0, 1.0),
-            counts,
-            found,
+            masks.edges(logits, PHOTOGRAPH, 0.0, 1.0, Place(0, 0, 1200), 1 << 17).sort().values,
         )
 
     logits = blobs(3, 256).cuda()
@@ -184,4 +191,4 @@ def test_the_gpu_is_not_waited_for():
     with torch.cuda.graph(graph):  # which refuses any wait
         got = work()
     graph.replay()
-    assert all(torch.equal(a, b) for a, b in zip(got[:3], wanted[:3], strict=True))
+    assert all(torch.equal(a, b) for a, b in zip(got, wanted, strict=True))

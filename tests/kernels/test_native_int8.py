@@ -5,13 +5,14 @@ import math
 import pytest
 import torch
 from cpu_cases import assert_close, assert_same_rounding, cpu, int8_operands, norm, smoothing
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernel_cases import ACTIVATIONS, random_query_key
 from native_builds import build  # noqa: F401
 
 from freesam.kernels import reference
 from freesam.kernels.cpu.native import library
-from freesam.kernels.operands import Quantized, Smoothing
+from freesam.kernels.operands import GELU, Quantized, QueryKey, Smoothing
 
 ROWS = st.sampled_from([1, 2, 8, 9, 13, 49, 101])  # around the few-rows path, a tile and a block
 
@@ -61,16 +62,43 @@ def test_linear_and_its_epilogues(rows, channels, outputs, full):
     torch.manual_seed(outputs)
     x, weight = int8_operands(rows, channels, outputs)
     bias, after = torch.randn(outputs), smoothing(outputs)
-    options = {"gelu": True, "residual": torch.randn(outputs, rows).T} if full else {}
+    options = {"activation": GELU, "residual": torch.randn(outputs, rows).T} if full else {}
     arguments = x, weight, bias if full else None
     assert_close(*(part.linear(*arguments, dtype=torch.float32, **options) for part in (cpu, reference)))
     assert_same_rounding(*(part.linear_quantize(x, weight, bias, after) for part in (cpu, reference)))
 
 
+@given(ROWS, st.integers(8, 100), st.sampled_from(ACTIVATIONS[1:]))
+@settings(max_examples=12)
+def test_the_other_activations(rows, hidden, activation):
+    torch.manual_seed(hidden)
+    x, weight = int8_operands(rows, 40, 2 * hidden if activation.gated else hidden)
+    arguments, after = (x, weight, torch.randn(len(weight.values))), smoothing(hidden)
+    arguments[2][:2] = torch.tensor([-300, 30])
+    both = cpu, reference
+    assert_close(*(part.linear(*arguments, dtype=torch.float32, activation=activation) for part in both))
+    assert_same_rounding(*(part.linear_quantize(*arguments, after, activation=activation) for part in both))
+
+
+@pytest.mark.parametrize(
+    ("size", "norm_kind", "pairing"),
+    [(64, None, "neighbours"), (72, "layer", "halves"), (6, "rms", "neighbours"), (20, "layer", None)],
+)
+def test_q_and_k(size, norm_kind, pairing):
+    arguments = *int8_operands(2 * 13, 40, 3 * 2 * size), torch.randn(3 * 2 * size)
+    options = {"dtype": torch.float32, "query_key": random_query_key(size, 13, norm_kind, pairing, "cpu")}
+    assert_close(*(part.linear(*arguments, **options) for part in (cpu, reference)))
+
+
+def test_quantize_after_an_rms_norm():
+    arguments = torch.randn(9, 100) + 1, smoothing(100), norm(100)._replace(bias=None)
+    assert_same_rounding(cpu.quantize(*arguments), reference.quantize(*arguments))
+
+
 def test_gelu_over_its_whole_range():
     x, weight = int8_operands(1, 1, 4001)
     bias = torch.cat([torch.linspace(-20, 20, 3999), torch.tensor([-1e4, 1e4])])
-    y = cpu.linear(x._replace(scales=x.scales * 0), weight, bias, dtype=torch.float32, gelu=True)[0]
+    y = cpu.linear(x._replace(scales=x.scales * 0), weight, bias, dtype=torch.float32, activation=GELU)[0]
     torch.testing.assert_close(y, torch.nn.functional.gelu(bias.double()).float(), rtol=1e-6, atol=5e-7)
 
 
@@ -89,7 +117,7 @@ def test_a_row_is_the_same_in_any_batch_and_on_any_number_of_threads(set_threads
 
     def run(rows):
         some = Quantized(x.values[rows], x.scales[:, rows], x.group)
-        return cpu.linear(some, weight, bias, dtype=torch.float32, gelu=True)
+        return cpu.linear(some, weight, bias, dtype=torch.float32, activation=GELU)
 
     whole = run(slice(None))
     for threads, rows in [(1, slice(5, 6)), (3, slice(7, 12)), (7, slice(1, 120))]:
@@ -101,6 +129,7 @@ def test_operands_of_the_wrong_size_never_reach_the_library():
     x, weight = int8_operands(3, 64, 8)
     for call in (
         lambda: cpu.linear(x, weight, torch.zeros(7), dtype=torch.float32),
+        lambda: cpu.linear(x, weight, None, dtype=torch.float32, query_key=QueryKey(4)),
         lambda: cpu.int8_matmul(x.values, weight.values[:, :60]),
         lambda: cpu.quantize(torch.ones(2, 64), Smoothing(torch.ones(60), torch.ones(60))),
     ):

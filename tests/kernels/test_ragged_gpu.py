@@ -22,7 +22,7 @@ from kernel_cases import (
 import freesam.freesam as freesam
 from freesam.int8_ops import igemmlt
 from freesam.kernels import dispatch, reference
-from freesam.kernels.operands import Positions, Weight
+from freesam.kernels.operands import GELU, Positions, Weight
 
 pytestmark = pytest.mark.gpu
 
@@ -91,7 +91,7 @@ def test_quantize(kernels, width):
 @on_both
 def test_float_linear(kernels):
     arguments = randn(131, 200, dtype=FP16), Weight(randn(328, 200, dtype=FP16) / 14), randn(328)
-    options = {"dtype": FP16, "gelu": True, "residual": randn(131, 328, dtype=FP16)}
+    options = {"dtype": FP16, "activation": GELU, "residual": randn(131, 328, dtype=FP16)}
     assert_near(kernels.linear(*arguments, **options), reference.linear(*arguments, **options), 1e-3)
 
 

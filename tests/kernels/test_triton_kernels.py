@@ -19,7 +19,7 @@ from kernel_cases import (
 )
 
 from freesam.kernels import reference
-from freesam.kernels.operands import Positions, Quantized, Weight
+from freesam.kernels.operands import GELU, Positions, Quantized, Weight
 
 pytest.importorskip("triton")
 
@@ -63,7 +63,7 @@ def test_quantize(cuda, width, normed):
 )
 def test_float_linear(cuda, m, n, k, dtype):
     x, weight = randn(m, k, dtype=dtype), Weight((randn(n, k) / k**0.5).to(dtype))
-    options = {"dtype": dtype, "gelu": True, "residual": randn(m, n, dtype=dtype)}
+    options = {"dtype": dtype, "activation": GELU, "residual": randn(m, n, dtype=dtype)}
     bias = randn(n)
     assert_near(
         cuda.linear(x, weight, bias, **options), reference.linear(x, weight, bias, **options), ROUNDING[dtype]
@@ -107,7 +107,7 @@ def test_gelu_holds_far_from_zero(cuda):
         .to(DEVICE)
         .half()[:, None]
     )
-    got = cuda.linear(x, Weight(torch.ones_like(x[:1])), None, dtype=torch.float32, gelu=True)
+    got = cuda.linear(x, Weight(torch.ones_like(x[:1])), None, dtype=torch.float32, activation=GELU)
     torch.testing.assert_close(got, torch.nn.functional.gelu(x.float()), atol=5e-5, rtol=1e-5)
 
 

@@ -10,17 +10,20 @@ import pytest
 import timm.models
 import torch
 from tiny import tiny_sam
+from tiny_vits import answer, hf_model, lively
 
 import freesam
 from freesam.errors import FallbackWarning
 from freesam.kernels import dispatch
 from freesam.kernels.cpu import Cpu
 from freesam.layers import graph
+from freesam.layers.block import FusedBlock
 from freesam.layers.capture import BrokenCapture
 from freesam.models.decoder import runner
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.sam.convert import convert_sam
 from freesam.models.sam.decoding import decode
+from freesam.optimization.stack import OptimizedLayers
 
 
 class EagerGraph:
@@ -166,3 +169,40 @@ def test_the_decoder_shares_a_graph_among_batches_of_about_one_size(captured, sa
     for result in results:
         for got, whole in zip(result, wanted, strict=True):
             torch.testing.assert_close(got, whole[-len(got) :], atol=1e-5, rtol=1e-4)
+
+
+@pytest.fixture(params=["transformers", "timm"])
+def dinov3(request):
+    """Its own code loops over its blocks, and gives them rotary tables."""
+    if request.param == "timm":
+        sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 128, "depth": 2, "num_heads": 2}
+        return freesam.optimize(lively(timm.create_model("vit_small_patch16_dinov3", **sizes)).cpu())
+    return freesam.optimize(hf_model("DINOv3ViTModel", intermediate_size=64).cpu())
+
+
+@torch.no_grad()
+def test_a_list_of_blocks_gets_one_graph_that_reads_each_calls_rotary_tables(captured, dinov3):
+    blocks = [block for block in dinov3.modules() if isinstance(block, FusedBlock)]
+    for size in [(32, 16), (32, 16), (16, 32)]:  # as many tokens, at other positions
+        x, seen = torch.randn(2, 3, *size), []
+        got = answer(dinov3, x)
+        with blocks[0].register_forward_hook(lambda module, args, y, seen=seen: seen.append(y)):
+            assert torch.equal(got, answer(dinov3, x)) and len(seen) == 1
+    assert [one.replays for one in captured] == [2]
+
+
+@torch.no_grad()
+def test_hidden_states_and_any_other_loop_still_see_each_block(captured, dinov3):
+    x = torch.randn(1, 3, 32, 32)
+    for _ in range(3):
+        if isinstance(dinov3, timm.models.Eva):
+            assert len(dinov3.forward_intermediates(x, intermediates_only=True)) == 2
+        else:
+            assert len(dinov3(x, output_hidden_states=True).hidden_states) == 3
+    assert not captured
+    for _ in range(2):
+        dinov3(x)
+    with pytest.raises(RuntimeError):
+        dinov3(x[:, :2])  # fails before its loop
+    [blocks] = [module for module in dinov3.modules() if isinstance(module, OptimizedLayers)]
+    assert len(captured) == 1 and list(blocks) == [blocks[0], blocks[1]]

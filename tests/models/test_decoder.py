@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -88,6 +89,18 @@ def test_the_triton_kernels(size, batch, points, box, masks):
     sam, features = model(DEVICE, img_size=size)
     with dispatch.using(backend("cuda")):
         assert_stocks(sam, features, random_prompts(sam, batch, points, box, masks), multimask=not box)
+
+
+def test_an_int8_models_triton_decoder_rounds_a_little():
+    pytest.importorskip("triton")
+    sam, features = model(DEVICE, img_size=48)
+    prompts, quantized = (
+        random_prompts(sam, 1, points=1),
+        convert_sam(sam, precision="int8", device=sam.device),
+    )
+    with dispatch.using(backend("cuda")):
+        exact, rounded = (decode(one, features, prompts, True)[0] for one in (sam, quantized))
+    assert 1e-5 < (rounded - exact).norm() / exact.norm() < 2e-3
 
 
 @pytest.mark.gpu
@@ -275,3 +288,16 @@ def test_a_cpu_gives_the_same_bits_on_any_number_of_threads(overrides):
     finally:
         torch.set_num_threads(before)
     assert all(all(map(torch.equal, result, results[0])) for result in results)
+
+
+@pytest.mark.gpu
+def test_no_click_compiles_a_kernel_after_the_first(monkeypatch):
+    import triton
+
+    sam, features = model("cuda", **REAL_SIZE | {"img_size": 416})  # a size that no other test compiles for
+    decode(sam, features, random_prompts(sam, 1, points=1), True)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    for points, masks, batch in itertools.product((1, 3, 11, 27, 58), (0, 1), (1, 20)):
+        decode(sam, features, random_prompts(sam, batch, points, masks=masks), multimask_output=points == 1)
+    assert compiled == []

@@ -2,15 +2,21 @@
 
 import copy
 import pickle
+from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from kernel_cases import DEVICE
 from safetensors.torch import load_file, save_file
 from tiny_vits import answer, error, hf_model, images, lively, timm_vit
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import freesam
+from freesam.kernels import dispatch
+from freesam.kernels.backend import KERNELS, Backend
+from freesam.layers.block import FusedBlock
 from freesam.layers.rotary import Rotary
 
 timm = pytest.importorskip("timm")
@@ -46,12 +52,16 @@ ROTARY = {
     "timm EVA-02 small": partial(from_timm, "eva02_small_patch14_224"),
     "timm EVA-02 base": partial(from_timm, "eva02_base_patch14_224"),
     "timm Perception Encoder": partial(from_timm, "vit_pe_core_base_patch16_224"),
+    "timm with q/k norms and rotary positions": partial(
+        from_timm, "vit_pe_core_base_patch16_224", qk_norm=True
+    ),
 }
 MODELS = ROTARY | {
     "CLIP": partial(hf, "CLIPVisionModel"),
     "SigLIP": partial(hf, "SiglipVisionModel"),
     "SigLIP 2": partial(hf, "Siglip2VisionModel", num_patches=16),
     "SAM-HQ": sam_hq,
+    "timm with rotary positions by head and block": partial(from_timm, "vit_small_patch16_rope_mixed_224"),
     "timm ViT with RMSNorm": partial(timm_vit, norm_layer="rmsnorm", qk_norm=True),
 }
 
@@ -92,10 +102,45 @@ def test_it_matches_its_float_model(name, monkeypatch):
     assert torch.equal(output(pickle.loads(pickle.dumps(int8))), output(int8))
     assert "attention" in freesam.explain(int8)
     if name in ROTARY:  # the limits would catch the other pairing, or the other direction
-        turned = Rotary.turned
-        for wrong in (lambda x: x._replace(halves=not x.halves), lambda x: x._replace(sin=-x.sin)):
-            monkeypatch.setattr(Rotary, "turned", lambda self, x, wrong=wrong: turned(wrong(self), x))
-            assert error(output(exact), wanted) > 0.06
+        angles = Rotary.angles
+        for wrong in (lambda x: replace(x, halves=not x.halves), lambda x: replace(x, sin=-x.sin)):
+            monkeypatch.setattr(Rotary, "angles", lambda self, n, wrong=wrong: angles(wrong(self), n))
+            assert error(output(copy.deepcopy(exact)), wanted) > 0.06  # a copy has no cached angles
+
+
+class Operators(TorchDispatchMode):
+    """Lists the torch operators that compute or copy something."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def unseen(self, function, *args, **options):
+        count, result = len(self.seen), function(*args, **options)
+        del self.seen[count:]
+        return result
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not operator.is_view:
+            self.seen.append(str(operator))
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    "name", ["SAM 3", "DINOv3 with SwiGLU", "SigLIP", "timm EVA-02 base", "timm ViT with RMSNorm"]
+)
+@torch.no_grad()
+def test_no_torch_operator_runs_between_the_kernels_of_a_block(name):
+    model, kernels, operators = freesam.optimize(MODELS[name]()), Backend(), Operators()
+    for kernel in KERNELS:
+        setattr(kernels, kernel, partial(operators.unseen, getattr(kernels, kernel)))
+    block = [module for module in model.modules() if isinstance(module, FusedBlock)][1]
+    with dispatch.using(kernels), mock.patch.object(block, "_run", wraps=block._run) as run:
+        output(model)
+        with operators:
+            block._run(*run.call_args.args, **run.call_args.kwargs)
+    assert operators.seen == []
+    assert "torch:" not in freesam.explain(model)
 
 
 @pytest.mark.parametrize("name", ["DINOv3", "timm EVA-02 small"])

@@ -151,11 +151,12 @@ def test_other_libraries_are_not_imported():
 def test_the_benchmark_reports_every_route(monkeypatch, tmp_path):
     pytest.importorskip("timm")
     arguments = ["--model", "test_vit", "--batch", "2", "--rounds", "1", "--json", str(tmp_path / "out.json")]
-    monkeypatch.setattr(sys, "argv", ["timm_vit", *arguments])
+    routes = ["stock", "freesam-int8", "freesam-fp16"]
+    monkeypatch.setattr(sys, "argv", ["timm_vit", *arguments, "--routes", *routes])
     with torch.random.fork_rng():
         assert importlib.import_module("models.speed.timm_vit").main() == 0
     results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert [result["route"] for result in results] == ["timm", "freesam-int8", "freesam-fp16"]
+    assert [result["route"] for result in results] == routes
     assert all(result["speed"] > 0 and result["error"] < 0.04 for result in results)
 
 

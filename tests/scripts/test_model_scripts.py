@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from places import ROOT
 from tiny import tiny_sam
+from tiny_sam3 import DETECTOR
 
 from freesam.data import SAMPLE_IMAGE
 from freesam.io.images import read_image
@@ -264,3 +265,18 @@ def test_scripts_that_measure_a_new_process_do_not_import_torch():
 def test_a_script_runs_on_an_imitated_gpu():
     command = [sys.executable, "kernels/imitate.py", "t4", "-m", "models.speed.encoder", "--help"]
     assert "--routes" in subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "config"),
+    [("dinov3_vit_l", {"image_size": 32, "hidden_size": 64, "num_hidden_layers": 1}), ("sam3", DETECTOR)],
+)
+def test_the_vit_benchmark(script, monkeypatch, tmp_path, model, config):
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda *args, **options: None)  # which takes a minute
+    words = ["--model", model, "--config", json.dumps(config), "--batch", "2", "--rounds", "1"]
+    monkeypatch.setattr(sys, "argv", ["timm_vit", *words, "--device", "cpu", "--json", str(tmp_path / "out")])
+    assert script("speed.timm_vit").main() == 0
+    results = {row["route"]: row for row in json.loads((tmp_path / "out").read_text())["results"]}
+    assert 0 < results.pop("freesam-int8")["error"] < 0.03
+    assert all(row["error"] < 1e-5 for row in results.values())
+    assert results["stock" if model == "sam3" else "compiled"]["speed"] == 1

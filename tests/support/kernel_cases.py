@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from freesam.kernels.backend import REFERENCE
-from freesam.kernels.operands import Norm, Smoothing, Weight
+from freesam.kernels.operands import Activation, Angles, Norm, QueryKey, Smoothing, Weight
 from freesam.kernels.reference.quantize import rotate, round_rows
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The interpreter computes in NumPy, which has no bf16.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 ROUNDING = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+ACTIVATIONS = [*map(Activation, ("gelu", "tanh_gelu", "quick_gelu", "silu")), Activation("silu", gated=True)]
 
 
 def on_gpu(*values):
@@ -29,6 +30,15 @@ def random_norm(width):
 
 def random_smoothing(width):
     return Smoothing((0.3 * randn(width)).exp(), 0.2 * randn(width))
+
+
+def random_query_key(size, tokens, norm, pairing, device=DEVICE):
+    """norm: layer, rms or None. pairing: halves, neighbours or None."""
+    weight, bias = 0.2 * torch.randn(2, 2, size, device=device)
+    theta, halves = 2 * torch.randn(tokens, size // 2, device=device), pairing == "halves"
+    table = torch.stack([theta.cos(), theta.sin()], 1 if halves else 2).flatten(1)
+    norm = norm and Norm(1 + weight, bias if norm == "layer" else None, 1e-6)
+    return QueryKey(size, norm, pairing and Angles(table, halves))
 
 
 def int8_weight(outputs, inputs):

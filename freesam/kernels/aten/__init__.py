@@ -18,6 +18,7 @@ class Aten(Backend):
     linear = staticmethod(linear.linear)  # type: ignore[assignment]
     grid_attention = staticmethod(attention.grid_attention)
     window_attention = staticmethod(attention.window_attention)
+    tiled_attention = staticmethod(attention.tiled_attention)
     memory_attention = staticmethod(attention.memory_attention)
 
     def describe(self, device: torch.device) -> list[tuple[str, str]]:

@@ -54,6 +54,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, *, rounded: bool) -> t
 
 
 window_attention = functools.partial(reference.window_attention, attend=_fused)
+tiled_attention = functools.partial(reference.tiled_attention, attend=_fused)
 
 
 def _any_widths(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -9,8 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freesam.kernels.operands import ROTATION, Norm, Smoothing, Weight
+from freesam.kernels import reference
+from freesam.kernels.operands import GELU, ROTATION, Activation, Norm, QueryKey, Smoothing, Weight
+from freesam.kernels.reference.linear import activated
 from freesam.kernels.reference.quantize import hadamard, rotate
+from freesam.kernels.reference.query_key import adjust_
 
 
 class Unrounded(NamedTuple):
@@ -21,6 +24,8 @@ class Unrounded(NamedTuple):
 
 
 def layer_norm(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is None:  # in fp32: squares overflow fp16
+        return reference.layer_norm(x, norm)
     return F.layer_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.bias.to(x.dtype), norm.eps)
 
 
@@ -59,8 +64,9 @@ def linear(
     bias: Tensor | None,
     *,
     dtype: torch.dtype,
-    gelu: bool = False,
+    activation: Activation | None = None,
     residual: Tensor | None = None,
+    query_key: QueryKey | None = None,
 ) -> Tensor:
     matrix = weight.values
     if isinstance(x, Unrounded):
@@ -71,11 +77,11 @@ def linear(
         matrix = widening.matrix(weight.values)[:, : x.shape[1]]
         bias = widening.bias if bias is None else bias + widening.bias
     y = F.linear(x, matrix, None if bias is None else bias.to(x.dtype))
-    if gelu:
-        y = F.gelu(y)
-    y = y.to(dtype)
+    y = adjust_(activated(y, activation), query_key).to(dtype)
     return y if residual is None else y.add_(residual)
 
 
-def linear_quantize(x: Unrounded, weight: Weight, bias: Tensor, smoothing: Smoothing) -> Unrounded:
-    return Unrounded(linear(x, weight, bias, dtype=x.rows.dtype, gelu=True), smoothing)
+def linear_quantize(
+    x: Unrounded, weight: Weight, bias: Tensor, smoothing: Smoothing, *, activation: Activation = GELU
+) -> Unrounded:
+    return Unrounded(linear(x, weight, bias, dtype=x.rows.dtype, activation=activation), smoothing)

@@ -36,6 +36,7 @@ class Cpu(Backend):
     stem = staticmethod(narrow.stem)
     grid_attention = staticmethod(attention.grid_attention)
     window_attention = staticmethod(attention.window_attention)
+    tiled_attention = staticmethod(attention.tiled_attention)
     norm_attention = staticmethod(narrow.norm_attention)
     attention = staticmethod(attention.attention)
     conv_norm = staticmethod(norm.conv_norm)

@@ -152,3 +152,10 @@ def window_attention(
     if qkv.numel() and (built := library.current()):
         return flash.grid_attention(built, qkv, window, scale, value_bias, pooled=pooled, rounded=rounded)
     return reference.window_attention(qkv, window, scale, value_bias, pooled=pooled, attend=attention)
+
+
+@torch.no_grad()
+def tiled_attention(qkv: Tensor, window: tuple[int, int], scale: float, *, rounded: bool = False) -> Tensor:
+    if window != (qkv.shape[1], qkv.shape[2]):
+        return window_attention(qkv, window, scale, qkv.new_zeros(qkv.shape[4:].numel()), rounded=rounded)
+    return reference.tiled_attention(qkv, window, scale, rounded=rounded, attend=attention)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from freesam.kernels.cpu import floats, int8, narrow
@@ -11,7 +10,9 @@ from freesam.kernels.cpu.native import int8 as native
 from freesam.kernels.cpu.native import narrow as native_narrow
 from freesam.kernels.cpu.native.library import Library
 from freesam.kernels.cpu.quantize import quantize_slices, row_slices
-from freesam.kernels.operands import Quantized, Smoothing, Weight
+from freesam.kernels.operands import GELU, Activation, Quantized, QueryKey, Smoothing, Weight, width_after
+from freesam.kernels.reference.linear import activated
+from freesam.kernels.reference.query_key import adjust_
 
 
 def _float_affine(x: Tensor, weight: Weight, bias: Tensor | None) -> Callable[[slice], Tensor]:
@@ -52,32 +53,35 @@ def linear(
     bias: Tensor | None,
     *,
     dtype: torch.dtype,
-    gelu: bool = False,
+    activation: Activation | None = None,
     residual: Tensor | None = None,
+    query_key: QueryKey | None = None,
 ) -> Tensor:
-    """`gelu(x @ weight.T + bias) + residual` for x [M, K] and residual [M, N], as `dtype`."""
+    """`activation(x @ weight.T + bias) + residual` for x [M, K] and residual [M, N], as `dtype`."""
     if isinstance(x, Quantized) and (built := _native_for(x, weight)):
-        return native.linear(built, x, weight, bias, gelu, residual).to(dtype)
-    if isinstance(x, Tensor) and not gelu and (built := narrow.native_for(x, weight)):
+        return native.linear(built, x, weight, bias, activation, residual, query_key).to(dtype)
+    if isinstance(x, Tensor) and not (activation or query_key) and (built := narrow.native_for(x, weight)):
         return native_narrow.linear(built, x, None, weight, bias, residual=residual).to(dtype)
     if isinstance(x, Tensor):
         rows, affine = len(x), _float_affine(x, weight, bias)
     else:
         rows, affine = len(x.values), _int8_affine(x, weight, bias)
-    out = weight.values.new_empty(rows, len(weight.values), dtype=dtype)
+    out = weight.values.new_empty(rows, width_after(activation, len(weight.values)), dtype=dtype)
     for part in row_slices(rows):
-        y = F.gelu(affine(part)) if gelu else affine(part)
+        y = activated(affine(part), activation)
         if residual is None:
             out[part] = y
         else:
             torch.add(y, residual[part], out=out[part])
-    return out
+    return adjust_(out, query_key)
 
 
 @torch.no_grad()
-def linear_quantize(x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing) -> Quantized:
-    """`quantize(gelu(x @ weight.T + bias))` with one scale per row. The full fp32 result is never stored."""
+def linear_quantize(
+    x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, *, activation: Activation = GELU
+) -> Quantized:
+    """`quantize(activation(x @ weight.T + bias))` with one scale per row. The floats are never all stored."""
     if built := _native_for(x, weight):
-        return native.linear_quantize(built, x, weight, bias, smoothing)
+        return native.linear_quantize(built, x, weight, bias, smoothing, activation)
     affine = _int8_affine(x, weight, bias)
-    return quantize_slices(lambda part: F.gelu(affine(part)), len(x.values), smoothing)
+    return quantize_slices(lambda part: activated(affine(part), activation), len(x.values), smoothing)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from freesam.kernels.mask_frame import Frame, Place, column_edges, require_three_taps, sure_bounds
+from freesam.masks.edges import MASK_BIT
 
 _PIXELS = 1 << 16  # computed at a time, so that they stay in the cache
 
@@ -147,14 +148,17 @@ def measure(
 
 
 def edges(
-    logits: Tensor, frame: Frame, threshold: float, place: Place, capacity: int | None = None
-) -> tuple[Tensor, Tensor]:
+    logits: Tensor, frame: Frame, threshold: float, offset: float, place: Place, capacity: int | None = None
+) -> Tensor:
     masks, down, across = _prepare(logits, frame)
-    found = []
-    for mask in masks:
+    levels = [float(threshold + offset), float(threshold), float(threshold - offset)]
+    found, areas = [np.zeros(0, np.int64)], np.zeros((len(masks), 2), np.int64)
+    for index, mask in enumerate(masks):
         part, top, left = _paint(mask, down, across, float(threshold))
-        found.append(column_edges(part, Place(place.top + top, place.left + left, place.height)))
-    joined = np.concatenate([np.zeros(0, np.int64), *found])
+        own = column_edges(part, Place(place.top + top, place.left + left, place.height))
+        found.append(own + (index << MASK_BIT))
+        areas[index] = _measure(mask, down, across, levels)[0:3:2] if offset else np.count_nonzero(part)
+    kept = joined = np.concatenate(found)
     if capacity is not None:
-        joined = np.pad(joined[:capacity], (0, max(0, capacity - len(joined))))
-    return torch.from_numpy(joined), torch.tensor([len(each) for each in found], dtype=torch.int64)
+        kept = np.pad(joined[:capacity], (0, max(0, capacity - len(joined))))
+    return torch.from_numpy(np.concatenate([[len(joined)], areas.ravel(), kept]))

@@ -12,6 +12,7 @@ from freesam.kernels.cuda import (
     neck,
     norm,
     plain_windows,
+    query_key,
     regions,
     resize,
     windows,
@@ -38,6 +39,7 @@ class Portable(Backend):
     attention = staticmethod(flash.attention)
     grid_attention = staticmethod(windows.grid_attention)
     window_attention = staticmethod(plain_windows.window_attention)
+    tiled_attention = staticmethod(plain_windows.tiled_attention)
     conv_norm = staticmethod(neck.conv_norm)
 
     encoder_input = staticmethod(resize.encoder_input)
@@ -67,7 +69,12 @@ class Portable(Backend):
         return matmul.GROUP
 
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
-        return f"a slower fallback: {self.failures[kernel]}" if kernel in self.failures else Portable.name
+        if kernel in self.failures:
+            return f"a slower fallback: {self.failures[kernel]}"
+        if shape is not None and shape.head not in (0, query_key.HEAD):
+            needs = f"a head size of {query_key.HEAD}, not {shape.head}"
+            return f"{Portable.name}, then torch: fused rotary positions and q/k norms need {needs}"
+        return Portable.name
 
     def describe(self, device: torch.device) -> list[tuple[str, str]]:
         return [

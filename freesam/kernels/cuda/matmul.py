@@ -8,15 +8,46 @@ import triton.language as tl
 from torch import Tensor
 
 from freesam.kernels.cuda.launch import launch, tile_for
-from freesam.kernels.cuda.numerics import gelu, load_hadamard, to_int8
-from freesam.kernels.operands import Quantized, Smoothing, Weight, padded_width
+from freesam.kernels.cuda.numerics import activate, load_hadamard, to_int8
+from freesam.kernels.cuda.query_key import HEAD, adjusted, norm_arguments
+from freesam.kernels.operands import (
+    GELU,
+    Activation,
+    Quantized,
+    QueryKey,
+    Smoothing,
+    Weight,
+    padded_width,
+    width_after,
+)
 from freesam.kernels.reference.quantize import hadamard
+from freesam.kernels.reference.query_key import adjust_
 
 GROUP = 128
 """Channels of the MLP's hidden activations that share a scale: a tile only knows its own maximum."""
 
 WIDE = 3072
 """From this many outputs on, large tiles fill the GPU as evenly as small ones, and read less."""
+
+
+@triton.jit
+def _dequantized(
+    y: tl.tensor,
+    row_scales: tl.tensor,
+    b_scales: tl.tensor,
+    bias: tl.tensor,
+    columns: tl.tensor,
+    rows_inside: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    if b_scales is not None:
+        y = y.to(tl.float32)
+        if row_scales is not None:
+            y *= tl.load(row_scales, rows_inside, 0.0)[:, None]
+        y *= tl.load(b_scales + columns, inside, 0.0)[None, :]
+    if bias is not None:
+        y += tl.load(bias + columns, inside, 0.0).to(tl.float32)[None, :]
+    return y
 
 
 @triton.jit
@@ -56,6 +87,8 @@ def linear_kernel(
     offset: tl.tensor,
     rotation: tl.tensor,
     out_scales: tl.tensor,
+    head_norm: tl.tuple,
+    angles: tl.tuple,
     M: int,
     B_ROW_STRIDE: tl.constexpr,
     B_COLUMN_STRIDE: tl.constexpr,
@@ -63,11 +96,14 @@ def linear_kernel(
     K: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    HALVES: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
+    """If GATED, b has 2 N rows, and a has one scale per row. head_norm and angles: as for `adjusted`."""
     # Eight row tiles at a time sweep the columns, so that what runs together shares its operands in L2.
     band = tl.program_id(0) // (8 * tl.cdiv(N, BN))
     within = tl.program_id(0) % (8 * tl.cdiv(N, BN))
@@ -83,6 +119,7 @@ def linear_kernel(
 
     SUM: tl.constexpr = tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32
     total = tl.zeros((BM, BN), tl.float32 if GROUP < K else SUM)
+    gated = total
     if GROUP < K:
         scale = tl.load(a_scales + rows, row_inside, 0.0)
     for start in range(0, K, BK):
@@ -99,19 +136,22 @@ def linear_kernel(
             scale = following
         else:
             total = tl.dot(left, right, total, input_precision="ieee", out_dtype=SUM)
+        if GATED:
+            right = tl.load(b + N * B_ROW_STRIDE, depth[:, None] < K - start, 0)
+            gated = tl.dot(left, right, gated, input_precision="ieee", out_dtype=SUM)
         a += BK
         b += BK * B_COLUMN_STRIDE
 
-    y = total
-    if a_scales is not None:
-        y = y.to(tl.float32)
-        if GROUP >= K:
-            y *= tl.load(a_scales + rows, row_inside, 0.0)[:, None]
-        y *= tl.load(b_scales + columns, column_inside, 0.0)[None, :]
-    if bias is not None:
-        y += tl.load(bias + columns, column_inside, 0.0).to(tl.float32)[None, :]
-    if GELU:
-        y = gelu(y, a.dtype.element_ty == tl.float32)
+    row_scales = None
+    if a_scales is not None and GROUP >= K:
+        row_scales = a_scales + rows
+    y = _dequantized(total, row_scales, b_scales, bias, columns, row_inside, column_inside)
+    if ACTIVATION is not None:
+        y = activate(y, ACTIVATION, a.dtype.element_ty == tl.float32)
+    if GATED:
+        y *= _dequantized(gated, row_scales, b_scales, bias, N + columns, row_inside, column_inside)
+    if len(head_norm) + len(angles) > 0:
+        y = adjusted(y, rows, tile_n * BN // (N // 3), head_norm, angles, HALVES)
     starts = rows.to(tl.int64)[:, None] * WIDTH
     if out_scales is not None:
         y *= tl.load(gain + columns, column_inside, 0.0)[None, :]
@@ -129,13 +169,16 @@ def _run(
     weight: Weight,
     bias: Tensor | None,
     out: Tensor | Quantized,
-    gelu: bool,
+    activation: Activation | None,
     residual: Tensor | None = None,
     smoothing: Smoothing | None = None,
+    query_key: QueryKey | None = None,
 ) -> None:
     a, a_scales, group = x if isinstance(x, Quantized) else (x.contiguous(), None, x.shape[1])
     values, out_scales, _ = out if isinstance(out, Quantized) else (out, None, 0)
-    (m, k), n = a.shape, len(weight.values)
+    (m, k), n = a.shape, width_after(activation, len(weight.values))
+    name, gated = activation or (None, False)
+    assert not (gated and group < k)
     if out_scales is not None:
         kind = "linear_requantize"
     elif group < k:
@@ -145,6 +188,13 @@ def _run(
         if n >= WIDE and a.dtype != torch.float32:
             kind += "_wide"
     tile, b = tile_for(kind, a.device), weight.values
+    if gated:  # two tiles of columns, in the registers and the shared memory of one
+        # At least two steps, so that the operands have buffers of their own: `kernels/fit.py` has the reason.
+        tile = tile._replace(m=tile.m // 2, k=max(16, min(tile.k, triton.next_power_of_2(k)) // 2))
+    head_norm, angles = (None, None) if query_key is None else query_key[1:]
+    if query_key is not None:  # a tile is one head
+        tile = tile._replace(n=HEAD)
+    turning = () if angles is None else (angles.table.contiguous(), len(angles.table))
     if b.dtype == torch.float32 and m >= 256:
         b = b.T.contiguous().T  # contiguous outputs avoid shared-memory bank conflicts in the multiply-adds
     launch(
@@ -155,12 +205,14 @@ def _run(
         None if residual is None else residual.contiguous(),
         *(smoothing or (None, None)),
         None if out_scales is None else hadamard(a.device, torch.float16),
-        *(out_scales, m, *b.stride()),
+        *(out_scales, norm_arguments(head_norm), turning, m, *b.stride()),
         N=n,
         K=k,
         WIDTH=values.shape[1],
         GROUP=group,
-        GELU=gelu,
+        ACTIVATION=name,
+        GATED=gated,
+        HALVES=angles is not None and angles.halves,
         BM=tile.m,
         BN=tile.n,
         BK=math.gcd(tile.k, group) if group < k else tile.k,
@@ -173,22 +225,27 @@ def linear(
     bias: Tensor | None,
     *,
     dtype: torch.dtype,
-    gelu: bool = False,
+    activation: Activation | None = None,
     residual: Tensor | None = None,
+    query_key: QueryKey | None = None,
 ) -> Tensor:
     rows = len(x.values if isinstance(x, Quantized) else x)
-    out = weight.values.new_empty((rows, len(weight.values)), dtype=dtype)
-    _run(x, weight, bias, out, gelu, residual)
-    return out
+    out = weight.values.new_empty((rows, width_after(activation, len(weight.values))), dtype=dtype)
+    fused = query_key if query_key is not None and query_key.size == HEAD else None
+    _run(x, weight, bias, out, activation, residual, query_key=fused)
+    return adjust_(out, query_key) if fused is None else out
 
 
 def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     out = a.new_empty((len(a), len(b)), dtype=torch.int32)
-    _run(a, Weight(b.contiguous()), None, out, False)
+    _run(a, Weight(b.contiguous()), None, out, None)
     return out
 
 
-def linear_quantize(x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing) -> Quantized:
-    out = Quantized.empty(len(x.values), padded_width(len(weight.values)), GROUP, x.values.device)
-    _run(x, weight, bias, out, True, smoothing=smoothing)
+def linear_quantize(
+    x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, *, activation: Activation = GELU
+) -> Quantized:
+    width = padded_width(width_after(activation, len(weight.values)))
+    out = Quantized.empty(len(x.values), width, GROUP, x.values.device)
+    _run(x, weight, bias, out, activation, smoothing=smoothing)
     return out

@@ -1,4 +1,4 @@
-"""LayerNorm and quantization of rows, in one pass over them."""
+"""LayerNorm or RMSNorm, and quantization of rows, in one pass over them."""
 
 import torch
 import triton
@@ -27,6 +27,7 @@ def _affine(
     shift = tl.zeros(columns.shape, tl.float32)
     if norm_weight is not None:
         slope = tl.load(norm_weight + columns, inside, 0.0).to(tl.float32)
+    if norm_bias is not None:
         shift = tl.load(norm_bias + columns, inside, 0.0).to(tl.float32)
     if gain is not None:
         by = tl.load(gain + columns, inside, 0.0)
@@ -46,12 +47,16 @@ def _load_pieces(rows: tl.tensor, K: tl.constexpr, PIECE: tl.constexpr, EVICTION
 
 
 @triton.jit
-def _moments(pieces: tl.tuple, eps: float, K: tl.constexpr, PIECE: tl.constexpr) -> tl.tuple:
-    """Each row's mean, and the inverse of its deviation."""
+def _moments(
+    pieces: tl.tuple, eps: float, CENTRED: tl.constexpr, K: tl.constexpr, PIECE: tl.constexpr
+) -> tl.tuple:
+    """Each row's mean, or zero unless CENTRED, and the inverse of its deviation from that."""
     total = tl.zeros(pieces[0].shape, tl.float32)
-    for i in tl.static_range(len(pieces)):
-        total += pieces[i].to(tl.float32)
-    mean = tl.sum(total, 1)[:, None] / K
+    mean = 0.0
+    if CENTRED:
+        for i in tl.static_range(len(pieces)):
+            total += pieces[i].to(tl.float32)
+        mean = tl.sum(total, 1)[:, None] / K
     total = tl.zeros_like(total)
     for i in tl.static_range(len(pieces)):
         centred = pieces[i].to(tl.float32) - mean
@@ -101,7 +106,7 @@ def norm_kernel(
     x += tl.minimum(rows, M - 1) * K
     pieces = _load_pieces(x, K, PIECE, "")
     if norm_weight is not None:
-        mean, inverse = _moments(pieces, eps, K, PIECE)
+        mean, inverse = _moments(pieces, eps, norm_bias is not None, K, PIECE)
         if scales is not None:
             # Read again, or the compiler keeps the rows in fp32 and runs out of registers.
             pieces = _load_pieces(x, K, PIECE, "evict_first")

@@ -12,6 +12,12 @@ GELU_B = tl.constexpr(0.03700565)
 GELU_C = tl.constexpr(-0.000351517)
 GELU_LIMIT = tl.constexpr(36.0)
 
+# GELU's relatives have the same form, x / 2 * (1 + tanh(x * (A + B x^2))), by definition.
+TANH_GELU_A = tl.constexpr(0.7978845608)
+TANH_GELU_B = tl.constexpr(0.7978845608 * 0.044715)
+QUICK_GELU_A = tl.constexpr(0.851)
+SILU_A = tl.constexpr(0.5)
+
 # Adding 1.5 * 2^23 leaves the nearest integer, ties to even, in the low bits: a float-to-int conversion
 # runs at an eighth of an addition's rate.
 ROUNDER = tl.constexpr(12582912.0)
@@ -37,6 +43,20 @@ def gelu(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
     else:
         square = tl.minimum(x * x, GELU_LIMIT)
         y = half * _tanh(x * (GELU_A + square * (GELU_B + square * GELU_C))) + half
+    return y
+
+
+@triton.jit
+def activate(x: tl.tensor, NAME: tl.constexpr, EXACT: tl.constexpr) -> tl.tensor:
+    """NAME: an `Activation`'s."""
+    if NAME == "gelu":
+        y = gelu(x, EXACT)
+    else:
+        if NAME == "tanh_gelu":
+            inner = x * (TANH_GELU_A + x * x * TANH_GELU_B)
+        else:
+            inner = x * (QUICK_GELU_A if NAME == "quick_gelu" else SILU_A)
+        y = x / (1 + tl.exp(tl.minimum(-2 * inner, 80.0))) if EXACT else 0.5 * x * _tanh(inner) + 0.5 * x
     return y
 
 

@@ -1,10 +1,12 @@
-"""Hiera's attention: in windows of any size, without positions, straight from and to unwindowed buffers."""
+"""Attention in windows of any size, without positions, straight from and to unwindowed buffers."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from freesam.kernels import reference
+from freesam.kernels.cuda import flash
 from freesam.kernels.cuda.launch import follow_previous_kernel, launch_early, tile_for
 from freesam.kernels.cuda.softmax import absorb, dot_scores, finish, load_heads, split_head, start
 
@@ -83,9 +85,10 @@ def window_attention_kernel(
         values = load_heads(keys + C, on_grid, D, HEAD, TAIL)
         state = absorb(state, ((scores, tl.zeros_like(state[0]), values),), scale, TAIL)
     token = image // (STRIDE * STRIDE) + (top // STRIDE + row) * (W // STRIDE) + left // STRIDE + column
-    finish(
-        state, out + token * C + head * D, first + tl.arange(0, BM) < count, value_bias + head * D, D, TAIL
-    )
+    results, inside = out + token * C + head * D, first + tl.arange(0, BM) < count
+    if value_bias is not None:
+        value_bias += head * D
+    finish(state, results, inside, value_bias, D, TAIL)
 
 
 def _at_least_16(count: int) -> int:
@@ -96,7 +99,7 @@ def window_attention(
     qkv: Tensor,
     window: tuple[int, int],
     scale: float,
-    value_bias: Tensor,
+    value_bias: Tensor | None,
     *,
     pooled: bool = False,
     rounded: bool = False,
@@ -127,3 +130,10 @@ def window_attention(
         BN=columns,
     )
     return out
+
+
+def tiled_attention(qkv: Tensor, window: tuple[int, int], scale: float, *, rounded: bool = False) -> Tensor:
+    # The flash kernel is not compiled anew for each length, but reads other head sizes one value at a time.
+    if (window == qkv.shape[1:3] and qkv.shape[5] % 16 == 0) or scale <= 0:
+        return reference.tiled_attention(qkv, window, scale, attend=flash.attention)
+    return window_attention(qkv, window, scale, None)

@@ -110,6 +110,24 @@ def window_attention(
     return out.add_(value_bias)
 
 
+def tiled_attention(
+    qkv: Tensor,
+    window: tuple[int, int],
+    scale: float,
+    *,
+    rounded: bool = False,
+    attend: Callable[..., tuple[Tensor, ...]] = attention,
+) -> Tensor:
+    """Attention on qkv [B, H, W, 3, heads, D] in windows that tile the grid, so that there is no padding;
+    returns [B, H, W, C]. A sequence is a grid of one row."""
+    if window != qkv.shape[1:3]:
+        return from_windows(
+            attend(*to_windows(qkv, window), scale, rounded=rounded)[0], window, *qkv.shape[1:3]
+        )
+    mixed = attend(*qkv.flatten(1, 2).permute(2, 0, 3, 1, 4), scale, rounded=rounded)[0]
+    return mixed.transpose(1, 2).flatten(2).unflatten(1, window)
+
+
 def norm_attention(
     x: Tensor,
     norm: Norm,

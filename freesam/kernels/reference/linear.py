@@ -1,15 +1,26 @@
 """Matmuls and their epilogues."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freesam.kernels.operands import Norm, Quantized, Smoothing, Weight
+from freesam.kernels.operands import GELU, Activation, Norm, Quantized, QueryKey, Smoothing, Weight
 from freesam.kernels.reference.norm import layer_norm
 from freesam.kernels.reference.quantize import quantize
+from freesam.kernels.reference.query_key import adjust_
 
 EXACT_DEPTH = 512
 """This many int8 x int8 terms sum to at most 2**23, which fp32 holds exactly. TF32 and bf16 hold any int8."""
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "tanh_gelu": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+}
 
 
 def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -28,31 +39,51 @@ def _matmul(x: Tensor | Quantized, weight: Weight) -> Tensor:
     return F.linear(x.values * scales, weight.values.float()) * weight.scales
 
 
+def activated(y: Tensor, activation: Activation | None) -> Tensor:
+    if activation is None:
+        return y
+    if activation.gated:
+        gate, value = y.chunk(2, -1)
+        return _FUNCTIONS[activation.name](gate) * value
+    return _FUNCTIONS[activation.name](y)
+
+
 def linear(
     x: Tensor | Quantized,
     weight: Weight,
     bias: Tensor | None,
     *,
     dtype: torch.dtype,
-    gelu: bool = False,
+    activation: Activation | None = None,
     residual: Tensor | None = None,
+    query_key: QueryKey | None = None,
 ) -> Tensor:
-    """`gelu(x @ weight.T + bias) + residual` for x [M, K] and residual [M, N], as `dtype`."""
+    """`activation(x @ weight.T + bias) + residual` for x [M, K] and residual [M, N], as `dtype`.
+
+    With `query_key`, the result is q, k and v, and there is no activation and no residual.
+    """
     y = _matmul(x, weight)
     if bias is not None:
         y = y + bias
-    if gelu:
-        y = F.gelu(y)
+    y = adjust_(activated(y, activation), query_key)
     if residual is not None:
         y = y + residual
     return y.to(dtype)
 
 
 def linear_quantize(
-    x: Quantized, weight: Weight, bias: Tensor, smoothing: Smoothing, group: int | None = None
+    x: Quantized,
+    weight: Weight,
+    bias: Tensor,
+    smoothing: Smoothing,
+    group: int | None = None,
+    *,
+    activation: Activation = GELU,
 ) -> Quantized:
-    """`quantize(gelu(x @ weight.T + bias))`: the first half of an MLP. Each backend picks its group."""
-    return quantize(linear(x, weight, bias, dtype=torch.float32, gelu=True), smoothing, group=group)
+    """`quantize(activation(x @ weight.T + bias))`: an MLP's first half. Each backend picks its group."""
+    return quantize(
+        linear(x, weight, bias, dtype=torch.float32, activation=activation), smoothing, group=group
+    )
 
 
 def max_pooled(x: Tensor) -> Tensor:
@@ -82,7 +113,7 @@ def mlp(
 
     ReLU may take the place of GELU, and `residual` that of the first x.
     """
-    hidden = linear(layer_norm(x, norm), first, first_bias, dtype=x.dtype, gelu=not relu)
+    hidden = linear(layer_norm(x, norm), first, first_bias, dtype=x.dtype, activation=None if relu else GELU)
     added = x if residual is None else residual
     return linear(hidden.relu() if relu else hidden, second, bias, dtype=x.dtype, residual=added)
 

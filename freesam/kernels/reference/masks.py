@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freesam.kernels.mask_frame import Frame, Place
+from freesam.masks.edges import MASK_BIT
 
 _PIXELS = 1 << 24  # enlarged at a time
 
@@ -55,21 +56,22 @@ def measure(
 
 
 def edges(
-    logits: Tensor, frame: Frame, threshold: float, place: Place, capacity: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """Where the masks' runs begin and end: int64 [N] for one mask after another, and how many each has [M].
+    logits: Tensor, frame: Frame, threshold: float, offset: float, place: Place, capacity: int | None = None
+) -> Tensor:
+    """Where the masks' runs begin and end in the larger image, and how many pixels are above threshold +
+    offset and threshold - offset, as `masks.edges` lays them out.
 
-    An edge is X * place.height + Y in the larger image. A run lies within one column and ends one past its
-    last pixel, so a run that goes on in the next column leaves two equal edges.
-    capacity: N, so that the host need not wait for a GPU. Edges past it are dropped, and slots past the last
-        edge are undefined. The counts are always complete: if their sum is more, call again.
+    capacity: the room for edges, so that the host need not wait for a GPU. They may then come in any order,
+        and spare room is undefined. Their number is always complete: if it is more, call again.
     """
-    found, counts = [], []
+    found, areas, first = [], [], 0
     for piece in _pieces(logits, frame):
         columns = F.pad(piece.mT > threshold, (1, 1))
-        changes = columns[..., 1:] != columns[..., :-1]
-        _, x, y = changes.nonzero().unbind(1)
-        found.append((x + place.left) * place.height + y + place.top)
-        counts.append(changes.sum((1, 2)))
+        mask, x, y = (columns[..., 1:] != columns[..., :-1]).nonzero().unbind(1)
+        found.append((first + mask) * 2**MASK_BIT + (x + place.left) * place.height + y + place.top)
+        above = [(piece > level).sum((1, 2)) for level in (threshold + offset, threshold - offset)]
+        areas.append(torch.stack(above, 1).flatten())
+        first += len(piece)
     joined = torch.cat(found)
-    return joined if capacity is None else F.pad(joined, (0, capacity - len(joined))), torch.cat(counts)
+    kept = joined if capacity is None else F.pad(joined, (0, capacity - len(joined)))
+    return torch.cat([joined.new_tensor([len(joined)]), *areas, kept])

@@ -9,6 +9,8 @@ from freesam.kernels.operands import Norm
 
 def layer_norm(x: Tensor, norm: Norm) -> Tensor:
     """Normalise the rows of x [M, K] in fp32; the result has x's dtype."""
+    if norm.bias is None:
+        return F.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps).to(x.dtype)
     return F.layer_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.bias.float(), norm.eps).to(x.dtype)
 
 

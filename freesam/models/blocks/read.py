@@ -62,11 +62,11 @@ def _read_attention(block: Any, attn: Any) -> Layer:
     if present(attn, "q_bias") is not None:
         qkv = FloatLinear(qkv.weight, torch.cat([attn.q_bias, attn.k_bias, attn.v_bias]))
     heads = first_of(inner, "num_heads", "num_attention_heads")
-    size = proj.in_features // heads
+    size, device = proj.in_features // heads, qkv.weight.device
     scale = float(getattr(inner, "scale", getattr(inner, "scaling", size**-0.5)))
-    parts: dict[str, Any] = {name: read_optional(attn, name) for name in ("q_norm", "k_norm")}
+    parts: dict[str, Any] = {name: read_optional(attn, name, device) for name in ("q_norm", "k_norm")}
     if not hasattr(block, "window_size"):
-        return FusedAttention(qkv, proj, heads, scale, out_norm=read_optional(attn, "norm"), **parts)
+        return FusedAttention(qkv, proj, heads, scale, out_norm=read_optional(attn, "norm", device), **parts)
     if hasattr(block, "rotary_emb"):
         return FusedAttention(
             qkv, proj, heads, scale, window_size=block.window_size, turns=_turns(block, qkv.bias)

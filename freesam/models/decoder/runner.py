@@ -1,6 +1,7 @@
 """Running batches of prompts through the decoder: small ones as CUDA graphs, large ones in chunks."""
 
 import contextlib
+import itertools
 import math
 import weakref
 from collections.abc import Callable
@@ -19,7 +20,8 @@ from freesam.models.decoder import network, suitability
 from freesam.models.decoder.prompts import Prompts, pack, token_centres
 from freesam.models.decoder.variants import StabilityFallback, Wanted, is_sam2, own_tokens
 
-MOST_TOKENS = 64  # in a prompt on a GPU, the decoder's own included
+_LENGTHS = 8, 16, 32, 64  # that a prompt is padded to on a GPU, the decoder's own tokens included
+MOST_TOKENS = _LENGTHS[-1]
 _GRAPH_TOKENS = 128  # in a batch. Past that, the kernels take longer than their launches.
 _GRAPHS = 8
 _PART_TOKENS = 1024  # 128 clicks, which need 1.3 GB
@@ -42,10 +44,11 @@ class Runner:
     """One decoder's cached state, valid until its modules or their tensors change."""
 
     def __init__(self, sam: Any) -> None:
-        self.watch, self.unsupported_reason = suitability.Watch(sam), suitability.unsupported_reason(sam)
+        self.watch = suitability.DecoderWatch(sam)
+        self.unsupported_reason = suitability.unsupported_reason(sam)
         self._positions: Tensor | None = None
         self._cache = GraphCache(_GRAPHS)
-        self._compiled: set[int] = set()
+        self._is_compiled = False
 
     def positions(self, sam: Any) -> Tensor:
         """The positional encoding [h w, C] of the image tokens."""
@@ -58,6 +61,17 @@ class Runner:
                     torch.cuda.current_stream(encoded.device).synchronize()  # other streams will read it
                 self._positions = encoded
         return self._positions
+
+    def image(self, sam: Any, tokens: Tensor) -> Image:
+        return Image(tokens, self.positions(sam), self.watch.rounded)
+
+    def rehearse(self, sam: Any, features: Tensor, skips: tuple[Tensor, ...]) -> None:
+        """Call every kernel that any prompt needs, so that no later click waits for a compiler."""
+        decoder, mask = sam.mask_decoder, features.new_zeros((1, 1, *sam.prompt_encoder.mask_input_size))
+        image = self.image(sam, _image_tokens(sam, features, mask if is_sam2(decoder) else None))
+        choices = [slice(None), slice(1), slice(1, None)][: 1 + decoder.num_mask_tokens]
+        for length, masks in itertools.product(_LENGTHS, choices):
+            network.run(sam, image.tokens.new_zeros((1, length, 4)), image, skips, Wanted(masks), -math.inf)
 
     def replay(
         self,
@@ -105,9 +119,7 @@ class Runner:
         """image: its tokens, or an embedding that has no mask prompt."""
         image_tokens = image if image.ndim == 3 else _image_tokens(sam, image, None)
         every = Wanted(slice(None), fallback)
-        return network.run(sam, prompts, Image(image_tokens, self.positions(sam)), skips, every, -math.inf)[
-            :2
-        ]
+        return network.run(sam, prompts, self.image(sam, image_tokens), skips, every, -math.inf)[:2]
 
     def decode(
         self,
@@ -119,8 +131,12 @@ class Runner:
         floor: float,
     ) -> tuple[Tensor, Tensor]:
         """As `network.run`, for features [1, C, h, w] and one prompt or more."""
-        device, batch, positions = features.device, prompts.size(), self.positions(sam)
+        device, batch = features.device, prompts.size()
         triton = dispatch.backend(device).uses_triton
+        if triton and device.type == "cuda" and not self._is_compiled:
+            self.positions(sam)  # which is kept, and so must really be computed
+            compile_kernels(partial(self.rehearse, sam, features, skips), device)
+            self._is_compiled = True
         if triton and (replayed := self.replay(sam, features, skips, prompts, wanted, copies, capture=True)):
             return replayed
         length = padded_length(sam, prompts) if triton else length_of(sam, prompts)
@@ -133,11 +149,8 @@ class Runner:
             part = slice(start, start + size)
             image_tokens = shared if own_masks is None else _image_tokens(sam, features, own_masks[part])
             assert image_tokens is not None
-            return network.run(sam, packed[part], Image(image_tokens, positions), skips, wanted, floor)[:2]
+            return network.run(sam, packed[part], self.image(sam, image_tokens), skips, wanted, floor)[:2]
 
-        if triton and device.type == "cuda" and length not in self._compiled:
-            compile_kernels(lambda: run(0), device)
-            self._compiled.add(length)
         results = [run(start) for start in range(0, batch, size)]
         logits, scores = zip(*results, strict=True)
         return logits[0] if len(logits) == 1 else torch.cat(logits), torch.cat(scores)
@@ -149,7 +162,7 @@ def length_of(sam: Any, prompts: Prompts) -> int:
 
 
 def padded_length(sam: Any, prompts: Prompts) -> int:
-    return max(8, _power_of_two(length_of(sam, prompts)))
+    return max(_LENGTHS[0], _power_of_two(length_of(sam, prompts)))
 
 
 def _own_masks(prompts: Prompts) -> Tensor | None:

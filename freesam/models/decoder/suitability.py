@@ -1,14 +1,13 @@
 """Whether a model's prompt encoder and mask decoder are the ones that our kernels compute."""
 
-from itertools import chain
-from operator import itemgetter, methodcaller
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
-from freesam.layers.base import stamp, tensors_of, walk
+from freesam.layers.base import tensors_of, walk
+from freesam.layers.watch import Watch
 from freesam.models.decoder.variants import is_sam2
 from freesam.models.replaced import is_users
 
@@ -22,8 +21,6 @@ _PARTS |= {("segment_anything", name) for name in _SAM_PARTS}
 _PARTS |= {("freesam", name) for name in ("Sam2MaskDecoder", "Sam2Mlp", "Sam2PromptEncoder")}
 _UPSCALING = ["ConvTranspose2d", "LayerNorm2d", "GELU", "ConvTranspose2d", "GELU"]
 _HEADS = 8
-_HOLDERS = itemgetter("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
-_VALUES = methodcaller("values")
 
 
 def parts_of(sam: Any) -> list[nn.Module]:
@@ -34,43 +31,22 @@ def _methods(kind: type) -> list[object]:
     return [value for value in vars(kind).values() if type(value) is FunctionType]
 
 
-class Watch:
-    """Detects changes that invalidate `unsupported_reason` or a CUDA graph's addresses.
+def _is_int8(sam: Any) -> bool:
+    return getattr(getattr(sam, "image_encoder", None), "precision", None) == "int8"
 
-    This runs at every click, so it scans the modules' dictionaries without a Python loop.
-    """
+
+class DecoderWatch:
+    """Detects changes that invalidate `unsupported_reason` or a CUDA graph."""
 
     def __init__(self, sam: Any) -> None:
-        parts = parts_of(sam)
-        self._owns = [part.__dict__ for part in parts]
-        self._classes = [vars(kind) for kind in dict.fromkeys(map(type, parts))]
-        self._tensors, self._buffers = list(tensors_of(parts)), list(sam.prompt_encoder.buffers())
-        # These references keep ids and addresses from being reused, so a stale graph is safe to replay.
-        self._alive = self._members(sam), [tensor.detach() for tensor in self._tensors]
-        self._seen = self._look(sam)
-
-    def _members(self, sam: Any) -> list[object]:
-        members = chain.from_iterable(
-            map(_VALUES, filter(None, chain.from_iterable(map(_HOLDERS, self._owns))))
-        )
-        return [
-            sam.prompt_encoder,
-            sam.mask_decoder,
-            *members,
-            *chain.from_iterable(map(_VALUES, self._classes)),
-        ]
-
-    def _look(self, sam: Any) -> list[object]:
-        return [
-            list(map(id, self._members(sam))),
-            list(map(len, self._owns)),
-            list(map(torch.Tensor.data_ptr, self._tensors)),
-            list(map(stamp, self._buffers)),
-            tuple(sam.prompt_encoder.image_embedding_size),
-        ]
+        classes = [vars(kind) for kind in dict.fromkeys(map(type, parts_of(sam)))]
+        self._watch = Watch([sam.prompt_encoder, sam.mask_decoder], sam.prompt_encoder.buffers(), classes)
+        self._grid, self.rounded = tuple(sam.prompt_encoder.image_embedding_size), _is_int8(sam)
 
     def is_current(self, sam: Any) -> bool:
-        return self._look(sam) == self._seen
+        encoder = sam.prompt_encoder
+        is_same = self._watch.is_current([encoder, sam.mask_decoder])
+        return is_same and tuple(encoder.image_embedding_size) == self._grid and _is_int8(sam) == self.rounded
 
 
 def unsupported_reason(sam: Any) -> str | None:

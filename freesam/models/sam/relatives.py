@@ -11,7 +11,7 @@ _OTHER_ENCODER = "whose image encoder is not SAM's ViT: freesam cannot load it"
 _RELATIVES = {
     r"(detector|detector_model)\.(backbone|vision_encoder)\.": (
         "SAM 3 checkpoint, which freesam.load does not support: "
-        "load it with transformers and pass the model to freesam.optimize"
+        "use freesam segment --text, or load it with transformers and pass the model to freesam.optimize"
     ),
     r"image_encoder\.trunk\.|vision_encoder\.backbone\.|memory_attention\.|sam_mask_decoder\.": (
         "SAM 2 checkpoint, which is no Sam: if it has a Hiera encoder, give it to freesam.load"

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-INTERFACE = 2
+INTERFACE = 3
 """Must equal `freesam_interface()`, so that a checkout never calls a library built from older sources."""
 
 FLAGS = [

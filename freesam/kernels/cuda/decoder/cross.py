@@ -29,12 +29,13 @@ def to_image_kernel(
     mixed: tl.tensor,
     totals: tl.tensor,
     pitch: int,
+    J: int,
     N: tl.constexpr,
     C: tl.constexpr,
-    J: tl.constexpr,
     BLOCK: tl.constexpr,
     PROBES: tl.constexpr,
     STEP: tl.constexpr,
+    ROUNDED: tl.constexpr,
 ) -> None:
     """Each probe's softmax-weighted mean over one run of image tokens, and the log of its weights' sum."""
     run, prompt = tl.program_id(0), tl.program_id(2).to(tl.int64)
@@ -45,6 +46,7 @@ def to_image_kernel(
     image_tokens += prompt * pitch
     probes += (prompt * 2 * J + probe[:, None]) * C + channels
     scores = tl.zeros((PROBES, BLOCK), tl.float32)
+    # Never rounded: SAM's probes reach 900 here, and fp16 keys would move its masks as much as int8 does.
     for start in range(0, C, STEP):
         keys = split(tl.trans(tl.load(image_tokens + places + start) + tl.load(positions + places + start)))
         scores = split_dot(load_split(probes + start, J * C), keys, scores)
@@ -54,22 +56,21 @@ def to_image_kernel(
     total = tl.sum(weights, 1)
     row = (prompt * J + probe) * tl.num_programs(0) + run
     tl.store(totals + row, peak + tl.log2(total))
-    parts = split(weights)
+    parts = split(weights, ROUNDED)
     for start in range(0, C, STEP):
-        acc = split_dot(
-            parts, split(tl.load(image_tokens + places + start)), tl.zeros((PROBES, STEP), tl.float32)
-        )
+        values = split(tl.load(image_tokens + places + start), ROUNDED)
+        acc = split_dot(parts, values, tl.zeros((PROBES, STEP), tl.float32))
         tl.store(mixed + row[:, None] * C + channels + start, acc * (1 / total)[:, None])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T"])
 def merge_runs_kernel(
     mixed: tl.tensor,
     totals: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    T: tl.constexpr,
+    T: int,
     C: tl.constexpr,
     HEADS: tl.constexpr,
     D: tl.constexpr,
@@ -105,21 +106,20 @@ def attend_to_image(q: Tensor, image: Image, key: Affine, value: Affine, heads: 
         to_image_kernel,
         (runs, rows // tile.n, batch),
         tile,
-        *(probes, *image, mixed, totals, _pitch(image)),
+        *(probes, *image[:2], mixed, totals, _pitch(image), rows),
         N=n,
         C=width,
-        J=rows,
         BLOCK=tile.m,
         PROBES=tile.n,
         STEP=tile.k,
+        ROUNDED=image.rounded,
     )
     out = q.new_empty(q.shape)
     launch(
         merge_runs_kernel,
         (batch * rows,),
         tile,
-        *(mixed, totals, *value, out),
-        T=count,
+        *(mixed, totals, *value, out, count),
         C=width,
         HEADS=heads,
         D=inner // heads,
@@ -150,6 +150,7 @@ def to_tokens_kernel(
     BLOCK: tl.constexpr,
     PROBES: tl.constexpr,
     STEP: tl.constexpr,
+    ROUNDED: tl.constexpr,
 ) -> None:
     prompt, top = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK
     token, channels = (top + tl.arange(0, BLOCK))[:, None], tl.arange(0, STEP)
@@ -163,15 +164,16 @@ def to_tokens_kernel(
         rows = (prompt * 2 * J + probe) * C
         scores = tl.zeros((BLOCK, PROBES), tl.float32)
         for start in range(0, C, STEP):
-            queries = split(tl.load(image_tokens + places + start) + tl.load(positions + places + start))
-            keys = load_split(probes + rows[None, :] + channels[:, None] + start, J * C)
-            scores = split_dot(queries, keys, scores)
+            queries = tl.load(image_tokens + places + start) + tl.load(positions + places + start)
+            keys = load_split(probes + rows[None, :] + channels[:, None] + start, J * C, ROUNDED)
+            scores = split_dot(split(queries, ROUNDED), keys, scores)
         shift = tl.load(shifts + prompt * J + probe) + tl.load(prompts + 4 * (prompt * T + probe % T) + 3)
         by_head = tl.reshape(scores + shift[None, :], (BLOCK, PROBES // T, T))
         weights = tl.exp2(by_head - tl.max(by_head, 2, keep_dims=True))
-        parts = split(tl.reshape(weights * (1 / tl.sum(weights, 2, keep_dims=True)), (BLOCK, PROBES)))
+        weights *= 1 / tl.sum(weights, 2, keep_dims=True)
+        parts = split(tl.reshape(weights, (BLOCK, PROBES)), ROUNDED)
         for start in range(0, C, STEP):
-            right = load_split(values + rows[:, None] + channels[None, :] + start, J * C)
+            right = load_split(values + rows[:, None] + channels[None, :] + start, J * C, ROUNDED)
             acc = split_dot(parts, right, tl.zeros((BLOCK, STEP), tl.float32))
             tl.store(out + places + start, acc + tl.load(addends + places + start), token < N)
         addends = out
@@ -198,7 +200,7 @@ def attend_to_tokens(
         to_tokens_kernel,
         (triton.cdiv(n, tile.m), batch),
         tile,
-        *(probes, shifts, values, prompts, *image, out.bias, *norm, updated, _pitch(image)),
+        *(probes, shifts, values, prompts, *image[:2], out.bias, *norm, updated, _pitch(image)),
         N=n,
         C=width,
         T=count,
@@ -206,5 +208,6 @@ def attend_to_tokens(
         BLOCK=tile.m,
         PROBES=tile.n,
         STEP=tile.k,
+        ROUNDED=image.rounded,
     )
     return updated

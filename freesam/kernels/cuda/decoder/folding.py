@@ -12,7 +12,7 @@ from freesam.kernels.cuda.tiles import Tile
 _TILE = Tile(8, 0, 0, 4, 1)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T"])
 def fold_kernel(
     x: tl.tensor,
     weight: tl.tensor,
@@ -20,9 +20,9 @@ def fold_kernel(
     out: tl.tensor,
     shifts: tl.tensor,
     scale: float,
+    T: int,
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
-    T: tl.constexpr,
     C: tl.constexpr,
     HEADS: tl.constexpr,
     D: tl.constexpr,
@@ -54,10 +54,9 @@ def fold(x: Tensor, weight: Tensor, bias: Tensor, heads: int, scale: float) -> t
         fold_kernel,
         (batch * count // _TILE.m, heads),
         _TILE,
-        *(x, weight, bias, out, shifts, scale),
+        *(x, weight, bias, out, shifts, scale, count),
         DOWN=weight.stride(0),
         ACROSS=weight.stride(1),
-        T=count,
         C=width,
         HEADS=heads,
         D=inner // heads,

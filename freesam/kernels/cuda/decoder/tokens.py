@@ -107,30 +107,34 @@ def project(
     return out.unbind()
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T"])
 def among_tokens_kernel(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     prompts: tl.tensor,
     out: tl.tensor,
-    T: tl.constexpr,
+    T: int,
     C: tl.constexpr,
     D: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
-    others = token // T * T + tl.arange(0, T)
     channels = tl.program_id(1) * D + tl.arange(0, D)
-    places = others[:, None] * C + channels[None, :]
-    scores = tl.sum(tl.load(k + places) * tl.load(q + token * C + channels)[None, :], 1) * D**-0.5
-    scores += tl.load(prompts + 4 * others + 3)
-    weights = tl.exp(scores - tl.max(scores, 0))
-    mixed = tl.sum(weights[:, None] * tl.load(v + places), 0) / tl.sum(weights, 0)
-    tl.store(out + token * C + channels, mixed)
+    query = tl.load(q + token * C + channels)[None, :]
+    peak, total, mixed = -1e30, 0.0, tl.zeros((D,), tl.float32)
+    for first in range(0, T, 8):
+        others = token // T * T + first + tl.arange(0, 8)
+        places = others[:, None] * C + channels[None, :]
+        scores = tl.sum(tl.load(k + places) * query, 1) * D**-0.5 + tl.load(prompts + 4 * others + 3)
+        higher = tl.maximum(peak, tl.max(scores, 0))
+        weights, fade = tl.exp(scores - higher), tl.exp(peak - higher)
+        mixed = mixed * fade + tl.sum(weights[:, None] * tl.load(v + places), 0)
+        peak, total = higher, total * fade + tl.sum(weights, 0)
+    tl.store(out + token * C + channels, mixed / total)
 
 
 def attend_among_tokens(q: Tensor, k: Tensor, v: Tensor, prompts: Tensor, heads: int) -> Tensor:
     (batch, count, width), out = q.shape, q.new_empty(q.shape)
     grid, tile = (batch * count, heads), _TILE._replace(warps=1)
-    launch(among_tokens_kernel, grid, tile, q, k, v, prompts, out, T=count, C=width, D=width // heads)
+    launch(among_tokens_kernel, grid, tile, q, k, v, prompts, out, count, C=width, D=width // heads)
     return out

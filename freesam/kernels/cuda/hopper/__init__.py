@@ -20,6 +20,7 @@ class Hopper(Portable):
     norm_attention = staticmethod(patches.norm_attention)
     grid_attention = staticmethod(grids.grid_attention)
     window_attention = staticmethod(grids.window_attention)
+    tiled_attention = staticmethod(grids.tiled_attention)
 
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
         if shape is None or kernel not in vars(Hopper) or kernel in self.failures:
@@ -27,7 +28,10 @@ class Hopper(Portable):
         if kernel == "window_attention" and not shapes.has_large_windows(shape):
             return Portable.name  # one kernel serves every GPU
         reason = shapes.unsupported_reason(kernel, shape)
-        return self.name if reason is None else f"{Portable.name}: {reason}"
+        if reason is None:
+            return self.name
+        portable = super().explain(kernel, shape)
+        return f"{portable}: {reason}" if portable == Portable.name else portable
 
     def describe(self, device: torch.device) -> list[tuple[str, str]]:
         text = "Gluon, written for Hopper (sm_90); `freesam info --model` shows which layers get them"

@@ -73,6 +73,12 @@ def halves(x: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    """What `halves` undoes, but for its layout."""
+    return gl.reshape(gl.permute(gl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
+
+
+@gluon.jit
 def finished(started: gl.tuple, PENDING: gl.constexpr = 0) -> gl.tuple:
     """The accumulators of the matmuls `started`, once all but the PENDING latest are done."""
     done = warpgroup_mma_wait(PENDING, started)
@@ -105,20 +111,20 @@ def retire(groups: gl.tuple) -> None:
 
 
 @gluon.jit
-def turns() -> gl.shared_memory_descriptor:
-    """A barrier pair for two warp groups to alternate on the tensor cores (ping-pong). Otherwise they run in
-    lockstep: both multiply at half speed, and then both leave the tensor cores idle."""
-    return barriers(2, 1)
+def turns(GROUPS: gl.constexpr = 2) -> gl.shared_memory_descriptor:
+    """Barriers for warp groups to take turns on the tensor cores (ping-pong). Otherwise they run in lockstep:
+    all multiply slowly, and then all leave the tensor cores idle."""
+    return barriers(GROUPS, 1)
 
 
 @gluon.jit
 def await_turn(order: gl.shared_memory_descriptor, GROUP: gl.constexpr, count: gl.tensor) -> None:
-    mbarrier.wait(order.index(GROUP), (count + GROUP + 1) & 1)
+    mbarrier.wait(order.index(GROUP), (count + (0 if GROUP == 0 else 1) + 1) & 1)
 
 
 @gluon.jit
 def end_turn(order: gl.shared_memory_descriptor, GROUP: gl.constexpr) -> None:
-    mbarrier.arrive(order.index(1 - GROUP))
+    mbarrier.arrive(order.index((GROUP + 1) % order.shape[0]))
 
 
 @gluon.jit

@@ -37,6 +37,15 @@ def allocate(dtype: gl.constexpr, ROWS: gl.constexpr, D: gl.constexpr) -> gl.tup
 
 
 @gluon.jit
+def at(parts: gl.tuple, stage: gl.tensor) -> gl.tuple:
+    """One stage of each part's ring buffer."""
+    chosen = ()
+    for part in gl.static_range(len(parts)):
+        chosen += (parts[part].index(stage),)
+    return chosen
+
+
+@gluon.jit
 def copy_rows(into: gl.tuple, source: gl.tensor, PITCH: gl.constexpr, D: gl.constexpr = 128) -> None:
     """Start to copy consecutive rows from memory, with zeros after their first D channels."""
     for part in gl.static_range(len(into)):

@@ -28,7 +28,7 @@ from freesam.kernels.cuda.hopper.common import (
     synchronize,
     turns,
 )
-from freesam.kernels.cuda.hopper.epilogue import gelu_of_six_times
+from freesam.kernels.cuda.hopper.epilogue import activated_six_times
 from freesam.kernels.cuda.hopper.shapes import is_supported
 from freesam.kernels.cuda.hopper.streaming import (
     ROWS,
@@ -76,7 +76,7 @@ def _start_second(totals: gl.tuple, hidden: gl.tensor, weights: gl.tuple) -> gl.
 @gluon.jit
 def _activated(total: gl.tensor, bias: gl.tensor, dtype: gl.constexpr, RELU: gl.constexpr) -> gl.tensor:
     """The ReLU, or a third of the GELU."""
-    y = gl.maximum(total + bias, 0.0) if RELU else gelu_of_six_times((total + bias) * (1 / 6))
+    y = gl.maximum(total + bias, 0.0) if RELU else activated_six_times((total + bias) * (1 / 6), "gelu")
     return narrowed_now(y, dtype)
 
 

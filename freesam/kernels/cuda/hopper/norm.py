@@ -1,4 +1,4 @@
-"""LayerNorm, smoothing, rotation and rounding of 16 tokens per warp group, all in registers."""
+"""The norm, smoothing, rotation and rounding of 16 tokens per warp group, all in registers."""
 
 import torch
 import triton
@@ -55,15 +55,16 @@ def _merged_affine(norm: gl.tuple, smoothing: gl.tuple, K: gl.constexpr) -> gl.t
     for piece in gl.static_range((K + 255) // 256):
         channel = piece * 256 + gl.arange(0, 256, gl.BlockedLayout([2], [32], [4], [0]))
         slope, shift = _load(smoothing[0], channel, piece, K), _load(smoothing[1], channel, piece, K)
-        if norm[0] is not None:
+        if norm[1] is not None:
             shift += slope * _load(norm[1], channel, piece, K)
+        if norm[0] is not None:
             slope *= _load(norm[0], channel, piece, K)
         merged += (slope.to(gl.float16), shift.to(gl.float16))
     return merged
 
 
 @gluon.jit
-def _normalised(pieces: gl.tuple, eps: float, K: gl.constexpr) -> gl.tuple:
+def _normalised(pieces: gl.tuple, eps: float, CENTRED: gl.constexpr, K: gl.constexpr) -> gl.tuple:
     total = 0.0
     squares = 0.0
     for piece in gl.static_range(len(pieces)):
@@ -71,6 +72,8 @@ def _normalised(pieces: gl.tuple, eps: float, K: gl.constexpr) -> gl.tuple:
         total = wide if piece == 0 else total + wide
         squares = wide * wide if piece == 0 else squares + wide * wide
     mean = gl.sum(total, 1) * (1 / K)
+    if not CENTRED:
+        mean = gl.zeros_like(mean)
     inverse = gl.rsqrt(gl.maximum(gl.sum(squares, 1) * (1 / K) - mean * mean, 0.0) + eps)
     shift = -mean * inverse
     result = ()
@@ -109,7 +112,7 @@ def hopper_quantize_kernel(
     for i in gl.static_range(2 * PIECES):
         affine += (gl.allocate_shared_memory(gl.float16, [256], PLAIN, merged[i]),)
     if norm_weight is not None:
-        pieces = _normalised(pieces, eps, K)
+        pieces = _normalised(pieces, eps, norm_bias is not None, K)
 
     rotated = ()
     for piece in gl.static_range(PIECES):

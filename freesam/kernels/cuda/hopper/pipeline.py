@@ -2,6 +2,7 @@
 
 A tile's columns are two powers of two side by side, `head` and `tail`. With 160 = 128 + 32 of them, 4096 x
 1280 outputs make 256 tiles, two nearly full waves of 132 SMs, where 128 or 256 would waste a fifth.
+For a gated activation, the head holds the gates and the tail the values that they multiply.
 """
 
 from triton.experimental import gluon
@@ -28,7 +29,8 @@ from freesam.kernels.cuda.hopper.common import (
     tma_store,
     turns,
 )
-from freesam.kernels.cuda.hopper.epilogue import dequantized, fetch_vector, gelu_of_six_times, requantize
+from freesam.kernels.cuda.hopper.epilogue import activated_six_times, dequantized, fetch_vector, requantize
+from freesam.kernels.cuda.hopper.query_key import adjusted, fetch_angles
 from freesam.kernels.cuda.hopper.rotation import load_matrix
 
 
@@ -39,14 +41,14 @@ def _feed(a: gl.tensor, b: gl.tuple, ring: gl.tuple, M: gl.tensor, plan: gl.tupl
     step = 0
     for tile in range(gl.program_id(0), gl.cdiv(M, plan.rows) * plan.across, gl.num_programs(0)):
         row = tile // plan.across * plan.rows
-        column = tile % plan.across * plan.columns
+        column = tile % plan.across * plan.width
         for depth in range(0, plan.K, plan.depth):
             stage = step % plan.stages
             mbarrier.wait(free.index(stage), step // plan.stages & 1 ^ 1)
             arrived = ready.index(stage)
             mbarrier.expect(arrived, plan.stage_bytes)
             for part in gl.static_range(plan.parts):
-                corner = [column + part * plan.head, depth]
+                corner = [column + part * (plan.N if plan.gated else plan.head), depth]
                 tma_load(b[part], corner, arrived, b_ring[part].index(stage))
             for group in gl.static_range(plan.groups):
                 into = a_ring.index(stage * plan.groups + group)
@@ -165,23 +167,15 @@ def _sum_scaled_runs(
 
 
 @gluon.jit
-def _drain(
-    ring: gl.tuple,
-    out: gl.tuple,
-    residual: gl.tuple,
-    a_scales: gl.tensor,
-    vectors: gl.tuple,
-    requantized: gl.tuple,
-    M: gl.tensor,
-    GROUP: gl.constexpr,
-    plan: gl.tuple,
-) -> None:
+def _drain(ring: gl.tuple, operands: gl.tuple, M: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple) -> None:
+    out, residual, a_scales, vectors, requantized, head_norm, turning = operands
+    OUTPUTS: gl.constexpr = 1 if plan.gated else plan.parts
     follow_previous_kernel()
     if plan.requantizes:
         matrix = load_matrix(requantized[2])
     else:
         staged = ()
-        for part in gl.static_range(plan.parts):
+        for part in gl.static_range(OUTPUTS):
             staged += (gl.allocate_shared_memory(out[part].dtype, out[part].block_shape, out[part].layout),)
     if residual[0] is not None:
         fetching = barriers(1, 1)
@@ -190,16 +184,19 @@ def _drain(
     done = 0
     for tile in range(gl.program_id(0), gl.cdiv(M, plan.rows) * plan.across, gl.num_programs(0)):
         row = tile // plan.across * plan.rows + plan.height * GROUP
-        column = tile % plan.across * plan.columns
+        column = tile % plan.across * plan.width
         if residual[0] is not None:
             tma.store_wait(0)
             mbarrier.expect(fetched, plan.height * plan.columns * 2)
-            for part in gl.static_range(plan.parts):
+            for part in gl.static_range(OUTPUTS):
                 corner = [row, column + part * plan.head]
                 tma_load(residual[part], corner, fetched, staged[part])
         held = ()
         for i in gl.static_range(len(vectors)):
-            held += (fetch_vector(vectors[i], column, plan.N, plan.span),)
+            held += (fetch_vector(vectors[i], column, plan.N, plan.span, plan.gated and i < 2),)
+        angles = None
+        if len(turning) > 0:
+            angles = fetch_angles(turning[0], turning[1], row)
         row_scales = None
         if a_scales is not None:
             index = gl.arange(0, plan.height, gl.SliceLayout(1, acc_layout(plan.head, 8, gl.num_warps())))
@@ -216,38 +213,42 @@ def _drain(
             held = (
                 held[0] * (1 / 6),
                 held[1] * (1 / 6),
-                (3 * held[2]).to(gl.float16),
+                ((18 if plan.gated else 3) * held[2]).to(gl.float16),
                 held[3].to(gl.float16),
             )
         shared = ()
         for i in gl.static_range(len(held)):
             shared += (gl.allocate_shared_memory(held[i].dtype, [plan.span], PLAIN, held[i]),)
         if plan.requantizes:
-            values = requantized[0] + row.to(gl.int64) * plan.N + column
+            values = requantized[0] + row.to(gl.int64) * plan.pitch + column
             scales = requantized[1] + tile % plan.across * M + row
-            requantize(totals, row_scale, shared, matrix, values, scales, M - row, plan.N)
+            requantize(totals, row_scale, shared, matrix, values, scales, M - row, column, plan)
         else:
             if residual[0] is not None:
                 mbarrier.wait(fetched, done & 1)
             else:
                 tma.store_wait(0)
-            for part in gl.static_range(plan.parts):
+            for part in gl.static_range(OUTPUTS):
                 y = dequantized(totals[part], row_scale, shared, part * plan.head)
-                if plan.gelu:
-                    y = 3 * gelu_of_six_times(y * (1 / 6))
+                if plan.activation != "":
+                    y = 3 * activated_six_times(y * (1 / 6), plan.activation)
+                if plan.gated:
+                    y *= dequantized(totals[1], row_scale, shared, plan.head)
+                if len(head_norm) + len(turning) > 0:
+                    y = adjusted(y, column + part * plan.head, head_norm, angles, plan)
                 if residual[0] is not None:
                     y += staged[part].load(y.type.layout).to(gl.float32)
                 staged[part].store(y.to(out[part].dtype))
             fence_async_shared()
             synchronize()
-            for part in gl.static_range(plan.parts):
+            for part in gl.static_range(OUTPUTS):
                 tma_store(out[part], [row, column + part * plan.head], staged[part])
         done += 1
     if residual[0] is not None:
         retire((fetching,))
     if not plan.requantizes:
         tma.store_wait(0)
-        for part in gl.static_range(plan.parts):
+        for part in gl.static_range(OUTPUTS):
             staged[part]._keep_alive()
 
 
@@ -263,6 +264,8 @@ def hopper_linear_kernel(
     a_scales: gl.tensor,
     vectors: gl.tuple,
     requantized: gl.tuple,
+    head_norm: gl.tuple,
+    turning: gl.tuple,
     M: int,
     plan: gl.tuple,
 ) -> None:
@@ -272,13 +275,13 @@ def hopper_linear_kernel(
     a_ring = buffers(a, plan.stages * plan.groups)
     ring = (a_ring, b_ring, barriers(plan.stages, 1), barriers(plan.stages, plan.groups), turns())
     fence_async_shared()
-    out = (out_head, out_tail)
-    residual = (residual_head, residual_tail)
+    out, residual = (out_head, out_tail), (residual_head, residual_tail)
+    operands = (out, residual, a_scales, vectors, requantized, head_norm, turning)
     # An assignment would turn the constants among these arguments into run-time values.
     if plan.groups == 1:
         gl.warp_specialize(
             [
-                (_drain, (ring, out, residual, a_scales, vectors, requantized, M, gl.constexpr(0), plan)),
+                (_drain, (ring, operands, M, gl.constexpr(0), plan)),
                 (_feed, (a, (b_head, b_tail), ring, M, plan)),
             ],
             [1],
@@ -287,8 +290,8 @@ def hopper_linear_kernel(
     else:
         gl.warp_specialize(
             [
-                (_drain, (ring, out, residual, a_scales, vectors, requantized, M, gl.constexpr(0), plan)),
-                (_drain, (ring, out, residual, a_scales, vectors, requantized, M, gl.constexpr(1), plan)),
+                (_drain, (ring, operands, M, gl.constexpr(0), plan)),
+                (_drain, (ring, operands, M, gl.constexpr(1), plan)),
                 (_feed, (a, (b_head, b_tail), ring, M, plan)),
             ],
             [4, 1],

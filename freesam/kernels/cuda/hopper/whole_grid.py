@@ -15,7 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
-from freesam.kernels.cuda.hopper import heads
+from freesam.kernels.cuda.hopper import heads, softmax
 from freesam.kernels.cuda.hopper.common import (
     PLAIN,
     acc_layout,
@@ -30,7 +30,6 @@ from freesam.kernels.cuda.hopper.common import (
     follow_previous_kernel,
     halves,
     launch,
-    narrowed_now,
     reinterpret,
     retire,
     rows_of,
@@ -61,14 +60,6 @@ def _feed(source: gl.tuple, ring: gl.tuple, STEPS: gl.constexpr, C: gl.constexpr
             channel = C + gl.program_id(1) * D + 64 * part
             tma_load(source[part], [key_row, channel], arrived, keys[part].index(stage))
             tma_load(source[part], [value_row, channel + C], arrived, values[part].index(stage))
-
-
-@gluon.jit
-def _at(parts: gl.tuple, stage: gl.tensor) -> gl.tuple:
-    chosen = ()
-    for part in gl.static_range(len(parts)):
-        chosen += (parts[part].index(stage),)
-    return chosen
 
 
 @gluon.jit
@@ -142,18 +133,13 @@ def _attend(
         q, by_column, by_row = _position_terms(qkv + token * (3 * C) + channel, tables, row, C, D)
 
     mbarrier.wait(ready.index(0), 0)
-    scores = finished((heads.start_scores(q, _at(keys, 0)),))[0]
+    scores = finished((heads.start_scores(q, heads.at(keys, 0)),))[0]
     mbarrier.arrive(free.index(0))
-    peak = gl.full((64,), -1e30, gl.float32, rows)
-    # Each thread sums its own columns. The threads of a row are reduced once, at the end.
-    total = gl.zeros((64, 4), gl.float32, _ONE_EACH)
-    mixed = heads.zeros(D)
+    peak, total, mixed = softmax.start(D)
     for step in range(1, STEPS + 1):
         upper, lower = halves(scores)
         if tables is None:
-            new_peak = gl.maximum(peak, gl.max(gl.maximum(upper, lower), 1) * (scale * LOG2E))
-            upper = gl.exp2(upper * (scale * LOG2E) - new_peak[:, None])
-            lower = gl.exp2(lower * (scale * LOG2E) - new_peak[:, None])
+            new_peak, powers = softmax.exponentials((upper, lower), peak, scale)
         else:
             upper_term = by_row.index(2 * step - 2).load(rows)
             lower_term = by_row.index(2 * step - 1).load(rows)
@@ -162,22 +148,15 @@ def _attend(
             new_peak = gl.maximum(gl.max(upper, 1) + upper_term, gl.max(lower, 1) + lower_term)
             new_peak = gl.maximum(peak, new_peak)
             upper = gl.exp2(upper + (upper_term - new_peak)[:, None])
-            lower = gl.exp2(lower + (lower_term - new_peak)[:, None])
-        fade = gl.exp2(peak - new_peak)
+            powers = (upper, gl.exp2(lower + (lower_term - new_peak)[:, None]))
+        total, faded, weights = softmax.weigh(powers, peak - new_peak, total, mixed, dtype)
         peak = new_peak
-        own = gl.sum(gl.sum(gl.reshape(upper + lower, (64, 8, 4, 2)), 3), 1)
-        total = total * heads.per_row(fade, total) + gl.convert_layout(own, _ONE_EACH, True)
-        faded = ()
-        for part in gl.static_range(len(mixed)):
-            faded += (mixed[part] * heads.per_row(fade, mixed[part]),)
-        both = gl.join(narrowed_now(upper, dtype), narrowed_now(lower, dtype))
-        weights = gl.reshape(gl.permute(both, (0, 2, 1)), (64, 128))
 
         stage = step % _STAGES
         mbarrier.wait(ready.index(stage), step // _STAGES & 1)
         await_turn(order, GROUP, step - 1)
-        started = heads.start_mixing(faded, weights, _at(values, stage))
-        started += (heads.start_scores(q, _at(keys, stage)),)
+        started = heads.start_mixing(faded, weights, heads.at(values, stage))
+        started += (heads.start_scores(q, heads.at(keys, stage)),)
         end_turn(order, GROUP)
         done = finished(started)
         mixed, scores = done[:-1], done[-1]
@@ -189,17 +168,6 @@ def _attend(
         y = heads.output(mixed[part], inverse, gl.load(value_bias + channel + columns, columns < D), dtype)
         stored = 64 * part + columns_of(y.shape[1], by_rows(y.shape[1]))
         gl.store(out + token * C + channel + rows_of(64, by_rows(y.shape[1])) * C + stored, y, stored < D)
-
-
-_ONE_EACH = gl.constexpr(
-    gl.DistributedLinearLayout(
-        reg_bases=[[8, 0]],
-        lane_bases=[[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[16, 0], [32, 0]],
-        block_bases=[],
-        shape=[64, 4],
-    )
-)
 
 
 @gluon.jit

@@ -15,9 +15,10 @@ from freesam.kernels import dispatch
 from freesam.kernels.memory_operands import GROUP, POINTER_TOKENS
 from freesam.kernels.precompile import compile_kernels
 from freesam.kernels.transfer import to_device
-from freesam.layers.base import has_hooks, stamp, tensors_of, walk
+from freesam.layers.base import has_hooks
 from freesam.layers.graph import CAPTURING, GraphCache, can_replay
 from freesam.layers.linear import WEIGHT_DTYPES
+from freesam.layers.watch import Watch, parts_of
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.decoder.runner import runner_of
 from freesam.models.sam2.layouts import VIDEO_PARTS
@@ -52,7 +53,7 @@ class Follower:
 
     def __init__(self, model: Sam2) -> None:
         device, precision = model.device, model.image_encoder.precision
-        self.runner, self._stamps = runner_of(model), _stamps_of(model)
+        self.runner, self._watch = runner_of(model), Watch(parts_of(model, VIDEO_PARTS))
         self.dtype = dispatch.activation_dtype(WEIGHT_DTYPES[precision], device)
         if device.type == "cpu":
             self.dtype = torch.float32
@@ -66,7 +67,7 @@ class Follower:
         self._misses = 0
 
     def is_current(self, model: Sam2) -> bool:
-        return self.runner is runner_of(model) and self._stamps == _stamps_of(model)
+        return self.runner is runner_of(model) and self._watch.is_current(parts_of(model, VIDEO_PARTS))
 
     def rehearse(self, model: Sam2) -> None:
         """Call every kernel that a video needs, for `compile_kernels`: together they compile far sooner."""
@@ -153,11 +154,6 @@ def _room_for(recalls: Sequence[Recall]) -> tuple[int, int]:
     prompted = max(sum(age == RECENT for age, _ in recall.memories) for recall in recalls)
     prompted += -prompted % 4
     return prompted + RECENT, prompted + POINTERS
-
-
-def _stamps_of(model: Sam2) -> list[tuple[int, int]]:
-    parts = [part for name, part in model.named_children() if f"{name}.".startswith(VIDEO_PARTS)]
-    return [stamp(tensor) for tensor in tensors_of([model, *(one for part in parts for one in walk(part))])]
 
 
 def follower_of(model: Any) -> Follower:

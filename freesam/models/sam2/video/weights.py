@@ -7,7 +7,7 @@ from torch import Tensor
 
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch
-from freesam.kernels.operands import Norm, Weight
+from freesam.kernels.operands import GELU, Norm, Weight
 
 WIDTH = 256  # of the image features
 MEMORY_WIDTH = 64
@@ -60,5 +60,6 @@ def feed_forward(
     kernels = dispatch.backend(x.device)
     if kernels.is_narrow(x.dtype, x.dtype, x.shape[1]):
         return kernels.mlp(x, norm, *first, *second, relu=relu, residual=residual)
-    hidden = kernels.linear(kernels.layer_norm(x, norm), *first, dtype=x.dtype, gelu=not relu)
+    activation = None if relu else GELU
+    hidden = kernels.linear(kernels.layer_norm(x, norm), *first, dtype=x.dtype, activation=activation)
     return kernels.linear(hidden.relu_() if relu else hidden, *second, dtype=x.dtype, residual=residual)

@@ -19,11 +19,18 @@ struct Dequantization {
                      load<Floats>(column_scales + at, count) * row_scales[row];
     return bias ? y + load<Floats>(bias + at, count) : y;
   }
+
+  // The same after the activation, for a result of `width` columns. If gated, the row has twice as many.
+  FREESAM_INLINE Floats activated(const int32_t* acc, int64_t row, int64_t at, int64_t width,
+                                  int64_t function, bool gated) const {
+    const Floats y = activate((*this)(acc, row, at, width - at), function);
+    return gated ? y * (*this)(acc, row, width + at, width - at) : y;
+  }
 };
 
 }  // namespace
 
-FREESAM_API freesam_interface() { return 2; }
+FREESAM_API freesam_interface() { return 3; }
 
 // Whether this process may use the build's instructions. Linux gives AMX only to a process that asks.
 FREESAM_API freesam_permitted() {
@@ -62,31 +69,39 @@ FREESAM_API freesam_int8_product(const int8_t* a, const int8_t* b, int64_t m, in
   return 0;
 }
 
+// With a `head` size, the result is q, k and v, and the arguments from there to `halves` are a QueryKey.
 FREESAM_API freesam_linear(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t k, int64_t threads,
                            int32_t* workspace, const float* row_scales, const float* column_scales,
-                           const float* bias, int64_t with_gelu, const float* residual, float* out) {
+                           const float* bias, int64_t function, int64_t gated, const float* residual,
+                           int64_t head, const float* norm_weight, const float* norm_bias, float eps,
+                           const float* angles, int64_t tokens, int64_t halves, float* out) {
   const Dequantization values{row_scales, column_scales, bias};
+  const QueryKey query_key{head, norm_weight, norm_bias, eps, angles, tokens, halves};
+  const int64_t width = gated ? n / 2 : n;
   multiply({m, n, k, threads}, a, b, workspace, [=](int64_t row, int32_t* acc) {
-    for (int64_t at = 0; at < n; at += LANES) {
-      Floats y = values(acc, row, at, n - at);
-      if (with_gelu) y = gelu(y);
-      if (residual) y += load<Floats>(residual + row * n + at, n - at);
-      store(out + row * n + at, y, n - at);
+    for (int64_t at = 0; at < width; at += LANES) {
+      Floats y = values.activated(acc, row, at, width, function, gated);
+      if (residual) y += load<Floats>(residual + row * width + at, width - at);
+      store(out + row * width + at, y, width - at);
     }
+    if (head) query_key.apply(out + row * width, width / 3, row, reinterpret_cast<float*>(acc));
   });
   return 0;
 }
 
-// The matmul's GELU, quantized for the next one: out [m, padded n] and out_scales [m].
+// The matmul's activation, quantized for the next one: out [m, padded width] and out_scales [m].
 FREESAM_API freesam_linear_quantize(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t k,
                                     int64_t threads, int32_t* workspace, const float* row_scales,
-                                    const float* column_scales, const float* bias, const float* gain,
-                                    const float* offset, int8_t* out, float* out_scales) {
+                                    const float* column_scales, const float* bias, int64_t function,
+                                    int64_t gated, const float* gain, const float* offset, int8_t* out,
+                                    float* out_scales) {
   const Dequantization values{row_scales, column_scales, bias};
+  const int64_t width = gated ? n / 2 : n;
   multiply({m, n, k, threads}, a, b, workspace, [=](int64_t row, int32_t* acc) {
-    for (int64_t at = 0; at < n; at += LANES) store(acc + at, gelu(values(acc, row, at, n - at)));
+    for (int64_t at = 0; at < width; at += LANES)
+      store(acc + at, values.activated(acc, row, at, width, function, gated), width - at);
     float* y = reinterpret_cast<float*>(acc);
-    out_scales[row] = quantize(y, gain, offset, y, out + row * round_up(n, ROTATION), n);
+    out_scales[row] = quantize(y, gain, offset, y, out + row * round_up(width, ROTATION), width);
   });
   return 0;
 }

@@ -18,12 +18,25 @@ FREESAM_INLINE Floats gelu(Floats x) {
   return larger(Floats{}, x) - size * half_tail;
 }
 
-// `to` gets x, centred and scaled to unit variance, times weight plus bias.
+enum Function { NONE, GELU, TANH_GELU, QUICK_GELU, SILU };
+
+// GELU's relatives are all x times the sigmoid of a polynomial.
+FREESAM_INLINE Floats activate(Floats x, int64_t function) {
+  if (function == NONE) return x;
+  if (function == GELU) return gelu(x);
+  Floats logit = function == QUICK_GELU ? 1.702f * x : x;
+  if (function == TANH_GELU) logit = x * (1.5957691216f + 0.0713548163f * x * x);
+  const Floats power = float(-M_LOG2E) * logit;
+  // The limits keep out denormal numbers, which are slow.
+  return x / (1.0f + exp2(larger(all<Floats>(-64.0f), smaller(all<Floats>(64.0f), power))));
+}
+
+// `to` gets x, centred and scaled to unit variance, times weight plus bias. Without a bias it is an RMSNorm.
 inline void normalise(const float* x, const float* weight, const float* bias, float eps, float* to,
                       int64_t count) {
   Floats total = {}, squares = {};
   for (int64_t i = 0; i < count; i += LANES) total += load<Floats>(x + i, count - i);
-  const float mean = sum(total) / count;
+  const float mean = bias ? sum(total) / count : 0;
   for (int64_t i = 0; i < count; i += LANES) {
     const Floats centred = LANE < int32_t(count - i) ? load<Floats>(x + i, count - i) - mean : Floats{};
     squares += centred * centred;
@@ -32,8 +45,48 @@ inline void normalise(const float* x, const float* weight, const float* bias, fl
   const float scale = 1 / std::sqrt(sum(squares) / count + eps);
   for (int64_t i = 0; i < count; i += LANES)
     store(to + i, load<Floats>(to + i) * scale * load<Floats>(weight + i, count - i) +
-                      load<Floats>(bias + i, count - i));
+                      (bias ? load<Floats>(bias + i, count - i) : Floats{}));
 }
+
+// Rotary positions on a head. `angles` has the cosine in each pair's first channel, and the sine in its second.
+inline void turn(float* head, const float* angles, int64_t size, bool halves) {
+  const int64_t half = size / 2;
+  if (halves)
+    for (int64_t i = 0; i < half; i += LANES) {
+      auto part = [=](const float* from) { return load<Floats>(from + i, half - i); };
+      const Floats first = part(head), second = part(head + half);
+      const Floats cos = part(angles), sin = part(angles + half);
+      store(head + i, first * cos - second * sin, half - i);
+      store(head + half + i, second * cos + first * sin, half - i);
+    }
+  else
+    for (int64_t i = 0; i < size; i += LANES) {
+      const Floats y = load<Floats>(head + i, size - i), both = load<Floats>(angles + i, size - i);
+      const Floats across = pick(y, y, LANE ^ 1) * pick(both, both, LANE | 1);
+      store(head + i, y * pick(both, both, LANE & ~1) + ((LANE & 1) == 0 ? -across : across), size - i);
+    }
+}
+
+// What happens to each head of q and k: a norm if there is a weight, then rotary positions if there are angles.
+struct QueryKey {
+  int64_t size;
+  const float *weight, *bias;  // [2, size]
+  float eps;
+  const float* angles;  // [tokens, size]
+  int64_t tokens, halves;
+
+  // For the `row`-th row of q, k and v, each of `channels`. `work` has room for a head, up to whole vectors.
+  void apply(float* qkv, int64_t channels, int64_t row, float* work) const {
+    for (int64_t at = 0; at < 2 * channels; at += size) {
+      if (weight) {
+        const int64_t own = at < channels ? 0 : size;
+        normalise(qkv + at, weight + own, bias ? bias + own : nullptr, eps, work, size);
+        std::memcpy(qkv + at, work, size * sizeof(float));
+      }
+      if (angles) turn(qkv + at, angles + row % tokens * size, size, halves);
+    }
+  }
+};
 
 // 64 channels times the regular Hadamard matrix, which is the third Kronecker power of the 4 x 4 matrix that
 // takes x[i] to sum(x) / 2 - x[3 - i].

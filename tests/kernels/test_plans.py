@@ -1,0 +1,96 @@
+"""Repeating an operator's launches from a record."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from contract_cases import rel_inputs, seed, spread  # noqa: F401
+from torch.utils.flop_counter import FlopCounterMode
+
+import freesam.freesam as freesam
+from freesam import FreesamError
+from freesam.kernels import ops
+from freesam.kernels.cuda import Portable
+from freesam.kernels.ops import plans
+from freesam.kernels.precompile import Launch, noting
+
+POSITIONS = {"q": 0, "k": 1, "v": 2, "out": 3, "lse": 4, "by_row": 5, "by_column": 6, "one_hot": 7}
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """What the compiled kernels would be given: (name, grid, arguments)."""
+    calls = []
+
+    class Compiled:
+        def __init__(self, launch):
+            self.name = launch.kernel.__name__
+
+        def __getitem__(self, grid):
+            return lambda *arguments: calls.append(SimpleNamespace(name=self.name, grid=grid, at=arguments))
+
+    monkeypatch.setattr(Launch, "build", lambda launch: Compiled(launch))
+    return calls
+
+
+def attend(q, k, v, by_row, by_column, scale=0.5):
+    return Portable.attention(q, k, v, scale, bias=(by_row, by_column))[:1]
+
+
+def test_a_plan_launches_on_the_new_operands_and_on_memory_of_its_own(launched):
+    old, new = (rel_inputs(2, 3, (4, 5), 16, torch.float32, "cpu") for _ in range(2))
+    (out,) = plans.record(attend, (old[0], old[0], old[0], *old[3:])).run(new)
+    transposing, attending = launched
+    addresses = {name: attending.at[position] for name, position in POSITIONS.items()}
+    scratch = addresses.pop("k"), addresses.pop("lse")
+    wanted = dict(zip(("q", "v", "by_row", "by_column", "out"), (new[0], *new[2:], out), strict=True))
+    assert addresses == {name: x.data_ptr() for name, x in wanted.items()} | {"one_hot": None}
+    assert transposing.at[:2] == (new[1].data_ptr(), scratch[0])
+    assert scratch[0] - scratch[1] >= 4 * 2 * 3 * 20 and (scratch[0] - scratch[1]) % 256 == 0
+    assert (out.shape, out.dtype) == (new[0].shape, new[0].dtype)
+
+
+def test_a_plan_keeps_the_constants_the_grid_and_the_layout_of_the_result(launched):
+    q, *others = rel_inputs(2, 3, (4, 5), 16, torch.float16, "cpu")
+    operands, direct = (q.transpose(1, 2).contiguous().transpose(1, 2), *others), []
+    with noting(direct.append):
+        (wanted,) = attend(*operands)
+    (out,) = plans.record(attend, operands).run(operands)
+    (launch,), (repeated,) = direct, launched
+    assert out.stride() == wanted.stride() and repeated.grid == (*launch.grid, 1)
+    assert repeated.at[POSITIONS["one_hot"]] is launch.arguments[POSITIONS["one_hot"]] is not None
+    named = [launch.constants[name] for name in launch.kernel.arg_names[len(launch.arguments) :]]
+    assert repeated.at[8:] == (*launch.arguments[8:], *named)
+
+
+@pytest.mark.parametrize("changed", [0, 2, 3, "scale"])
+def test_there_is_no_plan_if_torch_must_copy_an_operand(changed, launched):
+    operands = rel_inputs(1, 2, (4, 5), 16, torch.float32, "cpu")
+    given = [spread(x) if i == changed else x for i, x in enumerate(operands)]
+    assert plans.record(lambda *x: attend(*x, -1.0 if changed == "scale" else 1.0), given) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("grid", [(14, 14), (64, 64)])
+def test_repeated_calls_run_a_plan_and_give_the_operators_bits(dtype, grid):
+    with mock.patch.object(plans.Plan, "run", autospec=True, side_effect=plans.Plan.run) as run:
+        for _ in range(4):
+            operands = rel_inputs(1, 2, grid, 64, dtype, "cuda")
+            assert torch.equal(freesam.flash_attn_rel(*operands, 0.3), ops.flash_attn_rel(*operands, 0.3))
+            got = freesam.flash_attn(*operands[:3], 0.3, return_lse=True)
+            torch.testing.assert_close(got, ops.flash_attn(*operands[:3], 0.3, False), rtol=0, atol=0)
+    assert run.call_count >= 4
+
+
+@pytest.mark.gpu
+def test_a_plan_hides_no_error_and_no_call_from_a_mode():
+    operands = rel_inputs(1, 2, (14, 14), 64, torch.float16, "cuda")
+    for _ in range(3):
+        freesam.flash_attn_rel(*operands)
+    with FlopCounterMode(display=False), mock.patch.object(plans.Plan, "run") as run:
+        freesam.flash_attn_rel(*operands)
+    run.assert_not_called()
+    with pytest.raises(FreesamError, match="Q needs a gradient"):
+        freesam.flash_attn_rel(operands[0].requires_grad_(), *operands[1:])
