@@ -57,6 +57,7 @@ def load(
 def load_as(source: Source, stated: Stated, *, device: str | torch.device | None, precision: str) -> Model:
     require_precision(precision)
     target, origin = pick_device(device), Origin.of(source, hub_ids())
+    dispatch.prepare(target)
     with memory.MODEL:
         if is_converted(origin.path):
             return _load_converted(origin.path, stated, precision, target)
@@ -160,13 +161,8 @@ def _write(model: Model, path: Path, origin: Origin | None) -> None:
 
 
 def _load_converted(path: Path, stated: Stated, precision: str, device: torch.device) -> Model:
-    def blank(header: Header) -> Model:
-        model = _blank(header)
-        dispatch.prepare(device)  # only now, or its thread's imports would race with the family's
-        return model
-
     model: Model
-    model, header = read_converted(path, device, blank)
+    model, header = read_converted(path, device, _blank)
     if precision not in ("int8", header.precision):
         raise FreesamError(
             f"{path} holds {header.precision} weights: for {precision}, load the checkpoint it was made from"

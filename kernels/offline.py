@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 from triton.backends.compiler import GPUTarget
-from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
+from freesam.kernels.compiler_process import pretend_to_have
 from freesam.kernels.cuda import launch
 
 # Bytes that one block may have, from the CUDA programming guide's table of compute capabilities.
@@ -29,13 +28,7 @@ def compiling_for(capability: int, target: int | None = None) -> Iterator[list[A
     def compile_only(kernel: Any, *arguments: Any, **options: Any) -> None:
         compiled.append(run(kernel, *arguments, **options | {"warmup": True}))
 
-    driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: target,  # Triton keeps its target by device
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", target, 32),
-        )
-    )
+    pretend_to_have(GPUTarget("cuda", target, 32))
     gpu = launch.Gpu(capability, SHARED_MEMORY[capability], processors=132)
     with (
         mock.patch.object(JITFunction, "run", compile_only),

@@ -33,7 +33,7 @@ ORDER = [
     "kernels",
     "io",
     "masks",
-    "__init__ data errors memory moved torch_state",
+    "__init__ data errors memory moved processes torch_state",
 ]
 RANKS = {part: rank for rank, line in enumerate(ORDER) for part in line.split()}
 FILES = {

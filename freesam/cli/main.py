@@ -1,5 +1,7 @@
 """The `freesam` program."""
 
+import atexit
+import gc
 from typing import Annotated
 
 import typer
@@ -46,4 +48,8 @@ def _before_any_command(
 
 
 def main() -> None:
+    # Importing torch makes a million objects that never die. Searching them for cycles, several times then
+    # and again at the exit, takes more than a second.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    atexit.register(gc.freeze)
     app(prog_name="freesam")

@@ -1,7 +1,4 @@
-"""Processes that work for a job's threads, so that the thread that feeds a GPU seldom waits for the GIL.
-
-Not `multiprocessing`, which either forks a process that holds CUDA or runs the user's script again.
-"""
+"""Processes that work for a job's threads, so that the thread that feeds a GPU seldom waits for the GIL."""
 
 import os
 import pickle
@@ -9,35 +6,28 @@ import queue
 import socket
 import struct
 import subprocess
-import sys
 import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from freesam import processes
 from freesam.errors import FreesamError
 
 _MOST = 14  # enough for PNG files and overlays at a GPU's rate
 _FEWEST_IMAGES = 100  # a smaller job is over before they would repay their start
 _OUT_OF_BAND = 1 << 16  # a larger array is sent from its own memory, since a copy would hold the GIL
 _HEADER = struct.Struct("2Q")  # the bytes and the parts of a message
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; from freesam.jobs.helpers import serve; serve(sys.argv[1])"
-)
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 T = TypeVar("T")
 
 
 def helpers_for(images: int) -> int:
-    """How many are worth starting for a job on a GPU. A frozen or embedded Python has no program to run."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    can_start = os.name == "posix" and Path(sys.executable or "").name.lower().startswith("python")
-    return min(cores - 2, _MOST) if can_start and cores >= 4 and images >= _FEWEST_IMAGES else 0
+    """How many are worth starting for a job on a GPU."""
+    return min(max(0, processes.cores_to_share() - 2), _MOST) if images >= _FEWEST_IMAGES else 0
 
 
 class Helpers:
@@ -54,14 +44,8 @@ class Helpers:
             ours, theirs = socket.socketpair()
             ours.setblocking(True)  # whatever the program's default timeout
             with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    env=os.environ | _ONE_THREAD,
-                    start_new_session=True,  # Ctrl-C is for the job to handle
-                )
+                descriptor = theirs.fileno()
+                process = processes.start(serve, descriptor, stdout=subprocess.DEVNULL, pass_fds=[descriptor])
             self._started.append((process, ours))
             self._idle.put(ours)
 
@@ -89,10 +73,10 @@ class Helpers:
             channel.close()
 
 
-def serve(descriptor: str) -> None:
+def serve(descriptor: int) -> None:
     """A helper's whole life."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    with socket.socket(fileno=int(descriptor)) as channel, suppress(EOFError, ConnectionError):
+    with socket.socket(fileno=descriptor) as channel, suppress(EOFError, ConnectionError):
         channel.setblocking(True)
         while True:
             _send(channel, _answer(*_receive(channel)))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from freesam.errors import FallbackWarning, first_line
-from freesam.kernels import precompile, trial
+from freesam.kernels import compiler_process, trial, triton_cache
 from freesam.kernels.aten import Aten
 from freesam.kernels.backend import Backend
 from freesam.kernels.checks import refuse_tracing
@@ -115,13 +115,19 @@ def backend(device: torch.device) -> Backend:
 
 
 def prepare(device: torch.device) -> None:
-    """Start Triton on another thread, which takes as long as reading a model's weights does."""
+    """Start CUDA and Triton on another thread, while this one imports and reads a model."""
 
     def work() -> None:
-        if unsupported_reason(device) is None:
-            precompile.hash_triton()
+        with contextlib.suppress(RuntimeError, OSError):  # the first real use will report it
+            if unsupported_reason(device) is None:
+                if trial.is_due(device):
+                    compiler_process.start()
+                torch.empty(1, device=device)
+                triton_cache.hash_triton()
 
     if device.type == "cuda" and not _chosen:
+        with contextlib.suppress(ImportError):  # here, since two threads' imports of one package would race
+            importlib.import_module("freesam.kernels.cuda.launch")
         threading.Thread(target=work, name="freesam-prepare").start()
 
 

@@ -1,9 +1,7 @@
 """Compiling a function's Triton kernels in parallel. Otherwise each compiles at its first launch."""
 
 import contextlib
-import importlib
 import os
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent import futures
 from contextvars import ContextVar
@@ -12,8 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from freesam.errors import first_line, one_line
+from freesam.kernels import compiler_process
+from freesam.kernels.triton_cache import Notes, hash_triton
 
-_hashing = threading.Lock()
+_built: set[Hashable] = set()  # by this process: (device, variant)
 
 
 class CompileError(RuntimeError):
@@ -36,15 +36,16 @@ class Launch(NamedTuple):
         named = self.kernel.arg_names[len(self.arguments) :]
         return [*self.arguments, *(self.constants[name] for name in named)]
 
-    def variant(self) -> Hashable:
+    def variant(self) -> tuple[str, ...]:
         """A guess at what Triton specializes on. A variant that it misses compiles at its first launch."""
-        kinds = [len(x) if isinstance(x, tuple) else getattr(x, "dtype", type(x)) for x in self.arguments]
+        values = (getattr(x, "base", x) for x in self.arguments)  # a descriptor's tensor
+        kinds = [len(x) if isinstance(x, tuple) else getattr(x, "dtype", type(x)) for x in values]
         numbers = [
             (one == 1, one % 16 == 0)
             for one, parameter in zip(self.arguments, getattr(self.kernel, "params", ()), strict=False)
             if isinstance(one, int) and not parameter.do_not_specialize
         ]
-        return id(self.kernel), repr(kinds), repr(numbers), repr(self.constants)
+        return self.kernel.cache_key, repr(kinds), repr(numbers), repr(self.constants)
 
     def _compile(self) -> Any:
         """The interpreter compiles nothing, and gives None."""
@@ -97,23 +98,25 @@ def noting(note: Callable[[Launch], object]) -> Iterator[None]:
         _note.reset(token)
 
 
-def hash_triton() -> None:
-    """Have Triton hash its own library, of some 400 MB, as it does once before it looks into its cache."""
-    with _hashing, contextlib.suppress(ImportError, AttributeError):
-        importlib.import_module("triton.runtime.cache").triton_key()
-
-
 def compile_kernels(function: Callable[[], object], device: torch.device) -> None:
-    """Call `function` under `noting`, and compile its kernels on several threads. Most of that work is in
-    LLVM, ptxas and the C compiler, outside the GIL."""
+    """Call `function` under `noting`, and compile its kernels for this GPU in parallel. A kernel that fails
+    here is compiled again by its launch, which raises if it fails there too."""
     noted: dict[Hashable, Launch] = {}
     with noting(lambda launch: noted.setdefault(launch.variant(), launch)):
         function()
+    if not (variants := [variant for variant in noted if (device, variant) not in _built]):
+        return
+    notes = Notes(torch.cuda.get_device_capability(device))
+    new = [noted[variant] for variant in variants if not notes.has(variant)]
+    with torch.cuda.device(device):  # Gluon's kernels take longest, and go first
+        compiler_process.run_all([one.fill_caches for one in sorted(new, key=_is_gluon, reverse=True)])
 
-    def build(launch: Launch) -> None:
-        # A kernel that fails here is compiled again by its launch, which raises if it fails there too.
-        with contextlib.suppress(Exception), torch.cuda.device(device if device.type == "cuda" else -1):
-            launch.fill_caches()
+    def build(variant: Hashable) -> None:
+        with contextlib.suppress(Exception), torch.cuda.device(device):
+            noted[variant].fill_caches()
+            _built.add((device, variant))
+            if not notes.has(variant):
+                notes.add(variant)
 
     hash_triton()  # or else every thread would
     # A pool refuses work once the main thread has ended. The kernels then compile at their launches.
@@ -121,4 +124,8 @@ def compile_kernels(function: Callable[[], object], device: torch.device) -> Non
         contextlib.suppress(RuntimeError),
         futures.ThreadPoolExecutor(os.cpu_count(), "freesam-compile") as pool,
     ):
-        pool.map(build, noted.values())
+        pool.map(build, variants)
+
+
+def _is_gluon(launch: Launch) -> bool:
+    return "gluon" in type(launch.kernel).__module__

@@ -1,8 +1,6 @@
 """A self-test of the Triton kernels on this Triton and this GPU, by running one small layer."""
 
 import contextlib
-import hashlib
-import importlib
 import sys
 import threading
 from collections.abc import Callable
@@ -10,10 +8,10 @@ from typing import Any
 
 import torch
 
-import freesam
 from freesam.errors import first_line
 from freesam.kernels.backend import REFERENCE, Backend
 from freesam.kernels.operands import Smoothing, Weight
+from freesam.kernels.triton_cache import Notes
 
 _TOLERANCE = 0.01  # five times the difference between two correct kernels
 
@@ -47,25 +45,23 @@ def error_of(kernels: Backend, device: torch.device) -> float:
         return float((_layer(kernels, device) - wanted).norm() / wanted.norm())
 
 
-def _record(name: str, device: torch.device) -> Any:
-    """A folder in Triton's cache, so that clearing that cache also clears the test's result."""
-    triton, cache = importlib.import_module("triton"), importlib.import_module("triton.runtime.cache")
-    facts = name, freesam.__version__, triton.__version__, torch.cuda.get_device_capability(device)
-    return cache.get_cache_manager(hashlib.sha256(repr(facts).encode()).hexdigest())
+def is_due(device: torch.device) -> bool:
+    """Whether no kernels have passed yet, which means that none are compiled either."""
+    return not Notes(torch.cuda.get_device_capability(device)).has("passed")
 
 
 def failure(load: Callable[[], Backend], device: torch.device) -> str | None:
     """Why the kernels that `load` imports fail their self-test, or None. A pass is remembered on disk."""
     try:
-        kernels = load()
-        record = _record(kernels.name, device)
-        if record.get_file("passed"):
+        kernels, notes = load(), Notes(torch.cuda.get_device_capability(device))
+        if notes.has("passed", kernels.name):
             return None
         with contextlib.redirect_stdout(_Muted()):
             error = error_of(kernels, device)
         if not error <= _TOLERANCE:
             return f"they give a wrong result (a relative error of {error:.2g})"
-        record.put("", "passed")
+        notes.add("passed", kernels.name)
+        notes.add("passed")
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # an import, a compiler, the driver: each fails in its own ways
