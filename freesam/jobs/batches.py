@@ -79,7 +79,7 @@ class JobModel:
         for one in batch:
             try:
                 if one in embeddings:
-                    queued.append(self._decode(one, embeddings[one], firsts.get(one)))
+                    queued.append(self._decode(one, embeddings[one], firsts.get(one, [])))
                 else:
                     queued.append(self._alone(one))
             except Exception as error:
@@ -112,7 +112,7 @@ class JobModel:
             message = failure(error)
         return [message] if len(batch) == 1 else [self._embed([one])[0] for one in batch]
 
-    def _decode_together(self, embeddings: dict[Loaded, Embedding | str]) -> dict[Loaded, Decoded]:
+    def _decode_together(self, embeddings: dict[Loaded, Embedding | str]) -> dict[Loaded, list[Decoded]]:
         """Nothing if that fails: each image then has a turn of its own, to show which is at fault."""
         sound = {one: found for one, found in embeddings.items() if not isinstance(found, str)}
         if self.identity is not None or len(sound) < 2:
@@ -124,7 +124,7 @@ class JobModel:
             return {}
         return dict(zip(sound, decoded, strict=True))
 
-    def _decode(self, one: Loaded, embedding: Embedding | str, first: Decoded | None) -> Queued:
+    def _decode(self, one: Loaded, embedding: Embedding | str, first: list[Decoded]) -> Queued:
         if isinstance(embedding, str):
             return embedding
         if self.identity is None:

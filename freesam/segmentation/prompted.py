@@ -20,6 +20,7 @@ from freesam.models.segmenter import Decoded, Embedding, Segmenter
 
 _AT_ONCE = 16  # the most that one of the decoder's CUDA graphs takes
 _EDGES_PER_COLUMN = 8  # the buffer's size; a more ragged mask is encoded again
+_FIRST_BATCHES = 4  # of an image, that are decoded with other images'
 _BATCHES_UNDER_WAY = 8  # each holds its logits on the device
 
 
@@ -47,10 +48,14 @@ def decode_best(
 
 def decode_first(
     segmenter: Segmenter, embeddings: Sequence[Embedding], prompts: Sequence[Sequence[Prompt]]
-) -> list[Decoded]:
-    """For `QueuedMasks`, the first batch of each image's prompts, which is usually all of them."""
-    firsts = [[own[place] for place in _batches(own)[0]] for own in prompts]
-    return _decode_best(segmenter, embeddings, firsts, (0, 0))
+) -> list[list[Decoded]]:
+    """For `QueuedMasks`, the first batches of each image's prompts, which are usually all of them."""
+    firsts = [
+        [[own[place] for place in batch] for batch in _batches(own)[:_FIRST_BATCHES]] for own in prompts
+    ]
+    owners = [embedding for embedding, batches in zip(embeddings, firsts, strict=True) for _ in batches]
+    decoded = iter(_decode_best(segmenter, owners, list(itertools.chain(*firsts)), (0, 0)))
+    return [[next(decoded) for _ in batches] for batches in firsts]
 
 
 def _decode_best(
@@ -113,7 +118,7 @@ class QueuedMasks:
         prompts: Sequence[Prompt],
         corner: tuple[int, int] = (0, 0),
         size: tuple[int, int] | None = None,
-        first: Decoded | None = None,
+        first: Sequence[Decoded] = (),
         sleeps: bool = True,
     ) -> None:
         """first: this image's result from `decode_first`. sleeps: as for `Download`."""
@@ -121,9 +126,8 @@ class QueuedMasks:
         self._kernels, self._prompts = dispatch.backend(segmenter.device), prompts
         self._finished: list[PackedBatch] = []
         self._under_way: list[tuple[list[int], Decoded, Download]] = []
-        for places in _batches(prompts):
-            decoded = first or decode_best(segmenter, embedding, [prompts[place] for place in places], corner)
-            first = None
+        for places, ready in itertools.zip_longest(_batches(prompts), first):
+            decoded = ready or decode_best(segmenter, embedding, [prompts[place] for place in places], corner)
             self._under_way.append((places, decoded, self._download(decoded, sleeps)))
             if len(self._under_way) > _BATCHES_UNDER_WAY:
                 self._finished.append(self._finish(*self._under_way.pop(0)))

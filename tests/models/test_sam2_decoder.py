@@ -1,6 +1,7 @@
 """SAM 2's decoder on our kernels against its torch modules, which tests/sam2 holds to Meta's."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,9 +10,12 @@ from tiny_sam2 import TINY, tiny_sam2
 
 from freesam.errors import FallbackWarning
 from freesam.kernels import dispatch
+from freesam.kernels.backend import Backend
+from freesam.models.decoder import network
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.sam.decoding import decode
 from freesam.models.sam2.segmenter import Sam2Segmenter
+from freesam.models.segmenter import Embedding
 
 pytestmark = pytest.mark.filterwarnings(
     "error::freesam.errors.FallbackWarning", "ignore:the Hopper kernels need"
@@ -78,6 +82,28 @@ def test_a_prompt_is_bit_for_bit_the_same_in_any_batch(device):
     for size in (1, 3):
         parts = [decode(model, features, part, False, skips=skips) for part in prompts.split(size)]
         assert all(map(torch.equal, map(torch.cat, zip(*parts, strict=True)), whole))
+
+
+class Batching(Backend):
+    """The reference's kernels, given batches as Triton's are. Their sums do depend on the batch."""
+
+    uses_triton = True
+
+
+@pytest.mark.parametrize("device", ["cpu", on_gpu("cuda")])
+def test_images_share_passes_and_keep_their_results(device):
+    shape, limits = (REAL_SIZE, {"rtol": 0, "atol": 0}) if device == "cuda" else ({}, {})
+    model, levels, _ = case(device, 1, **shape)
+    prompts = [case("cpu", *size, True, **shape)[2] for size in [(3, 1), (9, 12), (50, 1), (20, 1), (1, 12)]]
+    embeddings = [Embedding([level.roll(n, 1) for level in levels], None) for n in range(len(prompts))]
+    with dispatch.using(backend("cuda") if device == "cuda" else Batching()):
+        with mock.patch.object(network, "run", wraps=network.run) as run:
+            together = Sam2Segmenter(model).decode(embeddings, prompts, False)
+        assert [call.args[6] for call in run.call_args_list if call.args[6:]] == [[3, 50], [20], [9, 1]]
+        for embedding, own, got in zip(embeddings, prompts, together, strict=True):
+            torch.testing.assert_close(
+                [got], Sam2Segmenter(model).decode([embedding], [own], False), **limits
+            )
 
 
 @pytest.mark.parametrize("device", ["cpu", on_gpu("cuda")])

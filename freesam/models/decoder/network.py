@@ -104,9 +104,18 @@ class Output(NamedTuple):
 
 
 def run(
-    sam: Any, prompts: Tensor, image: Image, skips: tuple[Tensor, ...], wanted: Wanted, floor: float
+    sam: Any,
+    prompts: Tensor,
+    image: Image,
+    skips: tuple[Tensor, ...],
+    wanted: Wanted,
+    floor: float,
+    counts: Sequence[int] = (),
 ) -> Output:
-    """See `Upscaling` for `skips`, and `upscale` for `floor`."""
+    """See `Upscaling` for `skips`, and `upscale` for `floor`.
+
+    counts: if `skips` are of several images, how many of the prompts each has.
+    """
     masks = slice(None) if wanted.fallback else wanted.masks
     decoder, state = sam.mask_decoder, _Pass(prompts, embed(sam, prompts), image)
     transformer, (first, norm, _, second, _) = decoder.transformer, decoder.output_upscaling
@@ -126,7 +135,12 @@ def run(
     needs = (
         scores.amax(1, keepdim=True).expand_as(scores) if wanted.fallback and floor > -math.inf else scores
     )
-    logits = state.kernels.upscale(state.image.tokens, grid, layers, filters, needs, floor)
+    if skips and len(counts) > 1:
+        own = (layers._replace(skips=levels) for levels in zip(*(x.split(1) for x in skips), strict=True))
+        each = zip(own, *(x.split(list(counts)) for x in (state.image.tokens, filters, needs)), strict=True)
+        logits = torch.cat([state.kernels.upscale(x, grid, one, *rest, floor) for one, x, *rest in each])
+    else:
+        logits = state.kernels.upscale(state.image.tokens, grid, layers, filters, needs, floor)
     return Output(
         *(wanted.fallback.choose(logits, scores) if wanted.fallback else (logits, scores)), state.tokens
     )

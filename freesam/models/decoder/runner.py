@@ -4,16 +4,18 @@ import contextlib
 import itertools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from freesam.kernels import dispatch
 from freesam.kernels.decoder_operands import Image
 from freesam.kernels.precompile import compile_kernels
+from freesam.kernels.transfer import to_device
 from freesam.layers.base import Layer
 from freesam.layers.graph import CAPTURING, GraphCache, can_replay, may_capture
 from freesam.models.decoder import network, suitability
@@ -29,6 +31,14 @@ _PART_TOKENS = 1024  # 128 clicks, which need 1.3 GB
 T = TypeVar("T")
 Use = Callable[[Tensor, Tensor], T]
 """A callback for logits and scores that are only valid for work that it queues on the current stream."""
+
+
+class Request(NamedTuple):
+    """One image's prompts."""
+
+    features: Tensor  # [1, C, h, w]
+    skips: tuple[Tensor, ...]
+    prompts: Prompts
 
 
 def copies(logits: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,6 +82,12 @@ class Runner:
         choices = [slice(None), slice(1), slice(1, None)][: 1 + decoder.num_mask_tokens]
         for length, masks in itertools.product(_LENGTHS, choices):
             network.run(sam, image.tokens.new_zeros((1, length, 4)), image, skips, Wanted(masks), -math.inf)
+
+    def _compile(self, sam: Any, features: Tensor, skips: tuple[Tensor, ...]) -> None:
+        if features.is_cuda and not self._is_compiled:
+            self.positions(sam)  # which is kept, and so must really be computed
+            compile_kernels(partial(self.rehearse, sam, features, skips), features.device)
+            self._is_compiled = True
 
     def replay(
         self,
@@ -133,10 +149,8 @@ class Runner:
         """As `network.run`, for features [1, C, h, w] and one prompt or more."""
         device, batch = features.device, prompts.size()
         triton = dispatch.backend(device).uses_triton
-        if triton and device.type == "cuda" and not self._is_compiled:
-            self.positions(sam)  # which is kept, and so must really be computed
-            compile_kernels(partial(self.rehearse, sam, features, skips), device)
-            self._is_compiled = True
+        if triton:
+            self._compile(sam, features, skips)
         if triton and (replayed := self.replay(sam, features, skips, prompts, wanted, copies, capture=True)):
             return replayed
         length = padded_length(sam, prompts) if triton else length_of(sam, prompts)
@@ -154,6 +168,49 @@ class Runner:
         results = [run(start) for start in range(0, batch, size)]
         logits, scores = zip(*results, strict=True)
         return logits[0] if len(logits) == 1 else torch.cat(logits), torch.cat(scores)
+
+    def decode_together(
+        self, sam: Any, requests: Sequence[Request], wanted: Wanted, floor: float
+    ) -> list[tuple[Tensor, Tensor]]:
+        """As `decode` of each request, bit for bit. One image's few prompts would leave the GPU half idle.
+
+        For the Triton kernels, and requests that `can_share` a batch.
+        """
+        self._compile(sam, *requests[0][:2])
+        results: dict[int, tuple[Tensor, Tensor]] = {}
+        for length, places in _shared_batches(sam, [request.prompts for request in requests]):
+            features, skips, prompts = zip(*(requests[place] for place in places), strict=True)
+            counts, device = [one.size() for one in prompts], features[0].device
+            packed = to_device(torch.cat([pack(one, sam, length) for one in prompts]).numpy(), device)
+            owners = to_device(np.repeat(np.arange(len(counts)), counts), device)
+            image = self.image(sam, _image_tokens(sam, torch.cat(features), None).index_select(0, owners))
+            levels = tuple(map(torch.cat, zip(*skips, strict=True)))
+            logits, scores, _ = network.run(sam, packed, image, levels, wanted, floor, counts)
+            results.update(
+                zip(places, zip(logits.split(counts), scores.split(counts), strict=True), strict=True)
+            )
+        return [results[place] for place in range(len(requests))]
+
+
+def can_share(sam: Any, request: Request) -> bool:
+    features, _, prompts = request
+    is_plain = len(features) == 1 and prompts.masks is None and all(x is None or x.is_cpu for x in prompts)
+    length = padded_length(sam, prompts)
+    return is_plain and length <= MOST_TOKENS and 0 < prompts.size() * length <= _PART_TOKENS
+
+
+def _shared_batches(sam: Any, prompts: Sequence[Prompts]) -> list[tuple[int, list[int]]]:
+    """Each one's padded length, and the places of its images. Padding further would change the results."""
+    batches: list[tuple[int, list[int]]] = []
+    used = 0
+    for length, place in sorted((padded_length(sam, one), place) for place, one in enumerate(prompts)):
+        tokens = length * prompts[place].size()
+        if not batches or batches[-1][0] != length or used + tokens > _PART_TOKENS:
+            batches.append((length, []))
+            used = 0
+        batches[-1][1].append(place)
+        used += tokens
+    return batches
 
 
 def length_of(sam: Any, prompts: Prompts) -> int:
@@ -182,7 +239,7 @@ def _image_tokens(sam: Any, features: Tensor, masks: Tensor | None) -> Tensor:
         else:  # One at a time, because the batch size would change the convolutions' algorithm.
             dense = torch.cat([encoder.mask_downscaling(one) for one in masks.split(1)]).flatten(2).mT
     rows = features.flatten(2).mT
-    return torch.add(rows, dense, out=dense.new_empty((len(dense), *rows.shape[1:])))
+    return torch.add(rows, dense, out=dense.new_empty((max(len(rows), len(dense)), *rows.shape[1:])))
 
 
 _of_other_models: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()

@@ -14,10 +14,19 @@ from freesam import memory
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
 from freesam.models.decoder.prompts import Prompts
-from freesam.models.decoder.runner import MOST_TOKENS, Use, copies, last_runner, length_of, runner_of
+from freesam.models.decoder.runner import (
+    MOST_TOKENS,
+    Request,
+    Use,
+    can_share,
+    copies,
+    last_runner,
+    length_of,
+    runner_of,
+)
 from freesam.models.decoder.variants import Wanted, is_sam2, own_tokens
 from freesam.models.sam import forks
-from freesam.models.segmenter import Decoded
+from freesam.models.segmenter import Decoded, Embedding
 
 _STOCK_BATCH = 64  # prompts at a time in segment-anything's own decoder, which needs four times the memory
 
@@ -51,18 +60,8 @@ def decode(
     """
     encoder, decoder, device = sam.prompt_encoder, sam.mask_decoder, sam.device
     on_graph_output, on_output = use or copies, use or (lambda *results: results)
-    shape = (encoder.embed_dim, *encoder.image_embedding_size)
-    if isinstance(features, Tensor) and features.shape == shape:
-        features = features[None]
-    if not isinstance(features, Tensor) or features.shape[1:] != shape:
-        given = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
-        raise FreesamError(f"the embedding must be a tensor of shape {(1, *shape)}, not {given}")
-    prompts = prompts.checked(encoder.mask_input_size)
-    features, wanted = features.to(device), Wanted.of(decoder, multimask_output)
-    rows: tuple[Tensor, ...] = ()
-    if is_sam2(decoder):
-        features = features.float()
-        prompts, rows = prompts.with_boxes_as_points(), _rows_of(skips, features)
+    features, rows, prompts = _request(sam, features, skips, prompts)
+    wanted = Wanted.of(decoder, multimask_output)
     if multimask_output and not has_candidates(sam):
         raise FreesamError("this decoder's num_multimask_outputs is 0: it needs multimask_output=False")
     if prompts.size() == 0:
@@ -95,13 +94,52 @@ def decode(
             return on_output(*sam.run_decoder(features, skips, prompts, multimask_output))
 
 
-def decode_in_parts(sam: Sam, features: Tensor, prompts: Prompts, multimask: bool, **options: Any) -> Decoded:
+@torch.no_grad()
+def decode_images(
+    sam: Sam, embeddings: Sequence[Embedding], prompts: Sequence[Prompts], multimask: bool, min_score: float
+) -> list[Decoded]:
+    """As `Segmenter.decode`. Further levels are SAM 2's `skips`, or SAM-HQ's inner features."""
+    pairs = [(levels[0], levels[1:], batch) for (levels, _), batch in zip(embeddings, prompts, strict=True)]
+    if len(pairs) > 1 and dispatch.backend(sam.device).uses_triton:
+        runner, requests = runner_of(sam), [_request(sam, *pair) for pair in pairs]
+        if not runner.unsupported_reason and all(can_share(sam, request) for request in requests):
+            with memory.PROMPTS, _without_autocast(sam.device):
+                shared = runner.decode_together(
+                    sam, requests, Wanted.of(sam.mask_decoder, multimask), min_score
+                )
+            return [Decoded(*result, sam.mask_threshold) for result in shared]
+    name = "skips" if is_sam2(sam.mask_decoder) else "interm_embeddings"
+    return [
+        _in_parts(
+            sam, features, batch, multimask, min_score=min_score, is_checked=index > 0, **{name: [*further]}
+        )
+        for index, (features, further, batch) in enumerate(pairs)
+    ]
+
+
+def _in_parts(sam: Sam, features: Tensor, prompts: Prompts, multimask: bool, **options: Any) -> Decoded:
     """As `decode`, but the model's own modules never get many prompts at once."""
     is_split = prompts.size() > _STOCK_BATCH and runner_of(sam).unsupported_reason
     parts = prompts.split(_STOCK_BATCH) if is_split else [prompts]
     results = [decode(sam, features, part, multimask, **options) for part in parts]
     logits, scores = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
     return Decoded(logits, scores, sam.mask_threshold)
+
+
+def _request(sam: Sam, features: Tensor, skips: Sequence[Tensor], prompts: Prompts) -> Request:
+    """A caller's arguments, checked, and as the kernels take them."""
+    encoder = sam.prompt_encoder
+    shape = (encoder.embed_dim, *encoder.image_embedding_size)
+    if isinstance(features, Tensor) and features.shape == shape:
+        features = features[None]
+    if not isinstance(features, Tensor) or features.shape[1:] != shape:
+        given = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise FreesamError(f"the embedding must be a tensor of shape {(1, *shape)}, not {given}")
+    prompts, features = prompts.checked(encoder.mask_input_size), features.to(sam.device)
+    if not is_sam2(sam.mask_decoder):
+        return Request(features, (), prompts)
+    features = features.float()
+    return Request(features, _rows_of(skips, features), prompts.with_boxes_as_points())
 
 
 def _rows_of(skips: Sequence[Tensor], features: Tensor) -> tuple[Tensor, ...]:

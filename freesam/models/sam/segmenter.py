@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from freesam.errors import FreesamError
 from freesam.kernels.mask_frame import Frame
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.sam import forks
-from freesam.models.sam.decoding import decode_in_parts, has_candidates
+from freesam.models.sam.decoding import decode_images, has_candidates
 from freesam.models.sam.geometry import frame_of, prepare_image
 from freesam.models.segmenter import Decoded, Embedding, Segmenter
 
@@ -58,10 +57,4 @@ class SamSegmenter(Segmenter):
         multimask: bool,
         min_score: float = -math.inf,
     ) -> list[Decoded]:
-        multimask = multimask and has_candidates(self.sam)
-        decode = partial(decode_in_parts, self.sam, multimask=multimask, min_score=min_score)
-        pairs = zip(embeddings, prompts, strict=True)
-        return [
-            decode(features, batch, interm_embeddings=inner, is_checked=index > 0)
-            for index, (((features, *inner), _), batch) in enumerate(pairs)
-        ]
+        return decode_images(self.sam, embeddings, prompts, multimask and has_candidates(self.sam), min_score)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from freesam.kernels.backend import REFERENCE
 from freesam.kernels.mask_frame import Frame
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.sam.architecture import pixel_statistics
-from freesam.models.sam.decoding import decode_in_parts
+from freesam.models.sam.decoding import decode_images
 from freesam.models.sam2.model import Sam2
 from freesam.models.segmenter import Decoded, Embedding, Segmenter
 
@@ -80,8 +79,4 @@ class Sam2Segmenter(Segmenter):
         multimask: bool,
         min_score: float = -math.inf,
     ) -> list[Decoded]:
-        decode = partial(decode_in_parts, self.model, multimask=multimask, min_score=min_score)
-        return [
-            decode(levels[0], batch, skips=levels[1:], is_checked=index > 0)
-            for index, ((levels, _), batch) in enumerate(zip(embeddings, prompts, strict=True))
-        ]
+        return decode_images(self.model, embeddings, prompts, multimask, min_score)
