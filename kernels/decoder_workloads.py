@@ -10,9 +10,7 @@ from freesam.kernels.decoder_operands import Affine, Image, Upscaling
 from freesam.kernels.operands import Norm
 
 
-def decoder_workloads(
-    device: str, batch: int = 128, tokens: int = 8, rounded: bool = True
-) -> dict[str, Callable[[], object]]:
+def decoder_workloads(device: str, batch: int = 128, tokens: int = 8) -> dict[str, Callable[[], object]]:
     def randn(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device=device)
 
@@ -24,12 +22,9 @@ def decoder_workloads(
 
     prompts = torch.zeros(batch, tokens, 4, device=device)
     wide, narrow = randn(batch, tokens, 256), randn(batch, tokens, 128)
-    image, inward = Image(randn(batch, 4096, 256), randn(4096, 256), rounded), layer(128, 256)
+    image, inward = Image(randn(batch, 4096, 256), randn(4096, 256)), layer(128, 256)
     layers = Upscaling(
-        Affine(randn(256, 64, 2, 2), randn(64)),
-        norm(64),
-        Affine(randn(64, 32, 2, 2), randn(32)),
-        rounded=rounded,
+        Affine(randn(256, 64, 2, 2), randn(64)), norm(64), Affine(randn(64, 32, 2, 2), randn(32))
     )
     skipping = layers._replace(skips=(randn(1, 256, 256, 32), randn(1, 128, 128, 64)))
     masks = randn(batch, 3, 32), randn(batch, 3), -9.0

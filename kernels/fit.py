@@ -67,7 +67,6 @@ def calls_for(capability: int) -> Calls:
         yield from vit_workloads(Portable()).items()
     for around_encoder in (resize_workloads, decoder_workloads, mask_workloads):
         yield from around_encoder("meta").items()
-    yield from decoder_workloads("meta", rounded=False).items()
 
 
 def misfits(capability: int, quick: bool) -> int:

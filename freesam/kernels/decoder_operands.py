@@ -28,7 +28,6 @@ class Image(NamedTuple):
 
     tokens: Tensor  # [B, N, C], or [1, N, C] while all prompts share it
     positions: Tensor  # [N, C]
-    rounded: bool = False  # whether a backend may round to fp16 where that hardly moves the masks
 
 
 class Upscaling(NamedTuple):
@@ -39,4 +38,3 @@ class Upscaling(NamedTuple):
     second: Affine
     # SAM 2's features [1, 4 h, 4 w, C / 8] and [1, 2 h, 2 w, C / 4], each added to a convolution's output
     skips: tuple[Tensor, ...] = ()
-    rounded: bool = False  # as for `Image`

@@ -91,18 +91,6 @@ def test_the_triton_kernels(size, batch, points, box, masks):
         assert_stocks(sam, features, random_prompts(sam, batch, points, box, masks), multimask=not box)
 
 
-def test_an_int8_models_triton_decoder_rounds_a_little():
-    pytest.importorskip("triton")
-    sam, features = model(DEVICE, img_size=48)
-    prompts, quantized = (
-        random_prompts(sam, 1, points=1),
-        convert_sam(sam, precision="int8", device=sam.device),
-    )
-    with dispatch.using(backend("cuda")):
-        exact, rounded = (decode(one, features, prompts, True)[0] for one in (sam, quantized))
-    assert 1e-5 < (rounded - exact).norm() / exact.norm() < 2e-3
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("batch", "points", "box", "masks"),

@@ -129,7 +129,7 @@ def run(
     filters = torch.stack(
         list(through(mlps, state.tokens.unbind(1)[1 : 1 + decoder.num_mask_tokens][masks])), 1
     )
-    layers = Upscaling(_affine(first), norm_of(norm), _affine(second), skips, image.rounded)
+    layers = Upscaling(_affine(first), norm_of(norm), _affine(second), skips)
     grid = sam.prompt_encoder.image_embedding_size
     # The fallback reads the single mask's logits, whatever its score.
     needs = (

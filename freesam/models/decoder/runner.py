@@ -72,13 +72,10 @@ class Runner:
                 self._positions = encoded
         return self._positions
 
-    def image(self, sam: Any, tokens: Tensor) -> Image:
-        return Image(tokens, self.positions(sam), self.watch.rounded)
-
     def rehearse(self, sam: Any, features: Tensor, skips: tuple[Tensor, ...]) -> None:
         """Call every kernel that any prompt needs, so that no later click waits for a compiler."""
         decoder, mask = sam.mask_decoder, features.new_zeros((1, 1, *sam.prompt_encoder.mask_input_size))
-        image = self.image(sam, _image_tokens(sam, features, mask if is_sam2(decoder) else None))
+        image = Image(_image_tokens(sam, features, mask if is_sam2(decoder) else None), self.positions(sam))
         choices = [slice(None), slice(1), slice(1, None)][: 1 + decoder.num_mask_tokens]
         for length, masks in itertools.product(_LENGTHS, choices):
             network.run(sam, image.tokens.new_zeros((1, length, 4)), image, skips, Wanted(masks), -math.inf)
@@ -135,7 +132,9 @@ class Runner:
         """image: its tokens, or an embedding that has no mask prompt."""
         image_tokens = image if image.ndim == 3 else _image_tokens(sam, image, None)
         every = Wanted(slice(None), fallback)
-        return network.run(sam, prompts, self.image(sam, image_tokens), skips, every, -math.inf)[:2]
+        return network.run(sam, prompts, Image(image_tokens, self.positions(sam)), skips, every, -math.inf)[
+            :2
+        ]
 
     def decode(
         self,
@@ -147,7 +146,7 @@ class Runner:
         floor: float,
     ) -> tuple[Tensor, Tensor]:
         """As `network.run`, for features [1, C, h, w] and one prompt or more."""
-        device, batch = features.device, prompts.size()
+        device, batch, positions = features.device, prompts.size(), self.positions(sam)
         triton = dispatch.backend(device).uses_triton
         if triton:
             self._compile(sam, features, skips)
@@ -163,7 +162,7 @@ class Runner:
             part = slice(start, start + size)
             image_tokens = shared if own_masks is None else _image_tokens(sam, features, own_masks[part])
             assert image_tokens is not None
-            return network.run(sam, packed[part], self.image(sam, image_tokens), skips, wanted, floor)[:2]
+            return network.run(sam, packed[part], Image(image_tokens, positions), skips, wanted, floor)[:2]
 
         results = [run(start) for start in range(0, batch, size)]
         logits, scores = zip(*results, strict=True)
@@ -183,7 +182,8 @@ class Runner:
             counts, device = [one.size() for one in prompts], features[0].device
             packed = to_device(torch.cat([pack(one, sam, length) for one in prompts]).numpy(), device)
             owners = to_device(np.repeat(np.arange(len(counts)), counts), device)
-            image = self.image(sam, _image_tokens(sam, torch.cat(features), None).index_select(0, owners))
+            tokens = _image_tokens(sam, torch.cat(features), None).index_select(0, owners)
+            image = Image(tokens, self.positions(sam))
             levels = tuple(map(torch.cat, zip(*skips, strict=True)))
             logits, scores, _ = network.run(sam, packed, image, levels, wanted, floor, counts)
             results.update(

@@ -31,22 +31,18 @@ def _methods(kind: type) -> list[object]:
     return [value for value in vars(kind).values() if type(value) is FunctionType]
 
 
-def _is_int8(sam: Any) -> bool:
-    return getattr(getattr(sam, "image_encoder", None), "precision", None) == "int8"
-
-
 class DecoderWatch:
-    """Detects changes that invalidate `unsupported_reason` or a CUDA graph."""
+    """Detects changes that invalidate `unsupported_reason` or a CUDA graph's addresses."""
 
     def __init__(self, sam: Any) -> None:
         classes = [vars(kind) for kind in dict.fromkeys(map(type, parts_of(sam)))]
         self._watch = Watch([sam.prompt_encoder, sam.mask_decoder], sam.prompt_encoder.buffers(), classes)
-        self._grid, self.rounded = tuple(sam.prompt_encoder.image_embedding_size), _is_int8(sam)
+        self._grid = tuple(sam.prompt_encoder.image_embedding_size)
 
     def is_current(self, sam: Any) -> bool:
         encoder = sam.prompt_encoder
         is_same = self._watch.is_current([encoder, sam.mask_decoder])
-        return is_same and tuple(encoder.image_embedding_size) == self._grid and _is_int8(sam) == self.rounded
+        return is_same and tuple(encoder.image_embedding_size) == self._grid
 
 
 def unsupported_reason(sam: Any) -> str | None:

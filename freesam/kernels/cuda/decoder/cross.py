@@ -35,7 +35,6 @@ def to_image_kernel(
     BLOCK: tl.constexpr,
     PROBES: tl.constexpr,
     STEP: tl.constexpr,
-    ROUNDED: tl.constexpr,
 ) -> None:
     """Each probe's softmax-weighted mean over one run of image tokens, and the log of its weights' sum."""
     run, prompt = tl.program_id(0), tl.program_id(2).to(tl.int64)
@@ -46,7 +45,6 @@ def to_image_kernel(
     image_tokens += prompt * pitch
     probes += (prompt * 2 * J + probe[:, None]) * C + channels
     scores = tl.zeros((PROBES, BLOCK), tl.float32)
-    # Never rounded: SAM's probes reach 900 here, and fp16 keys would move its masks as much as int8 does.
     for start in range(0, C, STEP):
         keys = split(tl.trans(tl.load(image_tokens + places + start) + tl.load(positions + places + start)))
         scores = split_dot(load_split(probes + start, J * C), keys, scores)
@@ -56,10 +54,11 @@ def to_image_kernel(
     total = tl.sum(weights, 1)
     row = (prompt * J + probe) * tl.num_programs(0) + run
     tl.store(totals + row, peak + tl.log2(total))
-    parts = split(weights, ROUNDED)
+    parts = split(weights)
     for start in range(0, C, STEP):
-        values = split(tl.load(image_tokens + places + start), ROUNDED)
-        acc = split_dot(parts, values, tl.zeros((PROBES, STEP), tl.float32))
+        acc = split_dot(
+            parts, split(tl.load(image_tokens + places + start)), tl.zeros((PROBES, STEP), tl.float32)
+        )
         tl.store(mixed + row[:, None] * C + channels + start, acc * (1 / total)[:, None])
 
 
@@ -106,13 +105,12 @@ def attend_to_image(q: Tensor, image: Image, key: Affine, value: Affine, heads: 
         to_image_kernel,
         (runs, rows // tile.n, batch),
         tile,
-        *(probes, *image[:2], mixed, totals, _pitch(image), rows),
+        *(probes, *image, mixed, totals, _pitch(image), rows),
         N=n,
         C=width,
         BLOCK=tile.m,
         PROBES=tile.n,
         STEP=tile.k,
-        ROUNDED=image.rounded,
     )
     out = q.new_empty(q.shape)
     launch(
@@ -150,7 +148,6 @@ def to_tokens_kernel(
     BLOCK: tl.constexpr,
     PROBES: tl.constexpr,
     STEP: tl.constexpr,
-    ROUNDED: tl.constexpr,
 ) -> None:
     prompt, top = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK
     token, channels = (top + tl.arange(0, BLOCK))[:, None], tl.arange(0, STEP)
@@ -164,16 +161,15 @@ def to_tokens_kernel(
         rows = (prompt * 2 * J + probe) * C
         scores = tl.zeros((BLOCK, PROBES), tl.float32)
         for start in range(0, C, STEP):
-            queries = tl.load(image_tokens + places + start) + tl.load(positions + places + start)
-            keys = load_split(probes + rows[None, :] + channels[:, None] + start, J * C, ROUNDED)
-            scores = split_dot(split(queries, ROUNDED), keys, scores)
+            queries = split(tl.load(image_tokens + places + start) + tl.load(positions + places + start))
+            keys = load_split(probes + rows[None, :] + channels[:, None] + start, J * C)
+            scores = split_dot(queries, keys, scores)
         shift = tl.load(shifts + prompt * J + probe) + tl.load(prompts + 4 * (prompt * T + probe % T) + 3)
         by_head = tl.reshape(scores + shift[None, :], (BLOCK, PROBES // T, T))
         weights = tl.exp2(by_head - tl.max(by_head, 2, keep_dims=True))
-        weights *= 1 / tl.sum(weights, 2, keep_dims=True)
-        parts = split(tl.reshape(weights, (BLOCK, PROBES)), ROUNDED)
+        parts = split(tl.reshape(weights * (1 / tl.sum(weights, 2, keep_dims=True)), (BLOCK, PROBES)))
         for start in range(0, C, STEP):
-            right = load_split(values + rows[:, None] + channels[None, :] + start, J * C, ROUNDED)
+            right = load_split(values + rows[:, None] + channels[None, :] + start, J * C)
             acc = split_dot(parts, right, tl.zeros((BLOCK, STEP), tl.float32))
             tl.store(out + places + start, acc + tl.load(addends + places + start), token < N)
         addends = out
@@ -200,7 +196,7 @@ def attend_to_tokens(
         to_tokens_kernel,
         (triton.cdiv(n, tile.m), batch),
         tile,
-        *(probes, shifts, values, prompts, *image[:2], out.bias, *norm, updated, _pitch(image)),
+        *(probes, shifts, values, prompts, *image, out.bias, *norm, updated, _pitch(image)),
         N=n,
         C=width,
         T=count,
@@ -208,6 +204,5 @@ def attend_to_tokens(
         BLOCK=tile.m,
         PROBES=tile.n,
         STEP=tile.k,
-        ROUNDED=image.rounded,
     )
     return updated

@@ -1,7 +1,7 @@
 """fp32 matmuls on the fp16 tensor cores.
 
-A value is split into its nearest fp16 and the fp16 nearest to the rest, which together keep 22 bits. A
-ROUNDED one is only the first part. Values must be within fp16's range, as normalised ones are.
+A value is split into its nearest fp16 and the fp16 nearest to the rest, which together keep 22 bits. TF32
+keeps 11, and that visibly moves the masks. Values must be within fp16's range, as normalised ones are.
 """
 
 import torch
@@ -11,28 +11,19 @@ from torch import Tensor
 
 
 @triton.jit
-def split(x: tl.tensor, ROUNDED: tl.constexpr = False) -> tl.tuple:
-    parts: tl.tuple = (x.to(tl.float16),)
-    if not ROUNDED:
-        parts += ((x - parts[0].to(tl.float32)).to(tl.float16),)
-    return parts
+def split(x: tl.tensor) -> tl.tuple:
+    high = x.to(tl.float16)
+    return high, (x - high.to(tl.float32)).to(tl.float16)
 
 
 @triton.jit
-def load_split(pointers: tl.tensor, distance: tl.tensor, ROUNDED: tl.constexpr = False) -> tl.tuple:
-    parts: tl.tuple = (tl.load(pointers),)
-    if not ROUNDED:
-        parts += (tl.load(pointers + distance),)
-    return parts
+def load_split(pointers: tl.tensor, distance: tl.tensor) -> tl.tuple:
+    return tl.load(pointers), tl.load(pointers + distance)
 
 
 @triton.jit
 def split_dot(a: tl.tuple, b: tl.tuple, acc: tl.tensor) -> tl.tensor:
-    if len(a) == 2:
-        acc = tl.dot(a[1], b[0], acc)
-    if len(b) == 2:
-        acc = tl.dot(a[0], b[1], acc)
-    return tl.dot(a[0], b[0], acc)
+    return tl.dot(a[0], b[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0], acc)))
 
 
 def split_tensor(x: Tensor) -> Tensor:

@@ -39,7 +39,6 @@ def upscale_kernel(
     MIDDLE: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
-    ROUNDED: tl.constexpr,
 ) -> None:
     """A program takes one quarter of each of its image tokens, which becomes 2 x 2 pixels."""
     quarter, prompt = tl.program_id(0), tl.program_id(2).to(tl.int64)
@@ -54,8 +53,7 @@ def upscale_kernel(
     first += (quarter * MIDDLE + middle[None, :]) * C + channels[:, None]
     x = tl.zeros((BLOCK, MIDDLE), tl.float32)
     for start in range(0, C, STEP):
-        left = split(tl.load(image_tokens + start), ROUNDED)
-        x = split_dot(left, load_split(first + start, 4 * MIDDLE * C, ROUNDED), x)
+        x = split_dot(split(tl.load(image_tokens + start)), load_split(first + start, 4 * MIDDLE * C), x)
     columns, real = middle[None, :], middle[None, :] < C // 4
     x += tl.load(first_bias + columns, real, 0.0)
     if middle_skip is not None:
@@ -63,16 +61,16 @@ def upscale_kernel(
         x += tl.load(middle_skip + place * (C // 4) + columns, real & (token < H * W), 0.0)
     x = tl.where(real, x - tl.sum(x, 1, keep_dims=True) / (C // 4), 0.0)
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / (C // 4) + eps)
-    x = x * tl.load(norm_weight + columns, real, 0.0) + tl.load(norm_bias + columns, real, 0.0)
+    x = gelu(x * tl.load(norm_weight + columns, real, 0.0) + tl.load(norm_bias + columns, real, 0.0), True)
     last = tl.arange(0, C // 2)[None, :]  # four pixels of C / 8 channels
     right = load_split(second + last * MIDDLE + middle[:, None], C // 2 * MIDDLE)
-    y = split_dot(split(gelu(x, not ROUNDED), ROUNDED), right, tl.zeros((BLOCK, C // 2), tl.float32))
+    y = split_dot(split(x), right, tl.zeros((BLOCK, C // 2), tl.float32))
     y += tl.load(second_bias + last % (C // 8))
     top, left = token // W * 4 + quarter // 2 * 2, token % W * 4 + quarter % 2 * 2
     if fine_skip is not None:  # two pixels side by side are C / 4 adjacent values
         starts = ((top + last // (C // 4)) * 4 * W + left) * (C // 8)
         y += tl.load(fine_skip + starts + last % (C // 4), token < H * W, 0.0)
-    y = gelu(y, not ROUNDED)
+    y = gelu(y, True)
     pixel = tl.arange(0, 4)[None, :]
     row, column = top + pixel // 2, left + pixel % 2
     for mask in range(M):
@@ -109,6 +107,5 @@ def upscale(
         MIDDLE=first.shape[2],
         BLOCK=_TILE.m,
         STEP=_TILE.k,
-        ROUNDED=layers.rounded,
     )
     return out

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from freesam.errors import FallbackWarning
 from freesam.kernels import dispatch
-from freesam.kernels.decoder_operands import Affine
+from freesam.kernels.decoder_operands import Affine, Image
 from freesam.models.decoder import network
 from freesam.models.decoder.prompts import Prompts, moved, pack
 from freesam.models.decoder.runner import MOST_TOKENS, Runner, length_of, padded_length
@@ -98,7 +98,7 @@ class Heads:
             else network.embed_masks(model, masks)
         )
         packed = self._no_points_packed if prompt is self.no_points else self._packed(model, prompt)
-        wanted, rows = Wanted.of(decoder, multimask), self.runner.image(model, image + dense)
+        wanted, rows = Wanted.of(decoder, multimask), Image(image + dense, self.runner.positions(model))
         logits, scores, tokens = network.run(
             model, packed.repeat(len(image), 1, 1), rows, features[1:], wanted, -math.inf
         )
