@@ -48,7 +48,8 @@ class OptimizedBlock(NotForPretrained, FusedBlock):
         if torch.is_autocast_enabled(x.device.type):
             with torch.autocast(x.device.type, enabled=False):
                 return self._run(x, **masking)
-        return FusedBlock.forward(self, x.to(self.activation_dtype(x.device)), **masking).to(x.dtype)
+        rows = x.to(self.activation_dtype(x.device)).contiguous()  # a patch embedding may be transposed
+        return FusedBlock.forward(self, rows, **masking).to(x.dtype)
 
     def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:  # type: ignore[override]
         if attn_mask is None and not is_causal:

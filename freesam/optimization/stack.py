@@ -6,12 +6,15 @@ Launching a block's kernels from Python takes about as long as running them on a
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from freesam.kernels import dispatch
 from freesam.kernels.checks import refuse_gradient
+from freesam.kernels.precompile import compile_kernels
 from freesam.layers.base import Layer, walk
 from freesam.layers.graph import replay_each
 from freesam.layers.rotary import Rotary
@@ -46,7 +49,13 @@ def _run_whole(
     result = None
     if x.numel() and mask is None and not causal and not stack.training:
         result = replay_each(stack, in_turn, x[None], dtype, *tables, on_repeat=True, unhooked=True)
-    return (result or in_turn(x[None].to(dtype), *tables))[0][0].to(x.dtype)
+    if result is None:
+        run = partial(in_turn, x[None].to(dtype), *tables)
+        if x.is_cuda and dispatch.backend(x.device).uses_triton and "compiled" not in stack.cache:
+            compile_kernels(run, x.device)
+            stack.cache["compiled"] = True
+        result = run()
+    return result[0][0].to(x.dtype)
 
 
 class OptimizedStack(Layer, nn.Sequential):
