@@ -1,5 +1,6 @@
 """`freesam.load` and `freesam.save`: a checkpoint in, a fast model out, and that model to one file."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -231,3 +232,9 @@ def pick_device(device: str | torch.device | None) -> torch.device:
     if (picked.index or 0) >= count:
         raise FreesamError(f"device {picked} is not available: torch finds {count} of type {picked.type}")
     return picked
+
+
+def start_device(device: str | torch.device | None) -> None:
+    """Begin to start a GPU that `load` will be given. A bad device is left for `load` to report."""
+    with contextlib.suppress(FreesamError):
+        dispatch.prepare(pick_device(device))

@@ -133,7 +133,7 @@ with compiling_for(90):
     triton.knobs.compilation.listener = lambda *, cache_hit, **_: hits.append(cache_hit)
     [one.fill_caches() for one in noted]
     print(hits)
-    compiler_process.run_all([partial(os.kill, compiler_process._process.pid, 9)] * 2)
+    compiler_process.run_all([partial(os.kill, compiler_process._process.pid, 9)] * 3)
 """
 
 

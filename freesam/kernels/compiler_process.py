@@ -29,6 +29,7 @@ from freesam.kernels.triton_cache import hash_triton
 _IDLE_SECONDS = 30  # after which it ends: a model's decoder usually follows its encoder sooner
 _MOST_WORKERS = 16
 _WORTH_A_START = 16  # kernels. Fewer are compiled sooner by threads than torch is imported.
+_WORTH_A_WAIT = 3  # if it has been started, and may still be importing
 
 _log = logging.getLogger("freesam")
 _lock = threading.RLock()
@@ -55,7 +56,7 @@ def run_all(steps: Sequence[Callable[[], object]]) -> None:
     with _lock:
         if len(steps) >= _WORTH_A_START:
             start()
-        if len(steps) < 2 or not _is_running():
+        if len(steps) < _WORTH_A_WAIT or not _is_running():
             return
         assert _process and _process.stdin and _process.stdout
         work = io.BytesIO()
@@ -79,8 +80,16 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, torch.Tensor):
             return _stand_in, (value.dtype, value.data_ptr() % 16 // value.element_size())
         if isinstance(value, sys.modules["triton"].JITFunction):
-            return pkgutil.resolve_name, (f"{value.fn.__module__}:{value.fn.__qualname__}",)
+            return _kernel, (f"{value.fn.__module__}:{value.fn.__qualname__}", value.cache_key)
         return NotImplemented
+
+
+def _kernel(name: str, cache_key: str) -> Any:
+    """With the caller's key: Triton's depends on which of the kernel's functions it had hashed before."""
+    kernel = pkgutil.resolve_name(name)
+    if kernel.cache_key != cache_key:
+        kernel.hash = cache_key
+    return kernel
 
 
 def _stand_in(dtype: torch.dtype, offset: int) -> torch.Tensor:

@@ -122,8 +122,8 @@ def prepare(device: torch.device) -> None:
             if unsupported_reason(device) is None:
                 if trial.is_due(device):
                     compiler_process.start()
-                torch.empty(1, device=device)
                 triton_cache.hash_triton()
+                torch.empty(1, device=device)
 
     if device.type == "cuda" and not _chosen:
         with contextlib.suppress(ImportError):  # here, since two threads' imports of one package would race

@@ -13,6 +13,7 @@ from freesam.errors import first_line, one_line
 from freesam.kernels import compiler_process
 from freesam.kernels.triton_cache import Notes, hash_triton
 
+THREADS = "freesam-compile"
 _built: set[Hashable] = set()  # by this process: (device, variant)
 
 
@@ -109,7 +110,7 @@ def compile_kernels(function: Callable[[], object], device: torch.device) -> Non
     notes = Notes(torch.cuda.get_device_capability(device))
     new = [noted[variant] for variant in variants if not notes.has(variant)]
     with torch.cuda.device(device):  # Gluon's kernels take longest, and go first
-        compiler_process.run_all([one.fill_caches for one in sorted(new, key=_is_gluon, reverse=True)])
+        compiler_process.run_all([one.fill_caches for one in sorted(new, key=_is_gluon)[::-1]])
 
     def build(variant: Hashable) -> None:
         with contextlib.suppress(Exception), torch.cuda.device(device):
@@ -122,7 +123,7 @@ def compile_kernels(function: Callable[[], object], device: torch.device) -> Non
     # A pool refuses work once the main thread has ended. The kernels then compile at their launches.
     with (
         contextlib.suppress(RuntimeError),
-        futures.ThreadPoolExecutor(os.cpu_count(), "freesam-compile") as pool,
+        futures.ThreadPoolExecutor(os.cpu_count(), THREADS) as pool,
     ):
         pool.map(build, variants)
 
