@@ -65,6 +65,7 @@ CANDIDATES = {
     "linear_16_wide": _HALF_MATMULS,
     "linear_32": _tiles([(64, 64, 16, 4), (128, 64, 16, 4), (128, 128, 16, 8)], [2, 3]),
     "linear_requantize": [tile for tile in _MATMULS if tile.n == matmul.GROUP],
+    "linear_grouped_deep": _tiles([(128, 64, 128, 4), (64, 128, 128, 4), (128, 128, 128, 8)], [3, 4]),
     "linear_grouped": [
         *_tiles([(64, 128, 128, 4), (128, 128, 128, 8), (64, 64, 128, 2)], [3, 4]),
         *_tiles([(64, 64, 128, 4), (64, 128, 128, 8)], [3, 4], registers=128),

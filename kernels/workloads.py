@@ -71,7 +71,7 @@ def workloads(kernels: Portable, model: str, device: str) -> dict[str, tuple[str
             partial(kernels.linear_quantize, rows(c, c), *layer(4 * c, c), wide_smoothing),
         ),
         "lin2": (
-            "linear_grouped",
+            "linear_grouped_deep" if 4 * c > WIDE else "linear_grouped",
             partial(linear, rows(4 * c, kernels.group_for(4 * c)), *layer(c, 4 * c), residual=x),
         ),
         "patch embedding": (

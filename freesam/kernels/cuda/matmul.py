@@ -27,7 +27,8 @@ GROUP = 128
 """Channels of the MLP's hidden activations that share a scale: a tile only knows its own maximum."""
 
 WIDE = 3072
-"""From this many outputs on, large tiles fill the GPU as evenly as small ones, and read less."""
+"""From this many outputs on, large tiles fill the GPU as evenly as small ones, and read less. So they do
+after a wider MLP than this."""
 
 
 @triton.jit
@@ -182,7 +183,7 @@ def _run(
     if out_scales is not None:
         kind = "linear_requantize"
     elif group < k:
-        kind = "linear_grouped"
+        kind = "linear_grouped_deep" if k > WIDE else "linear_grouped"
     else:
         kind = f"linear_{8 * a.element_size()}"
         if n >= WIDE and a.dtype != torch.float32:
