@@ -79,6 +79,12 @@ class _ModuleGraphs(GraphCache):
         return self.watch.is_current(parts_of(module))
 
 
+def is_as_captured(module: Layer) -> bool:
+    """Whether the module has graphs, and has kept its parts, weights and hooks since."""
+    cache = module.cache.get("graphs")
+    return cache is not None and cache.is_current(module)
+
+
 def replay_each(
     module: Layer,
     function: Callable[..., tuple[Tensor, ...]],
@@ -87,6 +93,7 @@ def replay_each(
     *shared: Tensor,
     on_repeat: bool = False,
     unhooked: bool = False,
+    is_checked: bool = False,
 ) -> tuple[Tensor, ...] | None:
     """`function` of each item of the batch as `dtype`, through a graph that the module keeps, or else None.
 
@@ -94,6 +101,7 @@ def replay_each(
     shared: further arguments of `function`, the same for each item.
     on_repeat: whether a shape gets its graph only when it comes a second time in a row.
     unhooked: whether the caller has made sure that no hook needs to fire.
+    is_checked: whether the caller has just found that it `is_as_captured`.
     """
     if not can_replay(batch.device):
         return None
@@ -103,7 +111,7 @@ def replay_each(
     # Launch first and check afterwards: walking the modules then costs no GPU time.
     if cache is not None and graph is not None:
         result = _for_each(graph, batch, shared)
-        if cache.is_current(module):
+        if is_checked or cache.is_current(module):
             return result
         module.cache.clear()
         repeated = False

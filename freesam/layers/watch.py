@@ -1,6 +1,8 @@
 """Noticing that modules have changed, and with them what was derived from them or captured in a graph."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain
 from operator import attrgetter, is_, itemgetter, methodcaller
 from typing import Any
@@ -13,6 +15,8 @@ Part = nn.Module | Tensor
 
 _HOLDERS = itemgetter("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 _VALUES, _VERSION = methodcaller("values"), attrgetter("_version")
+
+_passed: ContextVar["set[Watch] | None"] = ContextVar("freesam_passed", default=None)
 
 
 def parts_of(module: nn.Module, prefixes: str | tuple[str, ...] = "") -> list[Part]:
@@ -47,9 +51,13 @@ class Watch:
         self._members, self._numbers = self._members_of(parts), self._numbers_now()
 
     def is_current(self, parts: Sequence[Part]) -> bool:
+        if (passed := _passed.get()) is not None and self in passed:
+            return True
         members = self._members_of(parts)
         same = len(members) == len(self._members) and all(map(is_, members, self._members))
-        return same and self._numbers_now() == self._numbers
+        if (same := same and self._numbers_now() == self._numbers) and passed is not None:
+            passed.add(self)
+        return same
 
     def _members_of(self, parts: Sequence[Part]) -> list[object]:
         holders = filter(None, chain.from_iterable(map(_HOLDERS, self._owns)))
@@ -58,3 +66,16 @@ class Watch:
     def _numbers_now(self) -> list[int]:
         """A module whose method is replaced gains an attribute."""
         return [*map(len, self._owns), *map(Tensor.data_ptr, self._tensors), *map(_VERSION, self._written)]
+
+
+@contextmanager
+def checking_once(passed: set[Watch]) -> Iterator[None]:
+    """Inside, a Watch that has once found no change is added to `passed`, and looks no more.
+
+    For a video's frames, where the scans would take a third of the host's time.
+    """
+    token = _passed.set(passed)
+    try:
+        yield
+    finally:
+        _passed.reset(token)

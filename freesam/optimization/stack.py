@@ -16,7 +16,7 @@ from freesam.kernels import dispatch
 from freesam.kernels.checks import refuse_gradient
 from freesam.kernels.precompile import compile_kernels
 from freesam.layers.base import Layer, walk
-from freesam.layers.graph import replay_each
+from freesam.layers.graph import is_as_captured, replay_each
 from freesam.layers.rotary import Rotary
 from freesam.optimization.blocks import OptimizedBlock
 from freesam.optimization.known import is_customised
@@ -33,8 +33,15 @@ def _is_whole(stack: Layer) -> bool:
 
 
 def _run_whole(
-    stack: Layer, x: Tensor, mask: Tensor | None = None, causal: bool = False, rotary: Rotary | None = None
+    stack: Layer,
+    is_checked: bool,
+    x: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    rotary: Rotary | None = None,
 ) -> Tensor:
+    """is_checked: whether it `is_as_captured`, and so whole. Each scan of its modules takes a fifth of the
+    time for one small image."""
     blocks: list[Any] = list(stack._modules.values())
     refuse_gradient("the input of an optimized block", x)
     dtype, tables = blocks[0].activation_dtype(x.device), () if rotary is None else (rotary.cos, rotary.sin)
@@ -48,7 +55,9 @@ def _run_whole(
 
     result = None
     if x.numel() and mask is None and not causal and not stack.training:
-        result = replay_each(stack, in_turn, x[None], dtype, *tables, on_repeat=True, unhooked=True)
+        result = replay_each(
+            stack, in_turn, x[None], dtype, *tables, on_repeat=True, unhooked=True, is_checked=is_checked
+        )
     if result is None:
         run = partial(in_turn, x[None].to(dtype), *tables)
         if x.is_cuda and dispatch.backend(x.device).uses_triton and "compiled" not in stack.cache:
@@ -68,7 +77,9 @@ class OptimizedStack(Layer, nn.Sequential):
     @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
         # Hooks and other modules see the model's own dtype.
-        return _run_whole(self, x) if _is_whole(self) else nn.Sequential.forward(self, x)
+        if (is_checked := is_as_captured(self)) or _is_whole(self):
+            return _run_whole(self, is_checked, x)
+        return nn.Sequential.forward(self, x)
 
 
 class OptimizedLayers(Layer, nn.ModuleList):
@@ -82,14 +93,14 @@ class OptimizedLayers(Layer, nn.ModuleList):
     def __iter__(self) -> Iterator[Any]:
         if not torch.compiler.is_compiling() and _only_last_output.get():
             _only_last_output.set(False)
-            if not self.training and _is_whole(self):
-                return iter([self._all_layers])
+            if not self.training and ((is_checked := is_as_captured(self)) or _is_whole(self)):
+                return iter([partial(self._all_layers, is_checked)])
         return iter(self._modules.values())
 
     @torch.compiler.disable
-    def _all_layers(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
+    def _all_layers(self, is_checked: bool, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
         first: Any = self[0]
-        y = _run_whole(self, hidden_states, **first.masking(*args, **options))
+        y = _run_whole(self, is_checked, hidden_states, **first.masking(*args, **options))
         return (y,) if first.gives_tuple else y
 
 

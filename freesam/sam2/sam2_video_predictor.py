@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from freesam.errors import FreesamError
+from freesam.layers.watch import Watch, checking_once
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.sam2.video.follower import follower_of, square_mask
 from freesam.models.sam2.video.heads import ABSENT, Found
@@ -198,9 +199,9 @@ class SAM2VideoPredictor(Sam2Video):
         if max_frame_num_to_track is not None:
             frames = frames[: max(0, min(end, max_frame_num_to_track) + 1)]
         # An object that is added meanwhile waits for the next propagation.
-        objects, pace = objects_in(state), Pace(self.device)
+        objects, pace, passed = objects_in(state), Pace(self.device), set[Watch]()
         for frame in frames:
-            with plain_arithmetic():
+            with plain_arithmetic(), checking_once(passed):
                 logits = self._propagate_to(state, list(objects.values()), frame, reverse)
                 following = frame + frames.step
                 if following in frames and any(

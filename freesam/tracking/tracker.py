@@ -12,6 +12,7 @@ from freesam.errors import FreesamError, prefixed
 from freesam.io.images import ImageLike, as_array
 from freesam.kernels import dispatch
 from freesam.kernels.transfer import Download
+from freesam.layers.watch import Watch, checking_once
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.sam2.segmenter import Sam2Segmenter
 from freesam.models.sam2.video.follower import Follower, follower_of, square_mask
@@ -99,9 +100,10 @@ class Tracker:
 
     def _pipelined(self, frames: Iterable[ImageLike], prompts: Mapping[int, FramePrompts]) -> Iterator[Masks]:
         waiting: list[_Pending] = []
+        passed: set[Watch] = set()
         try:
             for index, frame in enumerate(frames):
-                with prefixed(f"frame {index}"):
+                with prefixed(f"frame {index}"), checking_once(passed):
                     waiting.append(self._start(frame, prompts.get(index), sleeps=True))
                 if len(waiting) > 1:
                     yield self._finish(waiting.pop(0))
