@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from freesam.kernels.forking import keep_private_across_fork
 
 _MIB = 1 << 20
 _SMALL = 1 << 16  # the driver sends this much from any memory without waiting for the stream
+_SHARED = 4 * _MIB  # less is copied before other threads have woken
 _PIECE = 16 * _MIB  # of an upload
 
 
@@ -121,11 +123,21 @@ def _upload(array: np.ndarray, out: Tensor) -> None:
             _upload(array[piece], out[piece])
     elif acquired := _transit.acquire(array.shape, array.dtype):
         staged, block = acquired
-        np.copyto(staged, array)
+        _copy(staged, array)
         out.copy_(torch.from_numpy(staged), non_blocking=True)
         block.copied = _mark(out.device)
     else:
         out.copy_(torch.from_numpy(array.copy()), non_blocking=True)
+
+
+def _copy(target: np.ndarray, source: np.ndarray) -> None:
+    """A photograph takes one thread as long as a quarter of the encoder, so torch's threads share it."""
+    if source.nbytes < _SHARED or min(source.strides) < 0 or not source.flags.aligned:
+        np.copyto(target, source)
+        return
+    # torch warns of a read-only array, such as one from Pillow, even if it only reads it.
+    fields = source.__array_interface__ | {"data": (source.ctypes.data, False)}
+    torch.from_numpy(target).copy_(torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=fields))))
 
 
 class Download:

@@ -26,12 +26,16 @@ def from_mask(mask: np.ndarray) -> np.ndarray:
 
 
 def to_mask(lengths: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """A new H x W bool array, column-major as segment-anything's are. Columns beside the mask are never
+    """A new H x W bool array, column-major as segment-anything's are. Columns beside a narrow mask are never
     written, so the system need not give them memory."""
-    flat = np.zeros(size[0] * size[1], bool)
-    inner = lengths[1 : len(lengths) // 2 * 2]  # from the first pixel of the mask to its last
-    span = np.repeat(np.arange(len(inner)) % 2 == 0, inner)
-    flat[lengths[0] : lengths[0] + len(span)] = span
+    values, inner = np.arange(len(lengths)) % 2 == 1, slice(1, len(lengths) // 2 * 2)
+    if (
+        4 * (span := lengths[inner].sum()) > size[0] * size[1] == lengths.sum()
+    ):  # from its first pixel to its last
+        flat = values.repeat(lengths)
+    else:
+        flat = np.zeros(size[0] * size[1], bool)
+        flat[lengths[0] : lengths[0] + span] = values[inner].repeat(lengths[inner])
     return flat.reshape(size[::-1]).T
 
 

@@ -125,7 +125,7 @@ def _measured(
 ) -> Iterator[_Batch]:
     """The batches of points. A GPU is already at work on the next while the host filters one."""
     frame, device = embedding.frame, segmenter.device
-    clicks, kernels = to_device(frame.to_input(points), device)[:, None], dispatch.backend(device)
+    clicks, kernels = torch.from_numpy(frame.to_input(points))[:, None], dispatch.backend(device)
     ahead, factor = (1, _GPU_BATCH_FACTOR) if device.type == "cuda" else (0, 1)
     step = int(settings.points_per_batch) * factor
 

@@ -155,7 +155,7 @@ class Runner:
         length = padded_length(sam, prompts) if triton else length_of(sam, prompts)
         # One prompt at a time fits in a CPU's cache, and keeps its matmuls' accumulation order fixed.
         size = _PART_TOKENS // length if triton else 1 if device.type == "cpu" else 32
-        own_masks, packed = _own_masks(prompts), pack(prompts, sam, length).to(device)
+        own_masks, packed = _own_masks(prompts), _uploaded(pack(prompts, sam, length), device)
         shared = _image_tokens(sam, features, prompts.masks) if own_masks is None else None
 
         def run(start: int) -> tuple[Tensor, Tensor]:
@@ -180,7 +180,7 @@ class Runner:
         for length, places in _shared_batches(sam, [request.prompts for request in requests]):
             features, skips, prompts = zip(*(requests[place] for place in places), strict=True)
             counts, device = [one.size() for one in prompts], features[0].device
-            packed = to_device(torch.cat([pack(one, sam, length) for one in prompts]).numpy(), device)
+            packed = _uploaded(torch.cat([pack(one, sam, length) for one in prompts]), device)
             owners = to_device(np.repeat(np.arange(len(counts)), counts), device)
             tokens = _image_tokens(sam, torch.cat(features), None).index_select(0, owners)
             image = Image(tokens, self.positions(sam))
@@ -220,6 +220,11 @@ def length_of(sam: Any, prompts: Prompts) -> int:
 
 def padded_length(sam: Any, prompts: Prompts) -> int:
     return max(_LENGTHS[0], _power_of_two(length_of(sam, prompts)))
+
+
+def _uploaded(packed: Tensor, device: torch.device) -> Tensor:
+    """Unlike `to`, without waiting for the work that is queued on a GPU."""
+    return to_device(packed.numpy(), device) if packed.is_cpu else packed.to(device)
 
 
 def _own_masks(prompts: Prompts) -> Tensor | None:
