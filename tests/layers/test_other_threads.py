@@ -40,6 +40,8 @@ def during_captures(monkeypatch):
             run(*arguments, **constants)
 
         monkeypatch.setattr("freesam.kernels.cuda.launch.start", start)
+        if torch.cuda.get_device_capability() == (9, 0):
+            monkeypatch.setattr("freesam.kernels.cuda.hopper.common.start", start)
         return outcomes
 
     return arrange

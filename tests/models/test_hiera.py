@@ -24,7 +24,12 @@ def converted(model, precision, device=DEVICE):
 @pytest.mark.parametrize(("precision", "bound"), [("int8", 0.02), ("fp16", 0.003)])
 @pytest.mark.parametrize(
     ("size", "side"),
-    [("tiny", 64), on_gpu("tiny", 512), on_gpu("base_plus", 1024), on_gpu("large", 1024)],
+    [
+        ("tiny", 64 if DEVICE.type == "cpu" else 256),
+        on_gpu("tiny", 512),
+        on_gpu("base_plus", 1024),
+        on_gpu("large", 1024),
+    ],
 )
 def test_every_level_is_near_fp32s_with_no_fallback(size, side, precision, bound):
     torch.manual_seed(0)
