@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -62,8 +63,9 @@ def test_an_unexpected_skip_fails(tmp_path, skip):
     shutil.copy(ROOT / "tests" / "conftest.py", tmp_path)
     (tmp_path / "test_one.py").write_text(f"import pytest\n{skip}\n")
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--only-skips"]
+    plain = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # plugins take seconds to import
     for reason, outcome in (("CUDA", "an unexpected skip"), ("CUDA|absent", "1 skipped")):
-        result = subprocess.run([*command, reason], cwd=tmp_path, capture_output=True, text=True)
+        result = subprocess.run([*command, reason], cwd=tmp_path, env=plain, capture_output=True, text=True)
         assert outcome in result.stdout and (result.returncode in (1, 2)) == (reason == "CUDA")
 
 

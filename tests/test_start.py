@@ -8,12 +8,14 @@ import threading
 from collections import Counter
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from places import ROOT
 from tiny import tiny_sam
 
-from freesam.kernels import compiler_process, precompile
+import freesam
+from freesam.kernels import compiler_process, dispatch, precompile
 from freesam.models.sam.convert import convert_sam
 
 
@@ -134,17 +136,42 @@ with compiling_for(90):
     [one.fill_caches() for one in noted]
     print(hits)
     compiler_process.run_all([partial(os.kill, compiler_process._process.pid, 9)] * 3)
+    compiler_process.start()
+    compiler_process.run_all([lambda: "no pickle can hold this"] * 3)
+    compiler_process.start()
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="compiles only on threads")
-def test_the_other_process_fills_the_cache_for_this_one_and_its_death_is_reported(tmp_path):
+def test_the_other_process_fills_the_cache_for_this_one_and_its_failures_are_reported(tmp_path):
     pytest.importorskip("triton", "3.6")
     search = os.pathsep.join([str(ROOT / "kernels"), *sys.path])
     settings = {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_INTERPRET": "0", "PYTHONPATH": search}
     result = subprocess.run(
-        [sys.executable, "-c", ELSEWHERE], cwd=ROOT, env=os.environ | settings, capture_output=True, text=True
+        [sys.executable, "-Wdefault::ResourceWarning", "-c", ELSEWHERE],
+        cwd=ROOT,
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
     )
     assert result.stdout == "[True, True]\n", result.stderr
-    assert result.stderr.count("compile more slowly") == 1 and result.returncode == 0, result.stderr
+    assert result.stderr.count("compile more slowly") == 2 and result.returncode == 0, result.stderr
+    assert "still running" not in result.stderr
+
+
+def test_a_triton_that_cannot_be_imported_does_not_fail_a_load(monkeypatch):
+    monkeypatch.setattr(dispatch, "_chosen", {})
+    monkeypatch.setattr(dispatch, "threading", mock.Mock())
+    monkeypatch.setattr(
+        dispatch, "importlib", mock.Mock(**{"import_module.side_effect": ValueError("no source")})
+    )
+    dispatch.prepare(torch.device("cuda"))
+    dispatch.importlib.import_module.assert_called_once()
+
+
+def test_a_job_with_a_loaded_model_starts_no_other_device(monkeypatch, tmp_path):
+    model = tiny()
+    monkeypatch.setattr(dispatch, "prepare", mock.Mock())
+    assert freesam.embed({"a": np.zeros((9, 9, 3), np.uint8)}, tmp_path, model=model).done == 1
+    dispatch.prepare.assert_not_called()

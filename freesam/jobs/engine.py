@@ -112,9 +112,10 @@ class Engine:
             from freesam.jobs.phrases import PhraseModel
 
             return PhraseModel(self.settings, self.options)
-        from freesam.loader import start_device
+        if self._given is None:
+            from freesam.loader import start_device
 
-        start_device(self.options.device)  # during the next import, which brings torchvision
+            start_device(self.options.device)  # during the next import, which brings torchvision
         from freesam.jobs.batches import JobModel
 
         return JobModel(self.settings, self.options, self._given)

@@ -4,6 +4,7 @@ It imports torch once, never touches the GPU, and forks its workers. Whatever it
 compiles itself, and so sees the error.
 """
 
+import atexit
 import gc
 import importlib
 import io
@@ -13,6 +14,7 @@ import os
 import pickle
 import pkgutil
 import select
+import signal
 import subprocess
 import sys
 import threading
@@ -24,6 +26,7 @@ from typing import Any
 import torch
 
 from freesam import processes
+from freesam.errors import first_line
 from freesam.kernels.triton_cache import hash_triton
 
 _IDLE_SECONDS = 30  # after which it ends: a model's decoder usually follows its encoder sooner
@@ -59,20 +62,28 @@ def run_all(steps: Sequence[Callable[[], object]]) -> None:
         if len(steps) < _WORTH_A_WAIT or not _is_running():
             return
         assert _process and _process.stdin and _process.stdout
-        work = io.BytesIO()
-        _Pickler(work).dump((driver.active.get_current_target(), driver.active.launcher_cls, steps))
-        answer = b""
+        work, answer = io.BytesIO(), b""
         try:
-            with suppress(BrokenPipeError):
-                _process.stdin.write(work.getbuffer())
-                _process.stdin.flush()
-                answer = _process.stdout.read(1)
+            _Pickler(work).dump((driver.active.get_current_target(), driver.active.launcher_cls, steps))
+            _process.stdin.write(work.getbuffer())
+            _process.stdin.flush()
+            if not (answer := _process.stdout.read(1)):
+                raise EOFError("it has ended")
+        except Exception as error:
+            _log.info("kernels compile more slowly without their own process: %s", first_line(error))
         finally:
-            if not answer:  # after Ctrl-C, it may have half a message
-                _process.kill()
-                _process.wait()
-        if not answer:
-            _log.info("the process that compiles kernels has ended, so they compile more slowly in this one")
+            if not answer:  # also after Ctrl-C, which its workers do not get
+                _stop()
+
+
+@atexit.register
+def _stop() -> None:
+    """In a forked child of this program, the process counts as ended, and is left alone."""
+    if _process is not None:
+        if _is_running():
+            os.killpg(_process.pid, signal.SIGKILL)
+        with suppress(OSError), _process:  # which closes the pipes, and waits
+            pass
 
 
 class _Pickler(pickle.Pickler):

@@ -126,7 +126,8 @@ def prepare(device: torch.device) -> None:
                 torch.empty(1, device=device)
 
     if device.type == "cuda" and not _chosen:
-        with contextlib.suppress(ImportError):  # here, since two threads' imports of one package would race
+        # Here, since two threads' imports of one package would race. `unsupported_reason` reports a failure.
+        with contextlib.suppress(Exception):
             importlib.import_module("freesam.kernels.cuda.launch")
         threading.Thread(target=work, name="freesam-prepare").start()
 

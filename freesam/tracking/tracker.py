@@ -1,5 +1,7 @@
 """`freesam.Tracker`: objects through a stream of any length, in constant memory."""
 
+import os
+import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -91,6 +93,10 @@ class Tracker:
 
         prompts: by the frame's index in `frames`, and then by object id.
         """
+        if isinstance(frames, str | bytes | os.PathLike):
+            raise FreesamError(
+                "frames must be images: for a video file or a folder, give freesam.read_video(path)"
+            )
         prompts = {} if prompts is None else prompts
         if not isinstance(prompts, Mapping) or not all(
             isinstance(at, int | np.integer) and at >= 0 for at in prompts
@@ -100,7 +106,7 @@ class Tracker:
 
     def _pipelined(self, frames: Iterable[ImageLike], prompts: Mapping[int, FramePrompts]) -> Iterator[Masks]:
         waiting: list[_Pending] = []
-        passed: set[Watch] = set()
+        passed, index = set[Watch](), -1
         try:
             for index, frame in enumerate(frames):
                 with prefixed(f"frame {index}"), checking_once(passed):
@@ -111,6 +117,10 @@ class Tracker:
             yield from map(self._finish, waiting)
             raise
         yield from map(self._finish, waiting)
+        if (last := max(prompts, default=-1)) > index:
+            warnings.warn(
+                f"a prompt is for frame {last}, but the video has only {index + 1} frames", stacklevel=2
+            )
 
     def _start(self, frame: ImageLike, prompts: FramePrompts | None, sleeps: bool) -> _Pending:
         model, pixels = self._model, as_array(frame)

@@ -64,6 +64,16 @@ def test_kept_arrays_stay_intact_and_within_the_limit(pinned):
     assert 1 << 19 < sum(pinned) <= 1 << 20
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("cut", [np.s_[:], np.s_[::-1], np.s_[1:, 3::2], np.s_[..., ::-1]])
+def test_torch_stages_a_photograph_of_any_strides_even_if_it_is_read_only(monkeypatch, cut):
+    monkeypatch.setattr(transfer, "_SHARED", 1)
+    source = np.random.default_rng(0).integers(0, 256, (40, 30, 3), np.uint8)[cut]
+    source.flags.writeable, target = False, np.zeros(source.shape, np.uint8)
+    transfer._copy(target, source)
+    assert np.array_equal(target, source) and not source.flags.writeable
+
+
 @pytest.mark.parametrize("limit", [0, 1 << 16])
 @pytest.mark.parametrize("shape", [(100, 70), (2, 9, 500), (5000,)])
 def test_a_large_upload_goes_in_pieces(pinned, monkeypatch, shape, limit):

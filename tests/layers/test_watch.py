@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from freesam.layers.watch import Watch, parts_of
+from freesam.layers.watch import Watch, checking_once, parts_of
 
 
 def model():
@@ -64,3 +64,14 @@ def test_an_owner_that_keeps_its_watch_is_freed_at_once():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_inside_one_loop_it_looks_only_until_it_has_found_no_change():
+    owner, passed = model(), set()
+    sound, stale = Watch(parts_of(owner, "1.")), Watch(parts_of(owner))
+    owner[0][0].weight.add_(1)
+    for _ in range(2):
+        with checking_once(passed):
+            assert sound.is_current(parts_of(owner, "1.")) and not stale.is_current(parts_of(owner))
+        owner[1].weight.add_(1)
+    assert not sound.is_current(parts_of(owner, "1."))

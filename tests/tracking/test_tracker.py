@@ -56,6 +56,13 @@ def alone(model):
     return masks
 
 
+def test_a_path_is_refused_and_a_prompt_past_the_end_is_pointed_out(model):
+    with pytest.raises(FreesamError, match="read_video"):
+        Tracker(model).track("clip.mp4", ONE)
+    with pytest.warns(UserWarning, match="for frame 2, but the video has only 2 frames"):
+        assert list(Tracker(model).track(clip(2), {2: ONE[0]})) == [{}, {}]
+
+
 def test_an_object_does_not_depend_on_the_others(model, alone):
     tracker, crowd = Tracker(model), {name: {"box": np.add(OTHER_BOX, name)} for name in range(2, 11)}
     prompts = [{"first": {"mask": DISC}} | ONE[0], {"first": POINT}, crowd, None, None]
