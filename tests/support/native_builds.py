@@ -43,16 +43,23 @@ def compiled(name, sanitized):
     return path
 
 
-def _names():
-    if os.environ.get(SANITIZING):
+def _names(sanitized):
+    if sanitized:
         return ["avx2", "avx512_bf16", _WIDEST]  # between them they have all of the code
     return list(dict.fromkeys([*library.runnable(), "avx512_bf16", _WIDEST]))
 
 
-@pytest.fixture(scope="session", params=_names())
+@pytest.fixture(scope="session", params=_names(os.environ.get(SANITIZING)))
 def build(request):
-    name, sanitized = request.param, bool(os.environ.get(SANITIZING))
-    if name in library.runnable() and library.path_of(name).exists() and not sanitized:
-        return library.Library(name, library.path_of(name))
-    compiler()
-    return library.Library(name, compiled(name, sanitized))
+    return library.Library(request.param, _path(request.param, bool(os.environ.get(SANITIZING))))
+
+
+def _path(name, sanitized):
+    is_installed = name in library.runnable() and library.path_of(name).exists() and not sanitized
+    return library.path_of(name) if is_installed else compiler() and compiled(name, sanitized)
+
+
+if __name__ == "__main__":  # builds them ahead of the tests
+    for sanitized in (True, False):
+        for name in _names(sanitized):
+            _path(name, sanitized)
