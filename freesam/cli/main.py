@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 from typing import Annotated
 
 import typer
@@ -47,9 +48,16 @@ def _before_any_command(
     pass
 
 
+def _skip_last_collection() -> None:
+    """Unless Triton is built with nanobind, as it is from 3.9 on, which lists whatever is left as a leak."""
+    bound = getattr(getattr(sys.modules.get("triton._C.libtriton"), "ir", None), "context", None)
+    if not type(bound).__module__.startswith("nanobind"):
+        gc.freeze()
+
+
 def main() -> None:
     # Importing torch makes a million objects that never die. Searching them for cycles, several times then
     # and again at the exit, takes more than a second.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     app(prog_name="freesam")
