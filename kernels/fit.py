@@ -2,17 +2,21 @@
 
     python kernels/fit.py [--quick] [80 86 89 90 120]
 
---quick compiles only once what Ampere and Ada share, as sm_80 code, which all of them run. It also leaves out
-ptxas's optimizations, which change neither the errors nor the shared memory.
+--quick is for CI's time limit, and leaves out what is most alike:
+- Ampere and Ada share their code, as sm_80's. sm_120 has Ada's tiles and limit, and gets each kernel once.
+- On sm_90, the portable kernels get the widest shapes only, as they do elsewhere.
+- ptxas, which does not change the shared memory, gets each kernel's first variant, and does not optimize.
 """
 
 import argparse
+import contextlib
 import os
 import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 from decoder_workloads import decoder_workloads
 from hiera_workloads import HIERAS, hiera_workloads
@@ -20,6 +24,7 @@ from mask_workloads import mask_workloads
 from memory_workloads import memory_workloads
 from offline import SHARED_MEMORY, compiling_for
 from resize_workloads import resize_workloads
+from triton.backends.nvidia.compiler import CUDABackend
 from vit_workloads import vit_workloads
 from workloads import workloads
 
@@ -55,13 +60,16 @@ def _encoder_calls(kernels: Portable, vits: Iterable[str], hieras: Iterable[str]
                 yield f"{model} {label}", call
 
 
-def calls_for(capability: int) -> Calls:
+def calls_for(capability: int, quick: bool = False) -> Calls:
     # The widest heads and rows. The Hopper kernels choose their tiles by the shape, so they get each model.
     yield from _encoder_calls(Portable(), ["vit_h"], ["hiera_t", "hiera_l"])
     if capability == 90:
         from freesam.kernels.cuda.hopper import Hopper  # which needs Triton 3.6
 
-        yield from _encoder_calls(Hopper(), ["vit_b", "vit_h"], HIERAS)
+        own = [getattr(Hopper, name) for name in vars(Hopper)]
+        for label, call in _encoder_calls(Hopper(), ["vit_b", "vit_h"], HIERAS):
+            if not quick or getattr(call, "func", None) in own:
+                yield label, call
         yield from vit_workloads(Hopper()).items()
     else:
         yield from vit_workloads(Portable()).items()
@@ -69,11 +77,25 @@ def calls_for(capability: int) -> Calls:
         yield from around_encoder("meta").items()
 
 
+def _assembling_each_once() -> contextlib.AbstractContextManager[Any]:
+    assemble, seen = CUDABackend.make_cubin, set()
+
+    def once(backend: Any, ptx: str, metadata: dict[str, Any], *rest: Any) -> bytes:
+        is_new = metadata["name"] not in seen
+        seen.add(metadata["name"])
+        return assemble(backend, ptx, metadata, *rest) if is_new else b""
+
+    return mock.patch.object(CUDABackend, "make_cubin", once)
+
+
 def misfits(capability: int, quick: bool) -> int:
     """Print what each kernel needs on this GPU, and count those that do not fit."""
-    count = 0
-    with compiling_for(capability, 80 if quick and capability < 90 else None) as compiled:
-        for label, call in calls_for(capability):
+    count, target = 0, 80 if quick and capability < 90 else None
+    with (
+        compiling_for(capability, target, each_once=quick and capability == 120) as compiled,
+        _assembling_each_once() if quick else contextlib.nullcontext(),
+    ):
+        for label, call in calls_for(capability, quick):
             call()
             count += sum(not fits(kernel, capability, label) for kernel in compiled)
             compiled.clear()
