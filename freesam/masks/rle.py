@@ -28,13 +28,13 @@ def from_mask(mask: np.ndarray) -> np.ndarray:
 def to_mask(lengths: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """A new H x W bool array, column-major as segment-anything's are. Columns beside a narrow mask are never
     written, so the system need not give them memory."""
-    values, inner = np.arange(len(lengths)) % 2 == 1, slice(1, len(lengths) // 2 * 2)
-    if (
-        4 * (span := lengths[inner].sum()) > size[0] * size[1] == lengths.sum()
-    ):  # from its first pixel to its last
+    values, pixels = np.arange(len(lengths)) % 2 == 1, size[0] * size[1]
+    inner = slice(1, len(lengths) // 2 * 2)  # from the mask's first pixel to its last
+    span = lengths[inner].sum()
+    if 4 * span > pixels and lengths.sum() == pixels:  # a wide mask: one array is quicker than two
         flat = values.repeat(lengths)
     else:
-        flat = np.zeros(size[0] * size[1], bool)
+        flat = np.zeros(pixels, bool)
         flat[lengths[0] : lengths[0] + span] = values[inner].repeat(lengths[inner])
     return flat.reshape(size[::-1]).T
 
