@@ -15,6 +15,6 @@ def resize_workloads(device: str) -> dict[str, Callable[[], object]]:
     mean, std = torch.ones(2, 3, 1, 1, device=device)
     return {
         "resize": partial(resize.resize, pixels, size, torch.device(device)),
-        "resize, normalise and pad": partial(resize.encoder_input, pixels, size, mean, std, 1024),
+        "resize, normalise and pad": partial(resize.encoder_input, [pixels], [size], mean, std, 1024),
         "stretch and normalise": partial(resize.stretch, pixels, mean, std, 1024),
     }

@@ -5,10 +5,12 @@ current stream of the GPU concerned.
 """
 
 import functools
+import itertools
 import math
 import threading
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -115,6 +117,28 @@ def to_device(array: np.ndarray, device: torch.device | str) -> Tensor:
     return out
 
 
+def to_device_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """As `to_device` of each uint8 array, but for its shape. Small ones share a copy."""
+    if device.type != "cuda" or len(arrays) == 1:
+        return [to_device(array, device) for array in arrays]
+    return _upload_together(arrays, device)
+
+
+def _upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    sizes = [array.size + -array.size % 16 for array in arrays]  # or a kernel would be compiled again
+    if sum(sizes) > _PIECE:
+        parts = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
+        return [tensor for part in parts for tensor in to_device_together(part, device)]
+    if not (acquired := _transit.acquire((sum(sizes),), np.dtype(np.uint8))):
+        return [to_device(array, device) for array in arrays]
+    staged, block = acquired
+    for array, start in zip(arrays, itertools.accumulate(sizes, initial=0), strict=False):
+        _copy(staged[start : start + array.size].reshape(array.shape), array)
+    out = torch.from_numpy(staged).to(device, non_blocking=True, copy=True)
+    block.copied = _mark(out.device)
+    return list(out.split(sizes))
+
+
 def _upload(array: np.ndarray, out: Tensor) -> None:
     if array.nbytes > _PIECE:
         rows = _PIECE // array[0].nbytes
@@ -170,6 +194,9 @@ class Download:
         torch.from_numpy(array).copy_(tensor, non_blocking=True)
         self._arrays.append(array)
         return block
+
+    def is_done(self) -> bool:
+        return all(event.query() for event in self._events.values())
 
     def wait(self) -> list[np.ndarray]:
         """The arrays, as from `to_numpy`. Thread-safe, and does not wait for work queued after them."""

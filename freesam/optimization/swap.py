@@ -31,6 +31,7 @@ from freesam.optimization.calibration import calibration_batch, first_tokens
 from freesam.optimization.comparison import difference_from_ours
 from freesam.optimization.conversion import convert_blocks, run_stock
 from freesam.optimization.known import is_customised
+from freesam.optimization.patches import swap_patch_embedding
 from freesam.optimization.restoring import State, require_fit, restore_blocks
 from freesam.optimization.saving import guard_saving
 from freesam.optimization.stack import OptimizedStack, stack_layers
@@ -87,6 +88,7 @@ def _swap_blocks(backbone: Backbone, blocks: dict[str, OptimizedBlock]) -> None:
             module.set_submodule(backbone.stack, OptimizedStack(OrderedDict(stack._modules)).eval())
         elif type(stack) is nn.ModuleList and backbone.loops_plainly:
             stack_layers(module, backbone.stack)
+    swap_patch_embedding(backbone)
     if backbone.library == "transformers":
         module.register_forward_pre_hook(refuse_attentions, with_kwargs=True)
 

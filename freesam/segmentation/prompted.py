@@ -132,6 +132,9 @@ class QueuedMasks:
             if len(self._under_way) > _BATCHES_UNDER_WAY:
                 self._finished.append(self._finish(*self._under_way.pop(0)))
 
+    def is_done(self) -> bool:
+        return all(download.is_done() for *_, download in self._under_way)
+
     def wait(self) -> list[Mask]:
         return self.wait_packed().unpack(self._prompts)
 

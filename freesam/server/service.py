@@ -1,12 +1,14 @@
 """The model behind the routes: what runs on which thread, and who goes first.
 
 Clicks, uploads and batches each have their own queue and threads, so none waits behind another's queue. The
-event loop owns the store and the quotas, and never runs the model.
+event loop owns the store and the quotas. For a GPU it also queues the work of clicks and of small images
+itself, and polls for the results: passing the GIL between threads would take longer than that work.
 """
 
 import asyncio
 import contextlib
 import hashlib
+import math
 import threading
 import time
 from collections.abc import AsyncIterable, Callable, Sequence
@@ -15,13 +17,17 @@ from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
+import torch
 
 from freesam.data import SAMPLE_IMAGE
 from freesam.io.embeddings import ModelIdentity, StoredEmbedding, embedding_bytes
+from freesam.kernels import dispatch
 from freesam.kernels.transfer import Download, to_numpy
+from freesam.layers.watch import Watch, checking_once
 from freesam.masks.records import Mask, Prompt
 from freesam.models.family import Model, segmenter_of
 from freesam.models.identity import identity_of
+from freesam.models.segmenter import Embedding
 from freesam.segmentation.automatic import find_masks
 from freesam.segmentation.prompted import QueuedMasks
 from freesam.segmentation.settings import AutomaticSettings
@@ -35,6 +41,17 @@ Render = Callable[[list[Mask], tuple[int, int]], T]
 _GPU_READERS = 3  # decoding a photo takes longer than embedding it
 # The encoder lets this many queueing clicks go first. A count, unlike a time, suits a host of any speed.
 _CLICKS_FIRST, _PATIENCE_SECONDS = 8, 0.5
+
+_SMALL_PIXELS = 1 << 22  # an image that the event loop may spend its own time on
+
+
+def feeds_from_loop(device: torch.device) -> bool:
+    return device.type == "cuda" and dispatch.backend(device).uses_triton
+
+
+async def _polled(is_done: Callable[[], bool]) -> None:
+    while not is_done():
+        await asyncio.sleep(0)
 
 
 class _Lane:
@@ -64,15 +81,18 @@ class Service:
         mib = limits.QUEUED_UPLOAD_MIB
         self._upload_bytes = limits.Quota(mib * limits.MIB, f"{mib} MiB of waiting uploads")
         self._embedding: dict[str, asyncio.Future[StoredImage]] = {}
-        self._encoder = threading.Lock()
+        self._encoder, self._turn = threading.Lock(), asyncio.Lock()
+        self._from_loop = feeds_from_loop(self.segmenter.device)
+        self._passed: set[Watch] = set()  # nobody changes a server's model
         # torch's MPS back end is not thread-safe.
         self._device = threading.Lock() if kind == "mps" else contextlib.nullcontext()
 
     def warm_up(self) -> None:
         """Compile the kernels and capture the CUDA graphs that the first requests would wait for."""
-        image, box, point = self._embed("", bytearray(SAMPLE_IMAGE.read_bytes())), (9, 9, 99, 99), (50, 50, 1)
+        file, box, point = bytearray(SAMPLE_IMAGE.read_bytes()), (9, 9, 99, 99), (50, 50, 1)
+        image = StoredImage("", file, *self._embed(decode_file(file)))
         for prompt in (Prompt(None, (point,)), Prompt(box), Prompt(box, (point,) * 3)):
-            self._decode(image, [prompt])
+            self._queue_masks(image, [prompt]).wait()
 
     async def upload(self, chunks: AsyncIterable[bytes]) -> StoredImage:
         """Embed a file, unless the store has it. A full queue refuses it before any of it is read."""
@@ -91,8 +111,17 @@ class Service:
 
     async def masks(self, image: StoredImage, prompts: Sequence[Prompt], render: Render[T]) -> T:
         """One mask for each prompt."""
-        lane = self._clicks if len(prompts) <= limits.MAX_CLICK_PROMPTS else self._batches
-        return await lane.run(lambda: render(self._decode(image, prompts), image.size))
+        if self._from_loop and len(prompts) == 1 and math.prod(image.size) <= _SMALL_PIXELS:
+            with self._clicks.quota.take():
+                await _polled((queued := self._queue_masks(image, prompts)).is_done)
+                return render(queued.wait(), image.size)
+
+        def work() -> T:
+            with self._device:
+                masks = self._queue_masks(image, prompts).wait()
+            return render(masks, image.size)
+
+        return await (self._clicks if len(prompts) <= limits.MAX_CLICK_PROMPTS else self._batches).run(work)
 
     async def objects(self, image: StoredImage, settings: AutomaticSettings, render: Render[T]) -> T:
         def work() -> T:
@@ -124,7 +153,7 @@ class Service:
         if id in self.images:
             return self.images[id]
         if id not in self._embedding:  # uploads of the same bytes share one run of the encoder
-            self._embedding[id] = self._uploads.start(lambda: self._embed(id, file))
+            self._embedding[id] = asyncio.ensure_future(self._embedded(id, file))
         try:
             image = await asyncio.shield(self._embedding[id])
         finally:
@@ -132,19 +161,40 @@ class Service:
         self.images.add(image)
         return image
 
-    def _embed(self, id: str, file: bytearray) -> StoredImage:
-        pixels = decode_file(file)
+    async def _embedded(self, id: str, file: bytearray) -> StoredImage:
+        """A thread keeps a large image until it is embedded, so that few are in memory at once."""
+
+        def read() -> np.ndarray | tuple[Embedding, float]:
+            pixels = decode_file(file)
+            is_small = math.prod(pixels.shape[:2]) <= _SMALL_PIXELS
+            return pixels if self._from_loop and is_small else self._embed(pixels)
+
+        if not isinstance(found := await self._uploads.start(read), np.ndarray):
+            return StoredImage(id, file, *found)
+        async with self._turn:
+            start = time.perf_counter()
+            embedding, end = self._queue_embedding(found)
+            await _polled(end.is_done)
+        return StoredImage(id, file, embedding, 1000 * (time.perf_counter() - start))
+
+    def _embed(self, pixels: np.ndarray) -> tuple[Embedding, float]:
+        """With the milliseconds that it took."""
         with self._encoder:
             self._clicks.quota.give_way(_CLICKS_FIRST, _PATIENCE_SECONDS)
             with self._device:
                 start = time.perf_counter()
-                (embedding,) = self.segmenter.embed([pixels])
-                # Reading a value back keeps the GPU's queue to one image, which is all that a click can find
-                # ahead of it. Synchronizing the device would break a graph capture on another thread.
-                level = embedding.levels[0]
-                Download(level[(slice(1),) * level.ndim].float()).wait()
-                return StoredImage(id, file, embedding, 1000 * (time.perf_counter() - start))
+                embedding, end = self._queue_embedding(pixels)
+                end.wait()
+                return embedding, 1000 * (time.perf_counter() - start)
 
-    def _decode(self, image: StoredImage, prompts: Sequence[Prompt]) -> list[Mask]:
-        with self._device:
-            return QueuedMasks(self.segmenter, image.embedding, prompts, sleeps=False).wait()
+    def _queue_embedding(self, pixels: np.ndarray) -> tuple[Embedding, Download]:
+        """Waiting for the download keeps the GPU's queue to one image, which is all that a click can find
+        ahead of it. Synchronizing the device would break a graph capture on another thread."""
+        with checking_once(self._passed):
+            (embedding,) = self.segmenter.embed([pixels])
+        level = embedding.levels[0]
+        return embedding, Download(level[(slice(1),) * level.ndim].float())
+
+    def _queue_masks(self, image: StoredImage, prompts: Sequence[Prompt]) -> QueuedMasks:
+        with checking_once(self._passed):
+            return QueuedMasks(self.segmenter, image.embedding, prompts, sleeps=False)

@@ -33,9 +33,7 @@ def metas_video_predictor(model: Sam2, device: torch.device, *, compiled: bool =
 def state_for(predictor: Any, frames: Sequence[np.ndarray]) -> dict[str, Any]:
     """`init_state`, with the frames resized as Meta's loader resizes a folder of JPEGs, and on the device."""
     side, (mean, std) = predictor.image_size, pixel_statistics(3).values()
-    images = torch.cat(
-        [REFERENCE.encoder_input(x, (side, side), mean, std, side, cubic=True) for x in frames]
-    )
-    loaded = images.contiguous().to(predictor.device), *frames[0].shape[:2]
+    images = REFERENCE.encoder_input(frames, [(side, side)] * len(frames), mean, std, side, cubic=True)
+    loaded = images.to(predictor.device), *frames[0].shape[:2]
     with mock.patch.object(sam2_video_predictor, "load_video_frames", return_value=loaded):
         return predictor.init_state(None)

@@ -1,4 +1,4 @@
-"""`prepare_image` gives stock's values bit for bit, and `stretch` gives torch's, on every backend."""
+"""`prepare_images` gives stock's values bit for bit, and `stretch` gives torch's, on every backend."""
 
 import importlib
 import math
@@ -18,7 +18,7 @@ from tiny import tiny_sam
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch
 from freesam.kernels.reference import resize as reference
-from freesam.models.sam.geometry import prepare_image
+from freesam.models.sam.geometry import prepare_images
 
 pytest.importorskip("triton")
 
@@ -41,6 +41,11 @@ VIEWS = {
 
 def noise(height, width, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def prepare_image(sam, pixels):
+    square, (frame,) = prepare_images(sam, [pixels])
+    return square, frame
 
 
 def stock(sam, pixels):
@@ -101,6 +106,15 @@ def test_any_layout_gives_stocks_values_without_a_warning(sam, view):
         warnings.simplefilter("error", UserWarning)
         got = prepare_image(sam, pixels)
     assert_same(got, stock(sam, pixels))
+
+
+def test_a_batch_of_any_sizes_and_layouts_gives_each_images_values(sam):
+    images = [
+        view(noise(14 + 3 * n, 31, n)) for n, view in enumerate(map(VIEWS.get, ("bgr", "turned", "rgba")))
+    ]
+    squares, frames = prepare_images(sam, images)
+    for square, frame, pixels in zip(squares.split(1), frames, images, strict=True):
+        assert_same((square, frame), stock(sam, pixels))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (16, 9), (40, 3)])

@@ -74,6 +74,17 @@ def test_torch_stages_a_photograph_of_any_strides_even_if_it_is_read_only(monkey
     assert np.array_equal(target, source) and not source.flags.writeable
 
 
+@pytest.mark.parametrize(("limit", "piece"), [(0, 4096), (1 << 16, 4096), (1 << 16, 512)])
+def test_arrays_that_share_an_upload_are_aligned_copies(pinned, monkeypatch, limit, piece):
+    monkeypatch.setattr(transfer, "_PIECE", piece)
+    monkeypatch.setattr(transfer, "_transit", transfer._Pool(limit))
+    monkeypatch.setattr(transfer, "_mark", lambda device: None)
+    arrays = [np.random.default_rng(n).integers(0, 256, (n, 33), np.uint8)[::-1, ::2] for n in (1, 7, 40)]
+    for tensor, array in zip(transfer._upload_together(arrays, DEVICE), arrays, strict=True):
+        assert tensor.flatten()[: array.size].tolist() == array.ravel().tolist()
+        assert tensor.data_ptr() % 16 == 0
+
+
 @pytest.mark.parametrize("limit", [0, 1 << 16])
 @pytest.mark.parametrize("shape", [(100, 70), (2, 9, 500), (5000,)])
 def test_a_large_upload_goes_in_pieces(pinned, monkeypatch, shape, limit):

@@ -9,8 +9,9 @@ from urllib.parse import urlsplit
 import pytest
 from serving import app_of, client_of, noise, running, upload
 
+from freesam.kernels.transfer import Download
 from freesam.models.sam.segmenter import SamSegmenter
-from freesam.server import limits, network
+from freesam.server import limits, network, service
 
 CLICK = {"prompts": [{"points": [[5, 5]]}]}
 HANG = 60  # seconds
@@ -79,6 +80,22 @@ def test_the_encoder_gives_way_until_no_click_is_queueing_or_it_is_its_turn(monk
         monkeypatch.setattr(threading.Condition, "wait", lambda *_: finished.append(clicks.pop().close()))
         quota.give_way(4, HANG)
     assert len(finished) == passing
+
+
+def test_a_loop_that_feeds_the_device_answers_others_while_it_waits(sam, monkeypatch):
+    with client_of(sam) as client:
+        wanted = client.post(f"{upload(client, noise(0))}/masks", json=CLICK).json()
+    monkeypatch.setattr(service, "feeds_from_loop", lambda device: True)
+    polled, done = threading.Event(), threading.Event()
+    with client_of(sam) as client, ThreadPoolExecutor(1) as pool:
+        url = upload(client, noise(0))
+        monkeypatch.setattr(Download, "is_done", lambda _: polled.set() or done.is_set())
+        click = pool.submit(client.post, f"{url}/masks", json=CLICK)
+        try:
+            assert polled.wait(HANG) and client.get("/health").status_code == 200 and not click.done()
+        finally:
+            done.set()
+        assert click.result().json() == wanted
 
 
 def test_the_same_bytes_are_embedded_once(sam, monkeypatch):

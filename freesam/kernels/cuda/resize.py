@@ -5,6 +5,7 @@ The kernels work out the filter's weights themselves, so that a new size costs t
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from freesam.kernels.cuda.launch import launch
 from freesam.kernels.cuda.tiles import Tile
-from freesam.kernels.transfer import to_device
+from freesam.kernels.transfer import to_device_together
 
 _TILE = Tile(4, 128, 0, 4, 1)
 _PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
@@ -191,8 +192,9 @@ def stretch_kernel(
         tl.store(out + channel * SIDE * SIDE + pixel, value, inside)
 
 
-def _upload(pixels: np.ndarray, device: torch.device) -> _Image:
-    """The bytes in the order that they have in memory: NumPy is slow to reorder three at a time."""
+def _as_stored(pixels: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
+    """The bytes in the order that they have in memory, and the image's strides in a copy of those. NumPy is
+    slow to reorder three at a time."""
     signs = [-1 if stride < 0 else 1 for stride in pixels.strides]
     order = sorted(range(3), key=lambda axis: -abs(pixels.strides[axis]))
     view = pixels[:: signs[0], :: signs[1], :: signs[2]].transpose(order)
@@ -202,8 +204,13 @@ def _upload(pixels: np.ndarray, device: torch.device) -> _Image:
         view, strides = as_strided(view, (lines, span), (strides[0], 1)), (span, *strides[1:])
     else:
         strides = (middle * inner, inner, 1)
-    steps = tuple(signs[axis] * strides[order.index(axis)] for axis in range(3))
-    return _Image(to_device(view, device), (pixels.shape[0], pixels.shape[1]), steps)
+    return view, tuple(signs[axis] * strides[order.index(axis)] for axis in range(3))
+
+
+def _upload(images: Sequence[np.ndarray], device: torch.device) -> list[_Image]:
+    views, strides = zip(*map(_as_stored, images), strict=True)
+    sizes = [(pixels.shape[0], pixels.shape[1]) for pixels in images]
+    return list(map(_Image, to_device_together(views, device), sizes, strides))
 
 
 def _vertical_first(old: tuple[int, int], new: tuple[int, int]) -> bool:
@@ -216,11 +223,15 @@ def _vertical_first(old: tuple[int, int], new: tuple[int, int]) -> bool:
 def _pass(
     image: _Image, size: tuple[int, int], out: Tensor, mean: Tensor | None, std: Tensor | None, cubic: bool
 ) -> None:
-    """Resize along the one axis where `size` differs. If neither does, the weights are 1 and 0: a copy."""
+    """Resize along the one axis where `size` differs. If neither does, the weights are 1 and 0: a copy.
+
+    out: [1, 3, S, S] if there are statistics, and otherwise any tensor with room for the three planes.
+    """
+    extent = size if mean is None else out.shape[2:]
     vertical = size[0] != image.size[0]
     taps = 2 * math.ceil((1 + cubic) * max(image.size[0] / size[0], image.size[1] / size[1])) + 1
-    grid = -(-out.shape[2] // _TILE.m), -(-out.shape[3] // _TILE.n)
-    numbers = *image.strides, *image.size, *size, *out.shape[2:], int(vertical), taps
+    grid = -(-extent[0] // _TILE.m), -(-extent[1] // _TILE.n)
+    numbers = *image.strides, *image.size, *size, *extent, int(vertical), taps
     constants = {"CUBIC": cubic, "NORMALISE": mean is not None, "ROWS": _TILE.m, "COLUMNS": _TILE.n}
     # A fused multiply-add rounds once where Pillow rounds twice.
     launch(
@@ -228,32 +239,46 @@ def _pass(
     )
 
 
-def _first_pass(pixels: np.ndarray, size: tuple[int, int], device: torch.device, cubic: bool) -> _Image:
-    image = _upload(pixels, device)
-    half = (size[0], image.size[1]) if _vertical_first(image.size, size) else (image.size[0], size[1])
-    out = image.data.new_empty((1, 3, *half))
-    _pass(image, half, out, None, None, cubic)
-    return _Image(out, half, (half[1], 1, half[0] * half[1]))
+def _resize_each(
+    images: Sequence[np.ndarray],
+    sizes: Sequence[tuple[int, int]],
+    out: Tensor,
+    mean: Tensor | None,
+    std: Tensor | None,
+    cubic: bool,
+) -> Tensor:
+    """With no torch call for each image: every one lets another of a job's threads take the GIL."""
+    uploaded = _upload(images, out.device)
+    halves = [
+        (size[0], image.size[1]) if _vertical_first(image.size, size) else (image.size[0], size[1])
+        for image, size in zip(uploaded, sizes, strict=True)
+    ]
+    between = out.new_empty(3 * max(map(math.prod, halves)), dtype=torch.uint8)
+    for image, half, size, own in zip(uploaded, halves, sizes, out.split(1), strict=True):
+        _pass(image, half, between, None, None, cubic)
+        _pass(_Image(between, half, (half[1], 1, half[0] * half[1])), size, own, mean, std, cubic)
+    return out
 
 
 def resize(pixels: np.ndarray, size: tuple[int, int], device: torch.device, cubic: bool = False) -> Tensor:
-    image = _first_pass(pixels, size, device, cubic)
-    out = image.data.new_empty((1, 3, *size))
-    _pass(image, size, out, None, None, cubic)
-    return out
+    out = torch.empty((1, 3, *size), dtype=torch.uint8, device=device)
+    return _resize_each([pixels], [size], out, None, None, cubic)
 
 
 def encoder_input(
-    pixels: np.ndarray, size: tuple[int, int], mean: Tensor, std: Tensor, side: int, cubic: bool = False
+    images: Sequence[np.ndarray],
+    sizes: Sequence[tuple[int, int]],
+    mean: Tensor,
+    std: Tensor,
+    side: int,
+    cubic: bool = False,
 ) -> Tensor:
-    image = _first_pass(pixels, size, mean.device, cubic)
-    out = mean.new_empty((1, 3, side, side))
-    _pass(image, size, out, mean.contiguous(), std.contiguous(), cubic)
-    return out
+    out = mean.new_empty((len(images), 3, side, side))
+    return _resize_each(images, sizes, out, mean.contiguous(), std.contiguous(), cubic)
 
 
 def stretch(pixels: np.ndarray, mean: Tensor, std: Tensor, side: int) -> Tensor:
-    image, out = _upload(pixels, mean.device), mean.new_empty((1, 3, side, side))
+    (image,), out = _upload([pixels], mean.device), mean.new_empty((1, 3, side, side))
     taps = (math.ceil(2 * max(length / side, 1)) for length in image.size)
     launch(
         stretch_kernel,

@@ -1,5 +1,7 @@
 """From an image to the encoder's input."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -18,11 +20,18 @@ def resize(pixels: np.ndarray, size: tuple[int, int], device: torch.device, cubi
 
 
 def encoder_input(
-    pixels: np.ndarray, size: tuple[int, int], mean: Tensor, std: Tensor, side: int, cubic: bool = False
+    images: Sequence[np.ndarray],
+    sizes: Sequence[tuple[int, int]],
+    mean: Tensor,
+    std: Tensor,
+    side: int,
+    cubic: bool = False,
 ) -> Tensor:
-    """`resize`, normalised by fp32 [3, 1, 1] statistics and padded with zeros to [1, 3, side, side]."""
-    normalised = (resize(pixels, size, mean.device, cubic) - mean) / std
-    return F.pad(normalised, (0, side - size[1], 0, side - size[0]))
+    """`resize` of each, normalised by fp32 [3, 1, 1] statistics and padded with zeros: [B, 3, side, side]."""
+    out = mean.new_zeros((len(images), 3, side, side))
+    for square, pixels, size in zip(out, images, sizes, strict=True):
+        square[:, : size[0], : size[1]] = (resize(pixels, size, mean.device, cubic)[0] - mean) / std
+    return out
 
 
 def stretch(pixels: np.ndarray, mean: Tensor, std: Tensor, side: int) -> Tensor:

@@ -14,7 +14,7 @@ from freesam.models.blocks.read import read_block
 from freesam.models.family import Progress
 from freesam.models.sam.architecture import pixel_statistics
 from freesam.models.sam.channels import channels_of
-from freesam.models.sam.geometry import prepare_image
+from freesam.models.sam.geometry import prepare_images
 from freesam.models.sam.modules import FusedImageEncoder, FusedSam
 from freesam.quantize.calibrate import convert_blocks
 from freesam.quantize.synthetic import synthetic_image
@@ -28,7 +28,7 @@ def calibration_image(size: int) -> Tensor:
 
 def _calibration_batch(model: Sam, images: Sequence[np.ndarray] | None) -> Tensor:
     if images:
-        return torch.cat([prepare_image(model, image)[0] for image in images])
+        return prepare_images(model, images)[0]
     size, channels = model.image_encoder.img_size, channels_of(model)
     pixels = calibration_image(size)
     if channels == 3:

@@ -25,24 +25,27 @@ def frame_of(sam: Sam, size: Sequence[int]) -> Frame:
     return Frame(side, input_size, (height, width))
 
 
-def prepare_image(sam: Sam, pixels: np.ndarray) -> tuple[Tensor, Frame]:
-    """H x W x 3 uint8 RGB to the encoder's [1, 3, S, S], with segment-anything's values bit for bit.
+def prepare_images(sam: Sam, images: Sequence[np.ndarray]) -> tuple[Tensor, list[Frame]]:
+    """H x W x 3 uint8 RGB to the encoder's [B, 3, S, S], with segment-anything's values bit for bit.
 
-    A model of C channels gets [1, C, S, S], from RGB if C is 1, and otherwise from H x W x C.
+    A model of C channels gets [B, C, S, S], from RGB if C is 1, and otherwise from H x W x C.
     """
-    frame, device, statistics = frame_of(sam, pixels.shape[:2]), sam.device, (sam.pixel_mean, sam.pixel_std)
-    if (channels := channels_of(sam)) != 3:
-        with memory.IMAGE:
-            return sam.preprocess(resize_channels(pixels, channels, frame.input_size).to(device)), frame
-    if sam.image_format != "RGB":
-        pixels = pixels[..., ::-1]
-    kernels = dispatch.backend(device)
-    usual = all((x.dtype, x.shape, x.device) == (torch.float32, (3, 1, 1), device) for x in statistics)
+    frames, device = [frame_of(sam, pixels.shape[:2]) for pixels in images], sam.device
+    sizes, statistics = [frame.input_size for frame in frames], (sam.pixel_mean, sam.pixel_std)
     with memory.IMAGE:
+        if (channels := channels_of(sam)) != 3:
+            resized = (
+                resize_channels(x, channels, size).to(device) for x, size in zip(images, sizes, strict=True)
+            )
+            return torch.cat(list(map(sam.preprocess, resized))), frames
+        kernels = dispatch.backend(device)
+        images = images if sam.image_format == "RGB" else [pixels[..., ::-1] for pixels in images]
+        usual = all((x.dtype, x.shape, x.device) == (torch.float32, (3, 1, 1), device) for x in statistics)
         if usual and not replaced_method(sam, "preprocess"):
-            return kernels.encoder_input(pixels, frame.input_size, *statistics, frame.side), frame
+            return kernels.encoder_input(images, sizes, *statistics, frames[0].side), frames
         warnings.warn("running the model's own preprocess, which is slower", FallbackWarning, stacklevel=2)
-        return sam.preprocess(kernels.resize(pixels, frame.input_size, device)), frame
+        resized = (kernels.resize(x, size, device) for x, size in zip(images, sizes, strict=True))
+        return torch.cat(list(map(sam.preprocess, resized))), frames
 
 
 def full_size(

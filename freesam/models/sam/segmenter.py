@@ -13,7 +13,7 @@ from freesam.kernels.mask_frame import Frame
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.sam import forks
 from freesam.models.sam.decoding import decode_images, has_candidates
-from freesam.models.sam.geometry import frame_of, prepare_image
+from freesam.models.sam.geometry import frame_of, prepare_images
 from freesam.models.segmenter import Decoded, Embedding, Segmenter
 
 
@@ -42,9 +42,9 @@ class SamSegmenter(Segmenter):
 
     @torch.no_grad()
     def embed(self, images: Sequence[np.ndarray]) -> list[Embedding]:
-        inputs, frames = zip(*(prepare_image(self.sam, pixels) for pixels in images), strict=True)
+        inputs, frames = prepare_images(self.sam, images)
         with memory.MODEL:
-            features, inner = forks.embed(self.sam, torch.cat(inputs) if len(inputs) > 1 else inputs[0])
+            features, inner = forks.embed(self.sam, inputs)
         levels = (features, *inner) if forks.is_hq(self.sam) else (features,)
         if len(frames) == 1:
             return [Embedding(levels, frames[0])]

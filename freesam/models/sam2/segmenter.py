@@ -49,7 +49,7 @@ class Sam2Segmenter(Segmenter):
         (mean, std), side = self._statistics(), self.model.image_size
         with memory.IMAGE:
             return dispatch.backend(self.device).encoder_input(
-                frame, (side, side), mean, std, side, cubic=True
+                [frame], [(side, side)], mean, std, side, cubic=True
             )
 
     def prepare(self, images: Sequence[np.ndarray]) -> Tensor:
