@@ -13,7 +13,6 @@ from freesam.errors import first_line, one_line
 from freesam.kernels import compiler_process
 from freesam.kernels.triton_cache import Notes, hash_triton
 
-THREADS = "freesam-compile"
 _built: set[Hashable] = set()  # by this process: (device, variant)
 
 
@@ -123,7 +122,7 @@ def compile_kernels(function: Callable[[], object], device: torch.device) -> Non
     # A pool refuses work once the main thread has ended. The kernels then compile at their launches.
     with (
         contextlib.suppress(RuntimeError),
-        futures.ThreadPoolExecutor(os.cpu_count(), THREADS) as pool,
+        futures.ThreadPoolExecutor(os.cpu_count(), "freesam-compile") as pool,
     ):
         pool.map(build, variants)
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from freesam.errors import first_line
-from freesam.kernels import precompile
 from freesam.kernels.backend import REFERENCE, Backend
 from freesam.kernels.operands import Smoothing, Weight
 from freesam.kernels.triton_cache import Notes
@@ -18,7 +17,7 @@ _TOLERANCE = 0.01  # five times the difference between two correct kernels
 
 
 class _Muted:
-    """stdout without one thread's output, or its compilers': Triton prints a kernel that ptxas rejects."""
+    """stdout without one thread's output: Triton prints a kernel that ptxas rejects."""
 
     def __init__(self) -> None:
         self._stream, self._thread = sys.stdout, threading.current_thread()
@@ -27,9 +26,7 @@ class _Muted:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        thread = threading.current_thread()
-        is_ours = thread is self._thread or thread.name.startswith(precompile.THREADS)
-        return len(text) if is_ours else self._stream.write(text)
+        return len(text) if threading.current_thread() is self._thread else self._stream.write(text)
 
 
 def _layer(kernels: Backend, device: torch.device) -> torch.Tensor:
@@ -45,8 +42,6 @@ def error_of(kernels: Backend, device: torch.device) -> float:
     """How far the small layer is from the reference's, which runs on the CPU."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         wanted = _layer(REFERENCE, torch.device("cpu"))
-        if device.type == "cuda":
-            precompile.compile_kernels(lambda: _layer(kernels, device), device)
         return float((_layer(kernels, device) - wanted).norm() / wanted.norm())
 
 
