@@ -4,6 +4,9 @@ Tokens move in patches of 64: a run of a sequence, or 8 x 8 of a window. A task 
 each warp group, and a step is two patches of keys. Short sequences have few steps, so a block goes from one
 task to the next without a pause: a task's last step also multiplies the next one's first keys.
 
+If the last wave's tasks are few, each goes to as many blocks as it has warp groups, and in each block one
+group works. That takes 60 to 80% as long.
+
 The copy engine gives zeros past the end of a sequence and of a head.
 """
 
@@ -40,6 +43,7 @@ from freesam.kernels.cuda.hopper.streaming import given
 
 SIDE = 8  # of a window's patches
 _STAGES = gl.constexpr(3)
+_WAVE = {1: 1.8, 2: 2.4, 3: 3.0}  # how long one takes, by the warp groups that work
 
 
 class Plan(NamedTuple):
@@ -56,8 +60,10 @@ class Plan(NamedTuple):
 
 
 @gluon.jit
-def _split(task: gl.tensor, patches: gl.tensor, plan: gl.tuple) -> gl.tuple:
+def _split(task: gl.tensor, sizes: gl.tuple, plan: gl.tuple) -> gl.tuple:
     """A task's window, head and first patch of queries. The tasks that read the same keys run together."""
+    _, whole, patches, _ = sizes
+    task = gl.minimum(task, whole + gl.maximum(task - whole, 0) // plan.groups)
     shares = gl.cdiv(patches, plan.groups)
     return task // shares // plan.heads, task // shares % plan.heads, task % shares * plan.groups
 
@@ -115,13 +121,13 @@ def _feed(source: gl.tuple, memory: gl.tuple, rings: gl.tuple, sizes: gl.tuple, 
     """A stage holds one step's keys and the values of the step before: they are multiplied together. So the
     first stage has spare values, and the last has spare keys, with spare queries for them."""
     queries, keys, values = memory
-    tasks, patches, W = sizes
+    tasks, _, patches, W = sizes
     steps = gl.cdiv(patches, 2)
     follow_previous_kernel()
-    earlier = _split(gl.program_id(0), patches, plan)[:2]
+    earlier = _split(gl.program_id(0), sizes, plan)[:2]
     done = 0
     for task in range(gl.program_id(0), tasks + gl.num_programs(0), gl.num_programs(0)):
-        window, head, first = _split(gl.minimum(task, tasks - 1), patches, plan)
+        window, head, first = _split(gl.minimum(task, tasks - 1), sizes, plan)
         stage, arrived = _claim(rings[0], done, plan.groups * plan.patch_bytes)
         _load(source, queries, stage, arrived, (window, head, first), W, plan.groups, plan)
         stage, arrived = _claim(rings[1], done * steps, 4 * plan.patch_bytes)
@@ -179,9 +185,9 @@ def _store(
     state: gl.tuple, out: gl.tensor, task: gl.tensor, sizes: gl.tuple, GROUP: gl.constexpr, plan: gl.tuple
 ) -> None:
     _, total, mixed = state
-    _, patches, W = sizes
+    _, _, patches, W = sizes
     C: gl.constexpr = plan.heads * plan.size
-    window, head, first = _split(task, patches, plan)
+    window, head, first = _split(task, sizes, plan)
     row, column = _corner(window, first + GROUP, W, plan)
     out += (row.to(gl.int64) * W + column) * C + head * plan.size
     inverse = 1 / gl.sum(total, 1)
@@ -207,7 +213,7 @@ def _attend(
     GROUP: gl.constexpr,
     plan: gl.tuple,
 ) -> None:
-    tasks, patches, W = sizes
+    tasks, whole, patches, W = sizes
     steps = gl.cdiv(patches, 2)
     follow_previous_kernel()
     mbarrier.wait(rings[0][0].index(0), 0)
@@ -215,7 +221,8 @@ def _attend(
     scores = finished((_start_scores(heads.at(memory[0], GROUP), heads.at(memory[1], 0)),))[0]
     mbarrier.arrive(rings[1][1].index(0))
     done = 0
-    for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
+    rests = (whole + gl.program_id(0) < tasks) & (gl.program_id(0) % plan.groups != GROUP)
+    for task in range(gl.program_id(0), gl.where(rests, whole, tasks), gl.num_programs(0)):
         state = softmax.start(plan.size)
         q = heads.at(memory[0], done % 2 * plan.groups + GROUP)
         for step in range(1, steps):
@@ -230,6 +237,12 @@ def _attend(
         following = heads.at(memory[0], _await(rings[0], done) * plan.groups + GROUP)
         state, scores = _step(state, last, following, memory, rings, done * steps, scale, GROUP)
         _store(state, out, task, sizes, GROUP, plan)
+    if rests:  # the others still count on its arrivals
+        for count in range(done * steps, (done + 1) * steps):
+            stage = _await(rings[1], count + 1)
+            await_turn(rings[2], GROUP, count)
+            end_turn(rings[2], GROUP)
+            mbarrier.arrive(rings[1][1].index(stage))
 
 
 @gluon.jit
@@ -252,23 +265,26 @@ def _buffers(source: gl.tuple, COUNT: gl.constexpr, PATCHES: gl.constexpr) -> gl
     return matrices, boxes
 
 
-@gluon.jit(do_not_specialize=["tasks", "patches", "W"])
+@gluon.jit(do_not_specialize=["tasks", "whole", "patches", "W"])
 def hopper_tiled_attention_kernel(
     head: gl.tensor,
     tail: gl.tensor,
     out: gl.tensor,
     scale: float,
     tasks: int,
+    whole: int,
     patches: int,
     W: int,
     plan: gl.tuple,
 ) -> None:
-    """patches: those of one window or sequence. W: the grid's width, or the sequence's length."""
+    """whole: the tasks for which all groups work. patches: those of one window or sequence. W: the grid's
+    width, or the sequence's length."""
     source = given(head, tail)
     queries, query_boxes = _buffers(source, 2 * plan.groups, 1)
     keys, key_boxes = _buffers(source, _STAGES, 2)
     values, value_boxes = _buffers(source, _STAGES, 2)
-    memory, boxes, sizes = (queries, keys, values), (query_boxes, key_boxes, value_boxes), (tasks, patches, W)
+    memory, boxes = (queries, keys, values), (query_boxes, key_boxes, value_boxes)
+    sizes = (tasks, whole, patches, W)
     # The `ready` and `free` barriers of the queries, those of the keys and values, and the turns.
     rings = (
         (barriers(2, 1), barriers(2, plan.groups)),
@@ -300,15 +316,19 @@ def hopper_tiled_attention_kernel(
     retire(rings[0] + rings[1] + rings[2:])
 
 
-def _groups_for(patches: int, size: int, count: int, processors: int) -> int:
-    """For `count` heads of windows. A third warp group hides more of the softmax, but has registers only for
-    small heads, and may leave more of the last wave idle. The choice does not change the result."""
+def _schedule(patches: int, size: int, count: int, processors: int) -> tuple[int, int, int]:
+    """The warp groups, the tasks, and the whole ones among those, for `count` heads of windows.
 
-    def cost(groups: int) -> float:
-        waves = triton.cdiv(count * triton.cdiv(patches, groups), processors)
-        return waves * groups * (1.1 if groups == 2 else 1)
-
-    return min((2, 3), key=cost) if size <= 64 else 2
+    A third warp group hides more of the softmax, but has registers only for small heads, and may leave more
+    of the last wave idle. The choice does not change the result.
+    """
+    choices = []
+    for groups in (2, 3) if size <= 64 else (2,):
+        tasks = count * triton.cdiv(patches, groups)
+        parted = last if (last := tasks % processors) * groups <= processors else 0
+        time = triton.cdiv(tasks - parted, processors) * _WAVE[groups] + (_WAVE[1] if parted else 0)
+        choices.append((time, (groups, tasks + parted * (groups - 1), tasks - parted)))
+    return min(choices)[1]
 
 
 def tiled_attention(qkv: Tensor, window: tuple[int, int], scale: float) -> Tensor:
@@ -326,15 +346,14 @@ def tiled_attention(qkv: Tensor, window: tuple[int, int], scale: float) -> Tenso
     ]
     patches, windows = triton.cdiv(tokens, 64), batch * height * width // tokens
     processors = device.gpu_of(qkv.device).processors
-    groups = _groups_for(patches, size, windows * count, processors)
-    tasks = windows * count * triton.cdiv(patches, groups)
+    groups, tasks, whole = _schedule(patches, size, windows * count, processors)
     plan = Plan(count, size, groups, *sides, patches % 2 == 1, tokens % 64 > 0, 128 * sum(widths))
     launch(
         hopper_tiled_attention_kernel,
         (min(tasks, processors),),
         qkv.device,
         *(*boxes, None)[:2],
-        *(out, scale, tasks, patches, grid.shape[1]),
+        *(out, scale, tasks, whole, patches, grid.shape[1]),
         plan=Plan(*map(gl.constexpr, plan)),
     )
     return out
