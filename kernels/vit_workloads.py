@@ -47,6 +47,7 @@ def vit_workloads(kernels: Portable) -> dict[str, Call]:
     return {
         "SAM 3 qkv": qkv(5184, False),
         "SAM 3 window attention": attend((1, 72, 72), (24, 24), 64),
+        "SAM 3 proj": partial(kernels.linear, *operands(5184, 1024, 1024), dtype=half, residual=rows),
         "SAM 3 lin2": partial(kernels.linear, *lin2, dtype=half, residual=rows),
         "DINOv3 qkv, with q/k norms": qkv(201, True, Norm(empty(2, 64), empty(2, 64), 1e-6)),
         "SigLIP attention": attend((32, 1, 729), (1, 729), 72),

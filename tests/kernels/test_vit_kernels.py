@@ -17,7 +17,7 @@ from kernel_cases import (
 )
 
 from freesam.kernels import reference
-from freesam.kernels.operands import GELU, Activation, Angles, Norm, QueryKey, Weight
+from freesam.kernels.operands import GELU, Activation, Angles, Norm, Quantized, QueryKey, Weight
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 SWIGLU = Activation("silu", gated=True)
@@ -102,6 +102,24 @@ def test_rotary_positions_of_an_int8_matmul(cuda, batch, tokens, width, pairing)
     assert_near(cuda.linear(*operands, **options), reference.linear(*operands, **options), 1e-3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "norm"), [(3072, "layer"), (3072, "rms"), (1024, None), (200, None)])
+def test_rows_have_the_same_result_among_few_others_or_many(cuda, n, norm):
+    """On Hopper, the number of rows decides the tile, and whether the weights are stationary."""
+    (rows, weight, bias), residual = int8_operands(50 * 201, n, 1024), randn(50 * 201, n, dtype=FP16)
+    query_key = norm and random_query_key(64, 201, norm, "halves")
+
+    def first(count, kernels=cuda):
+        some = Quantized(rows.values[:count], rows.scales[:, :count].contiguous(), rows.group)
+        options = {"query_key": query_key} if norm else {"residual": residual[:count]}
+        return kernels.linear(some, weight, bias, dtype=FP16, **options)
+
+    whole = first(50 * 201)
+    assert_near(whole, first(50 * 201, reference), 1e-3)
+    for count in (201, 11 * 201, 40 * 201):
+        assert torch.equal(first(count), whole[:count])
+
+
 @pytest.mark.parametrize("dtype", [FP32, FP16])
 @pytest.mark.parametrize("activation", ACTIVATIONS[1:], ids=str)
 def test_activations_of_a_float_matmul(kernels, activation, dtype):
@@ -176,7 +194,7 @@ def test_tiled_attention(kernels, grid, window, heads, size, dtype):
 
 @pytest.mark.gpu
 def test_an_images_attention_is_the_same_in_any_batch(cuda):
-    """On Hopper, the batch decides how many warp groups run."""
+    """On Hopper, the batch decides how many warp groups run, and whether they work alone."""
     qkv = randn(11, 1, 130, 3, 12, 64, dtype=BF16)
     alone, together = (cuda.tiled_attention(x, (1, 130), 0.125) for x in (qkv[-1:], qkv))
     assert torch.equal(alone, together[-1:])

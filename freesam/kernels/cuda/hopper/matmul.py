@@ -48,9 +48,11 @@ class Plan(NamedTuple):
     halves: bool  # of rotary positions
     requantizes: bool
     groups: int  # the eight warps work as one group or as two
+    stationary: bool  # whether the weights stay in the ring
     head: int
     tail: int
     height: int  # rows of one group
+    slabs: int  # groups that share a tile
     parts: int
     rows: int
     columns: int
@@ -61,7 +63,7 @@ class Plan(NamedTuple):
     steps: int
     run: int  # the depth that shares the left side's scales: a multiple of half a step, or all of K
     stages: int
-    stage_bytes: int
+    step_bytes: int  # of one row
 
 
 def _choose_parts(m: int, n: int, grouped: bool, multiple: int, processors: int) -> tuple[int, int]:
@@ -93,6 +95,12 @@ def group_for(n: int) -> int:
     return min(fitting, key=lambda group: group * triton.cdiv(4096 // _ROWS * n // group, 132))
 
 
+def _is_stationary(a: Tensor) -> bool:
+    """Whether to keep 128 columns of weights on the chip. Deeper ones leave the rows too few stages, and
+    shallower ones gain nothing. The rows are read once for each 128 columns, and so must stay in L2."""
+    return a.dtype == torch.int8 and a.shape[1] == 1024 and 2048 <= len(a) <= 8192
+
+
 def _step_bytes(dtype: torch.dtype, k: int) -> int:
     """Long steps are faster, unless the last would run past a row's end."""
     return 64 if dtype == torch.int8 and k % 128 else 128
@@ -122,9 +130,11 @@ def _run(
         head, tail = _choose_parts(m, n, group < k, multiple, gpu.processors)
     if gated:
         head = tail = _HEAD
-    step_bytes = _step_bytes(a.dtype, k)
-    rows, columns, depth = _ROWS, head + tail, step_bytes // a.element_size()
-    stage_bytes, width = (rows + columns) * step_bytes, width_after(activation, columns)
+    rows, slabs, step_bytes = _ROWS, groups, _step_bytes(a.dtype, k)
+    if stationary := plain is not None and group == k and not gated and _is_stationary(a):
+        rows, slabs, step_bytes, head, tail = _ROWS // 2, 1, 256, _HEAD, 0
+    columns, depth = head + tail, step_bytes // a.element_size()
+    width, steps = width_after(activation, columns), triton.cdiv(k, depth)
     # Beside the ring there are the output tile, or the rotation, and the vectors over the columns.
     spare = gpu.shared_memory - (24 * 1024 if plain is None else 2 * rows * width + 7 * 1024)
     plan = Plan(
@@ -137,9 +147,11 @@ def _run(
         halves=angles is not None and angles.halves,
         requantizes=plain is None,
         groups=groups,
+        stationary=stationary,
         head=head,
         tail=tail,
-        height=rows // groups,
+        height=rows // slabs,
+        slabs=slabs,
         parts=2 if tail else 1,
         rows=rows,
         columns=columns,
@@ -147,10 +159,10 @@ def _run(
         span=triton.next_power_of_2(columns),
         across=triton.cdiv(n, width),
         depth=depth,
-        steps=triton.cdiv(k, depth),
+        steps=steps,
         run=group,
-        stages=spare // stage_bytes,
-        stage_bytes=stage_bytes,
+        stages=steps if stationary else spare // ((rows + columns) * step_bytes),
+        step_bytes=step_bytes,
     )
     launch(
         hopper_linear_kernel,

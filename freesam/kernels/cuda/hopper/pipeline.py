@@ -3,6 +3,10 @@
 A tile's columns are two powers of two side by side, `head` and `tail`. With 160 = 128 + 32 of them, 4096 x
 1280 outputs make 256 tiles, two nearly full waves of 132 SMs, where 128 or 256 would waste a fifth.
 For a gated activation, the head holds the gates and the tail the values that they multiply.
+
+Usually two warp groups share each tile, a slab of 64 rows each. If the ring holds exactly one tile's steps,
+the weights can be stationary: a block works down one column of tiles and loads only their rows. A tile is
+then one slab, and the groups take turns, so that one multiplies during the other's epilogue.
 """
 
 from triton.experimental import gluon
@@ -35,24 +39,48 @@ from freesam.kernels.cuda.hopper.rotation import load_matrix
 
 
 @gluon.jit
+def _share(M: gl.tensor, plan: gl.tuple) -> gl.tuple:
+    """The range of this block's tiles."""
+    tiles, block, blocks = gl.cdiv(M, plan.rows) * plan.across, gl.program_id(0), gl.num_programs(0)
+    if plan.stationary:
+        share = (block * tiles // blocks, (block + 1) * tiles // blocks, 1)
+    else:
+        share = (block, tiles, blocks)
+    return share
+
+
+@gluon.jit
+def _corner(tile: gl.tensor, M: gl.tensor, plan: gl.tuple) -> gl.tuple:
+    """A tile's first row and column."""
+    if plan.stationary:
+        down, across = tile % gl.cdiv(M, plan.rows), tile // gl.cdiv(M, plan.rows)
+    else:
+        down, across = tile // plan.across, tile % plan.across
+    return down * plan.rows, across * plan.width
+
+
+@gluon.jit
 def _feed(a: gl.tensor, b: gl.tuple, ring: gl.tuple, M: gl.tensor, plan: gl.tuple) -> None:
     a_ring, b_ring, ready, free, _ = ring
+    start, end, stride = _share(M, plan)
     follow_previous_kernel()
     step = 0
-    for tile in range(gl.program_id(0), gl.cdiv(M, plan.rows) * plan.across, gl.num_programs(0)):
-        row = tile // plan.across * plan.rows
-        column = tile % plan.across * plan.width
+    for tile in range(start, end, stride):
+        row, column = _corner(tile, M, plan)
         for depth in range(0, plan.K, plan.depth):
             stage = step % plan.stages
             mbarrier.wait(free.index(stage), step // plan.stages & 1 ^ 1)
             arrived = ready.index(stage)
-            mbarrier.expect(arrived, plan.stage_bytes)
-            for part in gl.static_range(plan.parts):
-                corner = [column + part * (plan.N if plan.gated else plan.head), depth]
-                tma_load(b[part], corner, arrived, b_ring[part].index(stage))
-            for group in gl.static_range(plan.groups):
-                into = a_ring.index(stage * plan.groups + group)
-                tma_load(a, [row + plan.height * group, depth], arrived, into)
+            if not plan.stationary or (tile == start) | (row == 0):
+                mbarrier.expect(arrived, (plan.rows + plan.columns) * plan.step_bytes)
+                for part in gl.static_range(plan.parts):
+                    corner = [column + part * (plan.N if plan.gated else plan.head), depth]
+                    tma_load(b[part], corner, arrived, b_ring[part].index(stage))
+            else:
+                mbarrier.expect(arrived, plan.rows * plan.step_bytes)
+            for slab in gl.static_range(plan.slabs):
+                into = a_ring.index(stage * plan.slabs + slab)
+                tma_load(a, [row + plan.height * slab, depth], arrived, into)
             step += 1
 
 
@@ -60,21 +88,18 @@ def _feed(a: gl.tensor, b: gl.tuple, ring: gl.tuple, M: gl.tensor, plan: gl.tupl
 def _multiply(
     totals: gl.tuple,
     ring: gl.tuple,
-    step: gl.tensor,
+    stage: gl.tensor,
     adding: gl.tensor,
     START: gl.constexpr,
     END: gl.constexpr,
     GROUP: gl.constexpr,
     plan: gl.tuple,
 ) -> gl.tuple:
-    """Wait for a step's operands and start their matmul, over what the step has of depths START to END."""
-    a_ring, b_ring, ready, _, _ = ring
-    stage = step % plan.stages
-    mbarrier.wait(ready.index(stage), step // plan.stages & 1)
-    a = _within(a_ring.index(stage * plan.groups + GROUP), START, END)
+    """Start the matmul of a stage's operands, over what it has of depths START to END."""
+    a = _within(ring[0].index(stage * plan.slabs + GROUP % plan.slabs), START, END)
     started = ()
     for part in gl.static_range(plan.parts):
-        b = _within(b_ring[part].index(stage), START, END).permute((1, 0))
+        b = _within(ring[1][part].index(stage), START, END).permute((1, 0))
         started += (warpgroup_mma(a, b, totals[part], use_acc=adding, is_async=True),)
     return started
 
@@ -104,15 +129,27 @@ def _zeros(dtype: gl.constexpr, plan: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _sum_all(ring: gl.tuple, first: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple) -> gl.tuple:
-    free = ring[3]
+    """The tensor cores queue few instructions, and idle if the next come late. So the loop divides nothing,
+    and frees the stage before in the middle of a step."""
+    _, _, ready, free, order = ring
+    MIDDLE: gl.constexpr = plan.depth // 2 if plan.step_bytes >= 128 else plan.depth
     totals = _zeros(gl.int32 if plan.bits == 8 else gl.float32, plan)
+    stage, phase, before = first % plan.stages, first // plan.stages & 1, 0
+    if plan.stationary:
+        await_turn(order, GROUP, first // (plan.steps * plan.groups))
     # Counting from `first` instead has Triton 3.6 drop the tile counter as unused, and the kernel hangs.
     for count in range(plan.steps):
-        step = first + count
-        totals = finished(_multiply(totals, ring, step, True, 0, plan.depth, GROUP, plan), plan.parts)
-        mbarrier.arrive(free.index((step + plan.stages - 1) % plan.stages), pred=count > 0)
+        mbarrier.wait(ready.index(stage), phase)
+        totals = finished(_multiply(totals, ring, stage, True, 0, MIDDLE, GROUP, plan), plan.parts)
+        mbarrier.arrive(free.index(before), pred=count > 0)
+        if plan.depth > MIDDLE:
+            totals = _multiply(totals, ring, stage, True, MIDDLE, plan.depth, GROUP, plan)
+        wraps = stage == plan.stages - 1
+        before, stage, phase = stage, gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+    if plan.stationary:
+        end_turn(order, GROUP)
     totals = finished(totals)
-    mbarrier.arrive(free.index((first + plan.steps - 1) % plan.stages))
+    mbarrier.arrive(free.index(before))
     return totals
 
 
@@ -122,18 +159,20 @@ def _sum_run(
 ) -> gl.tuple:
     """The exact sums of the run that begins at depth START, counted from `step`. It may begin or end in the
     middle of a step, which the run that ends it frees."""
-    free = ring[3]
+    _, _, ready, free, order = ring
     END: gl.constexpr = START + plan.run
     FIRST: gl.constexpr = START // plan.depth
     LAST: gl.constexpr = (END - 1) // plan.depth
     exact = _zeros(gl.int32, plan)
-    await_turn(ring[4], GROUP, (step * plan.depth + START) // plan.run)
+    await_turn(order, GROUP, (step * plan.depth + START) // plan.run)
     for i in gl.static_range(FIRST, LAST + 1):
+        stage = (step + i) % plan.stages
+        mbarrier.wait(ready.index(stage), (step + i) // plan.stages & 1)
         exact = _multiply(
-            exact, ring, step + i, i > FIRST, START - i * plan.depth, END - i * plan.depth, GROUP, plan
+            exact, ring, stage, i > FIRST, START - i * plan.depth, END - i * plan.depth, GROUP, plan
         )
         if i == LAST:
-            end_turn(ring[4], GROUP)
+            end_turn(order, GROUP)
         if i > FIRST:
             exact = finished(exact, plan.parts)
             mbarrier.arrive(free.index((step + i - 1) % plan.stages))
@@ -182,9 +221,12 @@ def _drain(ring: gl.tuple, operands: gl.tuple, M: gl.tensor, GROUP: gl.constexpr
         fetched = fetching.index(0)
         fence_async_shared()
     done = 0
-    for tile in range(gl.program_id(0), gl.cdiv(M, plan.rows) * plan.across, gl.num_programs(0)):
-        row = tile // plan.across * plan.rows + plan.height * GROUP
-        column = tile % plan.across * plan.width
+    start, end, stride = _share(M, plan)
+    TURNS: gl.constexpr = plan.groups // plan.slabs
+    for tile in range(start + GROUP % TURNS * stride, end, TURNS * stride):
+        row, column = _corner(tile, M, plan)
+        row += plan.height * (GROUP % plan.slabs)
+        first = (done * TURNS + GROUP % TURNS) * plan.steps
         if residual[0] is not None:
             tma.store_wait(0)
             mbarrier.expect(fetched, plan.height * plan.columns * 2)
@@ -203,11 +245,11 @@ def _drain(ring: gl.tuple, operands: gl.tuple, M: gl.tensor, GROUP: gl.constexpr
             row_scales = a_scales + gl.minimum(row + index, M - 1)
         row_scale = None
         if plan.run < plan.K:
-            totals = _sum_scaled_runs(ring, done * plan.steps, row_scales, M, GROUP, plan)
+            totals = _sum_scaled_runs(ring, first, row_scales, M, GROUP, plan)
         else:
             if a_scales is not None:
                 row_scale = gl.load(row_scales)
-            totals = _sum_all(ring, done * plan.steps, GROUP, plan)
+            totals = _sum_all(ring, first, GROUP, plan)
 
         if plan.requantizes:
             held = (
@@ -272,8 +314,8 @@ def hopper_linear_kernel(
     b_ring = (buffers(b_head, plan.stages),)
     if plan.parts == 2:
         b_ring += (buffers(b_tail, plan.stages),)
-    a_ring = buffers(a, plan.stages * plan.groups)
-    ring = (a_ring, b_ring, barriers(plan.stages, 1), barriers(plan.stages, plan.groups), turns())
+    a_ring = buffers(a, plan.stages * plan.slabs)
+    ring = (a_ring, b_ring, barriers(plan.stages, 1), barriers(plan.stages, plan.slabs), turns())
     fence_async_shared()
     out, residual = (out_head, out_tail), (residual_head, residual_tail)
     operands = (out, residual, a_scales, vectors, requantized, head_norm, turning)

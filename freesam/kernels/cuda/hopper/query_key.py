@@ -50,7 +50,8 @@ def _adjusted_head(
         if angles is not None:
             first, second = _pairs(head, HALVES)
             cos, sin = _pairs(angles.to(gl.float32), HALVES)
-            first, second = first * cos - second * sin, second * cos + first * sin
+            # The compiler would fuse either product, depending on the tile, and so on the batch.
+            first, second = gl.fma(first, cos, -second * sin), gl.fma(second, cos, first * sin)
             both = side_by_side(first, second) if HALVES else gl.reshape(gl.join(first, second), (64, 64))
             head = gl.convert_layout(both, acc_layout(64), True)
     return head
