@@ -10,7 +10,9 @@ from freesam.kernels.decoder_operands import Affine, Image, Upscaling
 from freesam.kernels.operands import Norm
 
 
-def decoder_workloads(device: str, batch: int = 128, tokens: int = 8) -> dict[str, Callable[[], object]]:
+def decoder_workloads(
+    kernels: Portable, device: str, batch: int = 128, tokens: int = 8
+) -> dict[str, Callable[[], object]]:
     def randn(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device=device)
 
@@ -29,14 +31,14 @@ def decoder_workloads(device: str, batch: int = 128, tokens: int = 8) -> dict[st
     skipping = layers._replace(skips=(randn(1, 256, 256, 32), randn(1, 128, 128, 64)))
     masks = randn(batch, 3, 32), randn(batch, 3), -9.0
     return {
-        "prompt tokens": partial(Portable.embed, prompts, randn(2, 128), randn(10, 256)),
-        "token projection": partial(Portable.project, [wide] * 3, [layer(256, 256)] * 3),
-        "mask patches": partial(Portable.project, [randn(batch, 128, 128, 4)], [layer(4, 4)]),
-        "among tokens": partial(Portable.attend_among_tokens, wide, wide, wide, prompts, 8),
-        "tokens to image": partial(Portable.attend_to_image, narrow, image, inward, inward, 8),
+        "prompt tokens": partial(kernels.embed, prompts, randn(2, 128), randn(10, 256)),
+        "token projection": partial(kernels.project, [wide] * 3, [layer(256, 256)] * 3),
+        "mask patches": partial(kernels.project, [randn(batch, 128, 128, 4)], [layer(4, 4)]),
+        "among tokens": partial(kernels.attend_among_tokens, wide, wide, wide, prompts, 8),
+        "tokens to image": partial(kernels.attend_to_image, narrow, image, inward, inward, 8),
         "image to tokens": partial(
-            Portable.attend_to_tokens, image, narrow, narrow, prompts, inward, layer(256, 128), norm(256), 8
+            kernels.attend_to_tokens, image, narrow, narrow, prompts, inward, layer(256, 128), norm(256), 8
         ),
-        "upscaling": partial(Portable.upscale, image.tokens, (64, 64), layers, *masks),
-        "upscaling with skips": partial(Portable.upscale, image.tokens, (64, 64), skipping, *masks),
+        "upscaling": partial(kernels.upscale, image.tokens, (64, 64), layers, *masks),
+        "upscaling with skips": partial(kernels.upscale, image.tokens, (64, 64), skipping, *masks),
     }

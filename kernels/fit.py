@@ -71,9 +71,11 @@ def calls_for(capability: int, quick: bool = False) -> Calls:
             if not quick or getattr(call, "func", None) in own:
                 yield label, call
         yield from vit_workloads(Hopper()).items()
+        yield from decoder_workloads(Hopper(), "meta").items()
     else:
         yield from vit_workloads(Portable()).items()
-    for around_encoder in (resize_workloads, decoder_workloads, mask_workloads):
+    yield from decoder_workloads(Portable(), "meta").items()
+    for around_encoder in (resize_workloads, mask_workloads):
         yield from around_encoder("meta").items()
 
 

@@ -36,12 +36,23 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exact_gelu(x: tl.tensor) -> tl.tensor:
+    """To fp32's rounding, in half the instructions that erf takes. The polynomial is a minimax fit of the
+    logarithm of the normal distribution's tail, and keeps falling for any larger magnitude."""
+    a = tl.abs(x)
+    higher = 0.00712685192 + a * (
+        -0.000191691785 + a * (-0.00016129936 + a * (3.37391158e-5 + a * -2.335069e-6))
+    )
+    tail = tl.exp2(-1 + a * (-1.15110604 + a * (-0.459198284 + a * (-0.0525336055 + a * higher))))
+    return (x + a) * 0.5 - a * tail
+
+
+@triton.jit
 def gelu(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
-    half = 0.5 * x
     if EXACT:
-        y = half * (1 + tl.erf(x * 0.7071067811865476))
+        y = exact_gelu(x)
     else:
-        square = tl.minimum(x * x, GELU_LIMIT)
+        half, square = 0.5 * x, tl.minimum(x * x, GELU_LIMIT)
         y = half * _tanh(x * (GELU_A + square * (GELU_B + square * GELU_C))) + half
     return y
 

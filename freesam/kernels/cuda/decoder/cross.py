@@ -5,6 +5,7 @@ a vector as wide as an image token. A program takes 64 probes at a time.
 """
 
 import math
+from collections.abc import Callable
 
 import triton
 import triton.language as tl
@@ -88,7 +89,7 @@ def merge_runs_kernel(
     tl.store(out + (probe // (HEADS * T) * T + probe % T) * HEADS * D + rows, values)
 
 
-def _pitch(image: Image) -> int:
+def pitch_of(image: Image) -> int:
     return 0 if len(image.tokens) == 1 else image.tokens.stride(0)
 
 
@@ -105,7 +106,7 @@ def attend_to_image(q: Tensor, image: Image, key: Affine, value: Affine, heads: 
         to_image_kernel,
         (runs, rows // tile.n, batch),
         tile,
-        *(probes, *image, mixed, totals, _pitch(image), rows),
+        *(probes, *image, mixed, totals, pitch_of(image), rows),
         N=n,
         C=width,
         BLOCK=tile.m,
@@ -185,24 +186,37 @@ def to_tokens_kernel(
         )
 
 
-def attend_to_tokens(
-    image: Image, k: Tensor, v: Tensor, prompts: Tensor, query: Affine, out: Affine, norm: Norm, heads: int
-) -> Tensor:
-    (batch, count, inner), (n, width), tile = k.shape, image.positions.shape, _TO_TOKENS
-    probes, shifts = fold(k, *query, heads, _scale(inner // heads))
-    values, _ = fold(v, out.weight.T, out.bias, heads, 1.0)
-    updated = k.new_empty((batch, n, width))
+def update_image(folded: tuple[Tensor, ...], image: Image, bias: Tensor, norm: Norm, out: Tensor) -> None:
+    """folded: the kernel's arguments from `probes` to `prompts`."""
+    (batch, n, width), tile = out.shape, _TO_TOKENS
     launch(
         to_tokens_kernel,
         (triton.cdiv(n, tile.m), batch),
         tile,
-        *(probes, shifts, values, prompts, *image, out.bias, *norm, updated, _pitch(image)),
+        *(*folded, *image, bias, *norm, out, pitch_of(image)),
         N=n,
         C=width,
-        T=count,
-        J=heads * count,
+        T=folded[3].shape[1],
+        J=folded[0].shape[2],
         BLOCK=tile.m,
         PROBES=tile.n,
         STEP=tile.k,
     )
+
+
+def attend_to_tokens(
+    image: Image,
+    k: Tensor,
+    v: Tensor,
+    prompts: Tensor,
+    query: Affine,
+    out: Affine,
+    norm: Norm,
+    heads: int,
+    update: Callable[..., None] = update_image,
+) -> Tensor:
+    probes, shifts = fold(k, *query, heads, _scale(k.shape[2] // heads))
+    values, _ = fold(v, out.weight.T, out.bias, heads, 1.0)
+    updated = k.new_empty((len(k), *image.positions.shape))
+    update((probes, shifts, values, prompts), image, out.bias, norm, updated)
     return updated

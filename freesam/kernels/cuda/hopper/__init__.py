@@ -5,6 +5,7 @@ import torch
 from freesam.kernels.backend import Shape
 from freesam.kernels.cuda import Portable
 from freesam.kernels.cuda.hopper import grids, matmul, mlp, norm, patches, shapes
+from freesam.kernels.cuda.hopper.decoder import cross, upscaling
 
 
 class Hopper(Portable):
@@ -21,6 +22,9 @@ class Hopper(Portable):
     grid_attention = staticmethod(grids.grid_attention)
     window_attention = staticmethod(grids.window_attention)
     tiled_attention = staticmethod(grids.tiled_attention)
+
+    attend_to_tokens = staticmethod(cross.attend_to_tokens)
+    upscale = staticmethod(upscaling.upscale)
 
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
         if shape is None or kernel not in vars(Hopper) or kernel in self.failures:

@@ -88,6 +88,13 @@ def finished(started: gl.tuple, PENDING: gl.constexpr = 0) -> gl.tuple:
 
 
 @gluon.jit
+def share_of(tasks: gl.tensor) -> gl.tuple:
+    """The start and the end of this block's contiguous share."""
+    block, blocks = gl.program_id(0), gl.num_programs(0)
+    return block * tasks // blocks, (block + 1) * tasks // blocks
+
+
+@gluon.jit
 def buffers(box: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(box.dtype, [COUNT, box.block_shape[0], box.block_shape[1]], box.layout)
 

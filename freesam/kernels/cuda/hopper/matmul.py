@@ -97,7 +97,10 @@ def group_for(n: int) -> int:
 
 def _is_stationary(a: Tensor) -> bool:
     """Whether to keep 128 columns of weights on the chip. Deeper ones leave the rows too few stages, and
-    shallower ones gain nothing. The rows are read once for each 128 columns, and so must stay in L2."""
+    shallower ones gain nothing. The rows are read once for each 128 columns, and so must stay in L2.
+
+    The ring and the two groups' results then fill all but 1 KiB of shared memory.
+    """
     return a.dtype == torch.int8 and a.shape[1] == 1024 and 2048 <= len(a) <= 8192
 
 

@@ -28,6 +28,7 @@ from freesam.kernels.cuda.hopper.common import (
     finished,
     follow_previous_kernel,
     retire,
+    share_of,
     synchronize,
     tma_load,
     tma_store,
@@ -41,11 +42,12 @@ from freesam.kernels.cuda.hopper.rotation import load_matrix
 @gluon.jit
 def _share(M: gl.tensor, plan: gl.tuple) -> gl.tuple:
     """The range of this block's tiles."""
-    tiles, block, blocks = gl.cdiv(M, plan.rows) * plan.across, gl.program_id(0), gl.num_programs(0)
+    tiles = gl.cdiv(M, plan.rows) * plan.across
     if plan.stationary:
-        share = (block * tiles // blocks, (block + 1) * tiles // blocks, 1)
+        start, end = share_of(tiles)
+        share = (start, end, 1)
     else:
-        share = (block, tiles, blocks)
+        share = (gl.program_id(0), tiles, gl.num_programs(0))
     return share
 
 
@@ -130,12 +132,12 @@ def _zeros(dtype: gl.constexpr, plan: gl.tuple) -> gl.tuple:
 @gluon.jit
 def _sum_all(ring: gl.tuple, first: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple) -> gl.tuple:
     """The tensor cores queue few instructions, and idle if the next come late. So the loop divides nothing,
-    and frees the stage before in the middle of a step."""
+    and frees the previous stage in the middle of a step."""
     _, _, ready, free, order = ring
     MIDDLE: gl.constexpr = plan.depth // 2 if plan.step_bytes >= 128 else plan.depth
     totals = _zeros(gl.int32 if plan.bits == 8 else gl.float32, plan)
     stage, phase, before = first % plan.stages, first // plan.stages & 1, 0
-    if plan.stationary:
+    if plan.stationary:  # out of turn, a group would take the other's phase of `ready` for its own
         await_turn(order, GROUP, first // (plan.steps * plan.groups))
     # Counting from `first` instead has Triton 3.6 drop the tile counter as unused, and the kernel hangs.
     for count in range(plan.steps):

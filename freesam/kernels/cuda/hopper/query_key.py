@@ -37,20 +37,22 @@ def _pairs(head: gl.tensor, HALVES: gl.constexpr) -> gl.tuple:
 def _adjusted_head(
     head: gl.tensor, third: gl.tensor, norm: gl.tuple, angles: gl.tensor, HALVES: gl.constexpr
 ) -> gl.tensor:
-    """One head of q, k or v, as `third` is 0, 1 or more."""
+    """One head of q, k or v, as `third` is 0, 1 or more.
+
+    Each fma is written out. Of a sum of two products, the compiler would fuse either, depending on the tile.
+    """
     if third < 2:
         if len(norm) > 0:
             channel = 64 * third + columns_of(64, acc_layout(64))
             if len(norm) == 3:
                 head -= gl.sum(head, 1)[:, None] * (1 / 64)
-            head *= gl.rsqrt(gl.sum(head * head, 1) * (1 / 64) + norm[0])[:, None]
+            head *= gl.rsqrt(gl.sum(gl.fma(head, head, gl.zeros_like(head)), 1) * (1 / 64) + norm[0])[:, None]
             head *= gl.load(norm[1] + channel)
             if len(norm) == 3:
                 head += gl.load(norm[2] + channel)
         if angles is not None:
             first, second = _pairs(head, HALVES)
             cos, sin = _pairs(angles.to(gl.float32), HALVES)
-            # The compiler would fuse either product, depending on the tile, and so on the batch.
             first, second = gl.fma(first, cos, -second * sin), gl.fma(second, cos, first * sin)
             both = side_by_side(first, second) if HALVES else gl.reshape(gl.join(first, second), (64, 64))
             head = gl.convert_layout(both, acc_layout(64), True)

@@ -4,8 +4,8 @@ Tokens move in patches of 64: a run of a sequence, or 8 x 8 of a window. A task 
 each warp group, and a step is two patches of keys. Short sequences have few steps, so a block goes from one
 task to the next without a pause: a task's last step also multiplies the next one's first keys.
 
-If the last wave's tasks are few, each goes to as many blocks as it has warp groups, and in each block one
-group works. That takes 60 to 80% as long.
+If the last wave's tasks are few, each is spread over as many blocks as it has warp groups, and in each
+block one group works. That takes 60 to 80% as long.
 
 The copy engine gives zeros past the end of a sequence and of a head.
 """
@@ -43,7 +43,7 @@ from freesam.kernels.cuda.hopper.streaming import given
 
 SIDE = 8  # of a window's patches
 _STAGES = gl.constexpr(3)
-_WAVE = {1: 1.8, 2: 2.4, 3: 3.0}  # how long one takes, by the warp groups that work
+_WAVE = {1: 1.8, 2: 2.4, 3: 3.0}  # a wave's relative time on an H200, by the warp groups that work
 
 
 class Plan(NamedTuple):
@@ -63,7 +63,7 @@ class Plan(NamedTuple):
 def _split(task: gl.tensor, sizes: gl.tuple, plan: gl.tuple) -> gl.tuple:
     """A task's window, head and first patch of queries. The tasks that read the same keys run together."""
     _, whole, patches, _ = sizes
-    task = gl.minimum(task, whole + gl.maximum(task - whole, 0) // plan.groups)
+    task = gl.minimum(task, whole + gl.maximum(task - whole, 0) // plan.groups)  # a spread task's number
     shares = gl.cdiv(patches, plan.groups)
     return task // shares // plan.heads, task // shares % plan.heads, task % shares * plan.groups
 
@@ -221,8 +221,9 @@ def _attend(
     scores = finished((_start_scores(heads.at(memory[0], GROUP), heads.at(memory[1], 0)),))[0]
     mbarrier.arrive(rings[1][1].index(0))
     done = 0
-    rests = (whole + gl.program_id(0) < tasks) & (gl.program_id(0) % plan.groups != GROUP)
-    for task in range(gl.program_id(0), gl.where(rests, whole, tasks), gl.num_programs(0)):
+    # Spread tasks come after whole waves, so a block has at most one, and it is the last.
+    ends_idle = (whole + gl.program_id(0) < tasks) & (gl.program_id(0) % plan.groups != GROUP)
+    for task in range(gl.program_id(0), gl.where(ends_idle, whole, tasks), gl.num_programs(0)):
         state = softmax.start(plan.size)
         q = heads.at(memory[0], done % 2 * plan.groups + GROUP)
         for step in range(1, steps):
@@ -237,7 +238,7 @@ def _attend(
         following = heads.at(memory[0], _await(rings[0], done) * plan.groups + GROUP)
         state, scores = _step(state, last, following, memory, rings, done * steps, scale, GROUP)
         _store(state, out, task, sizes, GROUP, plan)
-    if rests:  # the others still count on its arrivals
+    if ends_idle:  # the others still count on its arrivals
         for count in range(done * steps, (done + 1) * steps):
             stage = _await(rings[1], count + 1)
             await_turn(rings[2], GROUP, count)
@@ -325,9 +326,9 @@ def _schedule(patches: int, size: int, count: int, processors: int) -> tuple[int
     choices = []
     for groups in (2, 3) if size <= 64 else (2,):
         tasks = count * triton.cdiv(patches, groups)
-        parted = last if (last := tasks % processors) * groups <= processors else 0
-        time = triton.cdiv(tasks - parted, processors) * _WAVE[groups] + (_WAVE[1] if parted else 0)
-        choices.append((time, (groups, tasks + parted * (groups - 1), tasks - parted)))
+        spread = last if (last := tasks % processors) * groups <= processors else 0
+        time = triton.cdiv(tasks - spread, processors) * _WAVE[groups] + (_WAVE[1] if spread else 0)
+        choices.append((time, (groups, tasks + spread * (groups - 1), tasks - spread)))
     return min(choices)[1]
 
 
