@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from freesam.accuracy.meter import Meter
 from freesam.accuracy.report import CheckReport, ImageScore
 from freesam.errors import FreesamError
+from freesam.layers.base import Layer
 from freesam.optimization.backbones import Backbone, find_backbones
 
 _ERROR = 0.1  # a cosine similarity of 0.995
@@ -48,8 +49,10 @@ def check_backbones(
     model: nn.Module, reference: object, images: Iterable[tuple[str, np.ndarray]], most: float | None
 ) -> CheckReport:
     """images: each with its name. most: the largest mean error that passes."""
-    if not isinstance(reference, nn.Module) or reference is model:
-        raise FreesamError("optimize works in place: pass a copy of the model from before it as reference=")
+    if not isinstance(reference, nn.Module) or any(isinstance(x, Layer) for x in reference.modules()):
+        raise FreesamError(
+            "optimize works in place: pass a deep copy of the model from before it as reference="
+        )
     ours, theirs, scores = _Side(model), _Side(reference), []
     if [one.family for one in ours.backbones] != [one.family for one in theirs.backbones]:
         raise FreesamError(

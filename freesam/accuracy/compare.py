@@ -68,6 +68,8 @@ def check(
             raise FreesamError(f"annotations need a SAM from freesam.load, not a {type(sam).__name__}")
         named = ((_name(item, index), _read(item)) for index, item in enumerate(inputs))
         return check_backbones(sam, reference, named, max_embedding_error)
+    if hasattr(reference, "freesam_report") and not any(family.owns(sam) for family in families()):
+        raise FreesamError("the optimized model comes first, and its original is the reference")
     ours, tally = Probe(sam), _Tally()
     device = ours.segmenter.device
     theirs = Probe(_reference_for(sam, reference, device))

@@ -34,12 +34,7 @@ def _cuts_patches(module: nn.Module) -> bool:
 
 
 def swap_patch_embedding(backbone: Backbone) -> None:
-    """Its parameters and their names stay."""
-    name, stock = next(
-        ((n, x) for n, x in backbone.module.named_modules() if isinstance(x, nn.Conv2d)), ("", None)
-    )
-    if stock is not None and _cuts_patches(stock):
-        size = stock.kernel_size[0], stock.kernel_size[1]
-        ours = PatchConv(stock.in_channels, stock.out_channels, size, size, bias=False, device="meta")
-        ours.weight, ours.bias = stock.weight, stock.bias
-        backbone.module.set_submodule(name, ours.eval())
+    """In place: the convolution keeps whatever the user has given it, and references to it stay valid."""
+    first = next((module for module in backbone.module.modules() if isinstance(module, nn.Conv2d)), None)
+    if first is not None and _cuts_patches(first):
+        first.__class__ = PatchConv

@@ -20,8 +20,10 @@ State = Mapping[str, Tensor]
 _PRECISIONS = {dtype: name for name, dtype in WEIGHT_DTYPES.items()}
 
 
-def _restored(stock: nn.Module, saved: State, precision: str) -> FusedBlock:
+def _restored(stock: nn.Module, saved: State, precision: str, is_hiera: bool) -> FusedBlock:
     require_known(stock)
+    if not saved:
+        raise Unsupported("the state dict has no key that begins with its name")
     fused, device = read_block(stock), next(stock.parameters()).device
     for name, layer in list(fused.named_modules()):
         if isinstance(layer, FloatLinear):
@@ -29,7 +31,9 @@ def _restored(stock: nn.Module, saved: State, precision: str) -> FusedBlock:
                 raise Unsupported("the state dict has it as it was")
             fused.set_submodule(name, blank_linear(layer, _PRECISIONS[weight.dtype]).to_empty(device=device))
     # Hiera's first blocks are fp16 in an int8 model.
-    if (found := precision_of(fused)) != precision and (found, precision) != ("fp16", "int8"):
+    if (found := precision_of(fused)) != precision and not (
+        is_hiera and (found, precision) == ("fp16", "int8")
+    ):
         raise Unsupported(f"the state dict has it in {found}, not in {precision}")
     return fused
 
@@ -46,7 +50,8 @@ def restore_blocks(
     for stock, name in zip(backbone.blocks, names, strict=True):
         saved = {key.removeprefix(f"{name}."): x for key, x in state.items() if key.startswith(f"{name}.")}
         try:
-            yield stand_in(_restored(stock, saved, precision), stock, precision, gives_tuple, positions)
+            fused = _restored(stock, saved, precision, backbone.is_hiera)
+            yield stand_in(fused, stock, precision, gives_tuple, positions)
         except Unsupported as reason:
             yield str(reason)
 

@@ -124,6 +124,11 @@ def _prepare_our_hiera(encoder: HieraEncoder, images: Tensor, precision: str) ->
     return install
 
 
+def _require_weights(module: nn.Module) -> None:
+    if any(parameter.is_meta for parameter in module.parameters()):
+        raise FreesamError("the model has weights on the meta device: load them before freesam.optimize")
+
+
 def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) -> Callable[[], None] | None:
     """Build the backbone's new modules and add them to the report. Returns the step that installs them."""
     module, precision = backbone.module, report.precision
@@ -132,8 +137,7 @@ def _prepare(backbone: Backbone, images: Tensor | None, report: OptimizeReport) 
     if not ours and all(isinstance(block, Layer) for block in backbone.blocks):
         report.left.update(dict.fromkeys(names.values(), "it is optimized already"))
         return None
-    if any(parameter.is_meta for parameter in module.parameters()):
-        raise FreesamError("the model has weights on the meta device: load them before freesam.optimize")
+    _require_weights(module)
     if images is None:
         images = calibration_batch(backbone)
     if ours and images.shape[1:] != (shape := backbone.image_shape()):
@@ -179,6 +183,7 @@ def _prepare_saved(
     model: nn.Module, state: State, report: OptimizeReport
 ) -> list[Callable[[], object] | None]:
     """As `_prepare` for every backbone, and then a step that loads the weights."""
+    _require_weights(model)
     steps: list[Callable[[], object] | None] = []
     every: dict[str, nn.Module] = {}
     for backbone in find_backbones(model):

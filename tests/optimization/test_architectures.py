@@ -10,7 +10,7 @@ import pytest
 import torch
 from kernel_cases import DEVICE
 from safetensors.torch import load_file, save_file
-from tiny_vits import answer, error, hf_model, images, lively, timm_vit
+from tiny_vits import answer, error, hf_model, hf_sam, images, lively, timm_samvit, timm_vit
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import freesam
@@ -61,6 +61,11 @@ MODELS = ROTARY | {
     "SigLIP": partial(hf, "SiglipVisionModel"),
     "SigLIP 2": partial(hf, "Siglip2VisionModel", num_patches=16),
     "SAM-HQ": sam_hq,
+    "SAM": lambda: hf_sam().vision_encoder,
+    "ViT": partial(hf, "ViTModel"),
+    "DINOv2": partial(hf_model, "Dinov2Model"),
+    "timm ViT": timm_vit,
+    "timm samvit": timm_samvit,
     "timm with rotary positions by head and block": partial(from_timm, "vit_small_patch16_rope_mixed_224"),
     "timm ViT with RMSNorm": partial(timm_vit, norm_layer="rmsnorm", qk_norm=True),
 }
@@ -106,6 +111,28 @@ def test_it_matches_its_float_model(name, monkeypatch):
         for wrong in (lambda x: replace(x, halves=not x.halves), lambda x: replace(x, sin=-x.sin)):
             monkeypatch.setattr(Rotary, "angles", lambda self, n, wrong=wrong: angles(wrong(self), n))
             assert error(output(copy.deepcopy(exact)), wanted) > 0.06  # a copy has no cached angles
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::freesam.errors.FallbackWarning")
+@pytest.mark.parametrize(
+    ("name", "batch", "side", "width", "hidden", "options"),
+    [
+        ("Sam3ViTModel", 1, 1008, 1024, 4736, {"global_attn_indexes": [1]}),
+        ("DINOv3ViTModel", 11, 224, 1024, 4096, {"num_register_tokens": 4}),
+        ("SiglipVisionModel", 2, 378, 1152, 4304, {}),
+    ],
+)
+@torch.no_grad()
+def test_at_the_real_size_a_graph_replays_the_fastest_kernels(name, batch, side, width, hidden, options):
+    sizes = {"image_size": side, "patch_size": 14, "hidden_size": width, "intermediate_size": hidden}
+    stock, x = hf_model(name, num_attention_heads=16, **sizes, **options), images(batch, side)
+    model = freesam.optimize(copy.deepcopy(stock).half())
+    launched, _ = (answer(model, x.half()) for _ in range(2))
+    assert error(launched, answer(stock, x)) < 0.03
+    with mock.patch.object(FusedBlock, "_run", side_effect=AssertionError("not replayed")):
+        assert not torch.equal(answer(model, -x.half()), launched)
+        assert torch.equal(answer(model, x.half()), launched)
 
 
 class Operators(TorchDispatchMode):
@@ -189,6 +216,8 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     for cause, precision, state in [
         ("has it as it was", "int8", model.state_dict()),
         ("has it in int8, not in fp16", "fp16", saved),
+        ("has it in fp16, not in int8", "int8", freesam.optimize(timm_vit(), "fp16").state_dict()),
+        ("no key that begins with its name", "int8", {f"module.{key}": x for key, x in saved.items()}),
         ("missing tensor head.bias", "int8", {key: x for key, x in saved.items() if key != "head.bias"}),
         ("wrongly shaped tensor", "int8", freesam.optimize(timm_vit(mlp_ratio=2)).state_dict()),
         ("must be an optimized model's", "int8", "saved.pt"),
@@ -196,6 +225,8 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
         with pytest.raises(freesam.FreesamError, match=cause):
             freesam.optimize(model, precision, state_dict=state)
     assert torch.equal(output(model), before)
+    with pytest.raises(freesam.FreesamError, match="meta device"):
+        freesam.optimize(model.to("meta"), state_dict=saved)
 
 
 @pytest.mark.parametrize("name", ["SAM 3", "SigLIP 2", "timm DINOv3"])
@@ -207,6 +238,9 @@ def test_check_compares_any_optimized_model_with_its_original(name):
     assert (report.model.precision, report.reference.precision) == ("int8", "fp32")
     next(x for key, x in model.state_dict().items() if key.endswith("lin2.scales")).neg_()
     assert freesam.check(model, reference=stock).failures == ["embedding_error"]
-    for cause, reference in {"in place": None, "does not have": timm_vit(), "eval": stock.train()}.items():
+    refused = {"in place": None, "deep copy": copy.deepcopy(model), "does not have": timm_vit()}
+    for cause, reference in (refused | {"eval": stock.train()}).items():
         with pytest.raises(freesam.FreesamError, match=cause):
             freesam.check(model, reference=reference)
+    with pytest.raises(freesam.FreesamError, match="optimized model comes first"):
+        freesam.check(stock, reference=model)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -61,6 +62,23 @@ def int8_layers(model):
 def loaded(precision):
     model = tiny_sam2()
     return family_of(model).convert(model, precision=precision, device=DEVICE)
+
+
+def with_outliers(model):
+    """A channel after each block's norms is 20 times the rest, and the next layer expects that."""
+    for name, parameter in model.named_parameters():
+        if re.search(r"blocks\.\d+\.(layer_)?norm[12]\.", name):
+            parameter.data[3] *= 20
+        elif re.search(r"blocks\.\d+\.(attn\.qkv|proj|mlp\.layers\.0|mlp\.proj_in)\.weight", name):
+            parameter.data[:, 3] /= 20
+    return model
+
+
+@pytest.mark.parametrize("build", [metas, transformers_own])
+def test_outlier_channels_are_kept(build):
+    wanted = levels(with_outliers(build()))
+    for precision, most in {"fp32": BOUNDS["fp32"], "int8": 0.03}.items():
+        assert max(map(error, levels(freesam.optimize(with_outliers(build()), precision)), wanted)) < most
 
 
 @pytest.mark.parametrize("precision", BOUNDS)

@@ -79,3 +79,10 @@ def test_it_matches_its_float_model_and_can_be_checked_and_restored(name, run, m
     assert freesam.check(int8, reference=stock).passed
     restored = freesam.optimize(sam3_model(name).to(DEVICE), state_dict=int8.state_dict())
     assert torch.equal(run(restored), got)
+
+
+@pytest.mark.parametrize("name", ["Sam3Model", "Sam3VideoModel"])
+def test_load_names_a_saved_one(name, tmp_path):
+    sam3_model(name).save_pretrained(tmp_path)
+    with pytest.raises(freesam.FreesamError, match="this is a SAM 3 checkpoint"):
+        freesam.load(tmp_path)

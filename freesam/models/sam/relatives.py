@@ -9,7 +9,7 @@ _OTHER_ENCODER = "whose image encoder is not SAM's ViT: freesam cannot load it"
 
 # The first match is reported: SAM 3 has parts of SAM 2, and the light SAM-HQ has MobileSAM's encoder.
 _RELATIVES = {
-    r"(detector|detector_model)\.(backbone|vision_encoder)\.": (
+    r"(detector|detector_model)\.(backbone|vision_encoder)\.|detr_decoder\.": (
         "SAM 3 checkpoint, which freesam.load does not support: "
         "use freesam segment --text, or load it with transformers and pass the model to freesam.optimize"
     ),

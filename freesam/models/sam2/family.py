@@ -25,7 +25,7 @@ class Sam2Family(Family):
     stated_beside = staticmethod(sizes.stated_beside)
 
     def recognizes(self, tensors: Tensors) -> bool:
-        is_sam3 = any("detector" in name for name in tensors)
+        is_sam3 = any("detector" in name or "detr_decoder." in name for name in tensors)
         return not is_sam3 and any(map(layouts.ENCODER.match, tensors))
 
     def read(self, tensors: Tensors) -> Sam2:
