@@ -22,6 +22,8 @@ from kernel_cases import (
 import freesam.freesam as freesam
 from freesam.int8_ops import igemmlt
 from freesam.kernels import dispatch, reference
+from freesam.kernels.backend import REFERENCE
+from freesam.kernels.decoder_operands import Affine, Image, Upscaling
 from freesam.kernels.operands import GELU, Positions, Weight
 
 pytestmark = pytest.mark.gpu
@@ -122,3 +124,50 @@ def test_grid_attention(kernels, grid, window):
 def test_conv_norm(kernels):
     arguments = randn(2, 5, 9, 72, dtype=FP16), randn(24, 3, 3, 72, dtype=FP16), random_norm(24)
     assert_near(kernels.conv_norm(*arguments, last=True), reference.conv_norm(*arguments, last=True), 1e-3)
+
+
+@on_both
+def test_int8_linear_of_many_deep_rows(kernels):
+    arguments = (
+        reference.quantize(randn(2051, 1024), random_smoothing(1024)),
+        int8_weight(584, 1024),
+        randn(584),
+    )
+    options = {"dtype": FP16, "residual": randn(2051, 584, dtype=FP16)}
+    assert_near(kernels.linear(*arguments, **options), reference.linear(*arguments, **options), 1e-3)
+
+
+@on_both
+def test_tiled_attention(kernels):
+    arguments = randn(7, 1, 205, 3, 11, 56, dtype=FP16), (1, 205), 56**-0.5
+    assert_near(kernels.tiled_attention(*arguments), REFERENCE.tiled_attention(*arguments), 1e-3)
+
+
+def layer(*shape, inputs, outputs):
+    return Affine(randn(*shape) / inputs**0.5, randn(outputs))
+
+
+DECODER_GRIDS = [(PORTABLE, (5, 7)), (HOPPER, (16, 24))]
+
+
+@pytest.mark.parametrize(("kernels", "grid"), DECODER_GRIDS, indirect=["kernels"])
+@pytest.mark.parametrize("images", [1, 51])
+def test_the_decoders_cross_attention(kernels, grid, images):
+    image = Image(randn(images, grid[0] * grid[1], 256), randn(grid[0] * grid[1], 256))
+    (k, v), prompts = randn(2, 51, 8, 128), torch.zeros(51, 8, 4, device=DEVICE)
+    prompts[::2, -1, 3] = -torch.inf
+    inward, outward = layer(128, 256, inputs=256, outputs=128), layer(256, 128, inputs=128, outputs=256)
+    arguments = image, k, v, prompts, inward, outward, random_norm(256), 8
+    assert_near(kernels.attend_to_tokens(*arguments), REFERENCE.attend_to_tokens(*arguments), 1e-5)
+    arguments = k, image, inward, inward, 8
+    assert_near(kernels.attend_to_image(*arguments), REFERENCE.attend_to_image(*arguments), 1e-5)
+
+
+@pytest.mark.parametrize(("kernels", "grid"), DECODER_GRIDS, indirect=["kernels"])
+def test_the_decoders_upscaling(kernels, grid):
+    skips = tuple(randn(1, n * grid[0], n * grid[1], 128 // n) for n in (4, 2))
+    first, second = layer(256, 64, 2, 2, inputs=256, outputs=64), layer(64, 32, 2, 2, inputs=64, outputs=32)
+    layers, scores = Upscaling(first, random_norm(64), second, skips), randn(29, 3)
+    arguments = randn(29, grid[0] * grid[1], 256), grid, layers, randn(29, 3, 32), scores, 0.5
+    got, want = (one.upscale(*arguments)[scores > 0.5] for one in (kernels, REFERENCE))
+    assert_near(got, want, 1e-5)

@@ -168,3 +168,12 @@ def test_conv_norm(cuda, size, last, dtype):
     got, want = (kernels.conv_norm(x, weight, norm, last=last) for kernels in (cuda, reference))
     assert got.dtype == want.dtype
     assert_near(got, want, ROUNDING[dtype])
+
+
+def test_exact_gelu_is_within_fp32s_rounding_and_keeps_nan():
+    x = torch.cat([torch.linspace(-8, 8, 509), torch.tensor([-1e4, 1e4, torch.nan])]).to(DEVICE)[:, None]
+    weight = Weight(torch.ones(1, 1, device=DEVICE))
+    got = backend("cuda").linear(x, weight, x.new_zeros(1), dtype=torch.float32, activation=GELU)
+    torch.testing.assert_close(
+        got, torch.nn.functional.gelu(x.double()).float(), rtol=1e-6, atol=2e-7, equal_nan=True
+    )

@@ -40,9 +40,9 @@ def _store_normalized(out: gl.tensor, chunks: gl.tuple, bias: gl.tensor, norm: g
     mean, squares, biased, centred = 0.0, 0.0, (), ()
     for i in gl.static_range(C // 64):
         biased += (chunks[i] + load(bias + 64 * i, 64),)
-        mean += gl.sum(biased[i], 1) * (1 / C)
+        mean += gl.sum(biased[i], 1)[:, None] * (1 / C)
     for i in gl.static_range(C // 64):
-        centred += (biased[i] - mean[:, None],)
+        centred += (biased[i] - mean,)
         squares += gl.sum(centred[i] * centred[i], 1)
     inverse = gl.rsqrt(squares * (1 / C) + norm[2])[:, None]
     for i in gl.static_range(C // 64):
@@ -70,7 +70,7 @@ def hopper_to_tokens_kernel(
     start, end = share_of(batch * RUNS)
     follow_previous_kernel()
     for index in range(start // RUNS, gl.cdiv(end, RUNS)):
-        prompt, probe = index.to(gl.int64), gl.arange(0, _PROBES, _BY_PROBE)
+        prompt, probe = gl.cast(index, gl.int64), gl.arange(0, _PROBES, _BY_PROBE)
         synchronize()
         operands.fetch(kept_probes, probes + prompt * 2 * _PROBES * C, _PROBES * C, False)
         operands.fetch(kept_values, values + prompt * 2 * _PROBES * C, _PROBES * C, False)
