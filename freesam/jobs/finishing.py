@@ -30,7 +30,9 @@ def finish(made: Segmented, settings: Settings, store: Store | None = None) -> O
         outcome = render(one.item, one.pixels, [m for i, m in enumerate(masks) if i not in dropped], settings)
         if dropped:
             outcome = replace(outcome, summary=f"{outcome.summary} ({len(dropped)} filtered out)")
-            if one.prompts and not one.prompts[0].origin:  # only their order tells them apart
+            if settings.format == "yolo-dataset" and len(dropped) == len(masks):
+                warnings += (f"{one.item.path}: every mask was filtered out, so it is a negative example",)
+            elif one.prompts and not one.prompts[0].origin:  # only their order tells them apart
                 warnings += (f"{one.item.path}: filtered out {naming(masks, sorted(dropped))}",)
         outcome = replace(outcome, warnings=warnings + outcome.warnings)
     except Exception as error:

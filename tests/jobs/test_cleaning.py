@@ -51,6 +51,9 @@ def test_weak_detections_are_skipped(caplog):
     write_boxes(None, 0.1)
     assert [one["area"] for one in annotations(prompts="boxes.json", min_score=0.5)] == [RED.sum()]
     assert "kept for having no score: 1" in caplog.text
+    write_boxes(0.9, 0.4)
+    with pytest.raises(freesam.FreesamError, match=r"--min-score 50 is above every score in boxes\.json"):
+        annotations("none", prompts="boxes.json", min_score=50)
     write_boxes(None, None)
     with pytest.raises(freesam.FreesamError, match=r"boxes\.json has none"):
         annotations(prompts="boxes.json", min_score=0.5)

@@ -148,3 +148,9 @@ def test_links_are_resumed_repaired_and_deleted_but_never_their_targets():
     run(output="other")
     freesam.segment("in", "other", box=BOXES, format="yolo", overwrite=True, **TOY)
     assert list(files_in("other")) == ["a.txt"] and files_in("in") == before
+
+
+def test_an_image_that_filtering_makes_a_negative_is_named(caplog):
+    save("in/train/a.png", "in/valid/b.png")
+    assert counts(run(pred_iou_thresh=88)) == (2, 0, 0)
+    assert "a.png: every mask was filtered out, so it is a negative example" in caplog.text

@@ -46,7 +46,7 @@ class Catalogue:
         """`page` counts from 0, or is "all". `is_result` names the files in a prompt folder that are not
         prompts. `version_1` is as for `list_files`. With a `val_fraction`, the items are a dataset's."""
         self._index, self._length, self._bands, self._min_score = Index(), 0, bands, min_score
-        self._scored = self._unscored = 0
+        self._scored = self._unscored = self._kept = 0
         self._is_dataset = val_fraction is not None
         categories = Categories(class_names, from_zero=self._is_dataset)
         self._source = None
@@ -144,7 +144,7 @@ class Catalogue:
                 yield replace(one, image_id=own), inside
         if source is not None and isinstance(prompts, Path):
             source.features.note_unused(str(prompts))
-            self._note_unscored(prompts)
+            self._check_scores(prompts)
         if unnamed:
             images = "1 image" if unnamed == 1 else f"{unnamed} images"
             # A job that does nothing must not end as a success.
@@ -157,11 +157,15 @@ class Catalogue:
             return prompts
         unscored = sum(prompt.score is None for prompt in prompts)
         self._unscored, self._scored = self._unscored + unscored, self._scored + len(prompts) - unscored
-        return tuple(one for one in prompts if one.score is None or one.score >= self._min_score)
+        kept = tuple(one for one in prompts if one.score is None or one.score >= self._min_score)
+        self._kept += len(kept)
+        return kept
 
-    def _note_unscored(self, prompts: Path) -> None:
+    def _check_scores(self, prompts: Path) -> None:
         if self._unscored and not self._scored:
             raise SettingError(f"--min-score needs a detector's scores, and {prompts} has none")
+        if self._scored and not self._kept:
+            raise SettingError(f"--min-score {self._min_score:g} is above every score in {prompts}")
         if self._unscored:
             self._index.note(f"{prompts}: prompts kept for having no score: {self._unscored}", problem=False)
 
