@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,8 @@ _CROPS_AT_ONCE = 4
 _GPU_BATCH_FACTOR = 2  # a point needs far less memory than in stock, and the decoder takes 128 at a time
 _HELD_BYTES = 512 << 20  # of logits held for NMS; later masks are held as run lengths
 _ENCODED_COLUMNS = 1 << 21  # at a time, which bounds the memory for their edges
+
+Check = Callable[[], None]
 
 
 class Crop(NamedTuple):
@@ -56,12 +58,14 @@ class _Candidates(NamedTuple):
 
 
 @torch.no_grad()
-def find_masks(segmenter: Segmenter, pixels: np.ndarray, settings: AutomaticSettings) -> list[Mask]:
-    """pixels: H x W x 3 uint8 RGB."""
+def find_masks(
+    segmenter: Segmenter, pixels: np.ndarray, settings: AutomaticSettings, check: Check = lambda: None
+) -> list[Mask]:
+    """pixels: H x W x 3 uint8 RGB. check: called for each batch of points, and may raise to stop."""
     masks: list[Mask] = []
     for crop in _crops(segmenter, pixels, settings):
         with memory.POINTS:
-            masks += search(segmenter, crop, settings)
+            masks += search(segmenter, crop, settings, check)
     if settings.crop_n_layers:  # masks from smaller crops win
         areas = np.array([math.prod(mask.crop_box[2:]) for mask in masks], np.float32)
         masks = without_duplicates(masks, 1 / areas, settings.crop_nms_thresh)
@@ -86,12 +90,14 @@ def _crops(segmenter: Segmenter, pixels: np.ndarray, settings: AutomaticSettings
             yield Crop(box, size, embedding, settings.point_grids[layer])
 
 
-def search(segmenter: Segmenter, crop: Crop, settings: AutomaticSettings) -> list[Mask]:
+def search(
+    segmenter: Segmenter, crop: Crop, settings: AutomaticSettings, check: Check = lambda: None
+) -> list[Mask]:
     """The crop's masks that pass the filters and NMS, best first."""
     batches, held = [], []
     runs: dict[int, np.ndarray] = {}
     count = size = 0
-    for logits, threshold, batch in _candidates(segmenter, crop, settings):
+    for logits, threshold, batch in _candidates(segmenter, crop, settings, check):
         batches.append(batch)
         size += logits.nbytes
         if size <= _HELD_BYTES:
@@ -146,12 +152,13 @@ def _measured(
 
 
 def _candidates(
-    segmenter: Segmenter, crop: Crop, settings: AutomaticSettings
+    segmenter: Segmenter, crop: Crop, settings: AutomaticSettings, check: Check
 ) -> Iterator[tuple[Tensor, float, _Candidates]]:
     """For each batch of points, the logits of the masks that pass, their threshold, and their measures."""
     grid, whole = crop.grid * np.array([crop.embedding.frame.size[::-1]]), [0, 0, *crop.image_size[::-1]]
     least = settings.pred_iou_thresh if settings.pred_iou_thresh > 0 else -math.inf
     for logits, threshold, points, download in _measured(segmenter, crop.embedding, grid, settings, least):
+        check()
         measures, scores = download.wait()
         if np.isnan(scores).all():
             require_finite(scores)

@@ -1,6 +1,10 @@
 """The routes of the HTTP API. Their docstrings go into the schema."""
 
+import asyncio
+from collections.abc import Awaitable
+
 from fastapi import APIRouter, Request, Response
+from starlette.requests import ClientDisconnect
 
 from freesam import __version__
 from freesam.errors import FreesamError
@@ -11,6 +15,19 @@ from freesam.server.service import Service
 _BINARY = "application/octet-stream"
 _FILE = {"content": {_BINARY: {"schema": {"type": "string", "format": "binary"}}}}
 _OF_AN_IMAGE = documented(400, 404, 422, 429, 507)
+
+
+async def _while_connected(request: Request, work: Awaitable[Masks]) -> Masks:
+    """Once a request's body is read, its next message says that the client has gone."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
 def api_routes(service: Service) -> APIRouter:
@@ -37,12 +54,13 @@ def api_routes(service: Service) -> APIRouter:
     async def masks(id: str, body: MasksRequest) -> Masks:
         """One mask for each prompt, in order. A single point gives the best of the model's candidates."""
         image = service.images[id]
-        return await service.masks(image, body.checked(image.size), Masks.of)
+        return await service.masks(image, body.checked(image.size), Masks.of, is_quick=True)
 
     @routes.post("/v1/images/{id}/objects", responses=_OF_AN_IMAGE)
-    async def objects(id: str, body: GeneratorSettings | None = None) -> Masks:
+    async def objects(id: str, request: Request, body: GeneratorSettings | None = None) -> Masks:
         """Every object that the automatic mask generator finds."""
-        return await service.objects(service.images[id], (body or GeneratorSettings()).checked(), Masks.of)
+        image, settings = service.images[id], (body or GeneratorSettings()).checked()
+        return await _while_connected(request, service.objects(image, settings, Masks.of))
 
     @routes.get("/v1/images/{id}/embedding", response_class=Response, responses={200: _FILE, **_OF_AN_IMAGE})
     async def embedding(id: str) -> Response:

@@ -19,7 +19,7 @@ def create_app(service: Service, access: Access, label_studio: LabelStudio | Non
     app = FastAPI(
         title="freesam",
         version=__version__,
-        responses=errors.documented(401, 403, 413),
+        responses=errors.documented(401, 403, 413, 503),
         generate_unique_id_function=lambda route: route.name,
         redirect_slashes=False,
         docs_url=None,  # these two pages load their scripts from other hosts

@@ -22,6 +22,7 @@ _MEANINGS = {
     422: "The body does not fit the schema.",
     424: "Label Studio did not hand over the image.",
     429: "The queue is full. Try again after Retry-After seconds.",
+    503: "The server is shutting down.",
     507: "The server ran out of memory.",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

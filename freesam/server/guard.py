@@ -1,5 +1,7 @@
 """What every request passes before its route: the access rules, and the limit on its body's size."""
 
+import asyncio
+
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -43,7 +45,10 @@ class Guard:
                 raise limits.Refusal(413, _too_large(limit))
         except limits.Refusal as refusal:
             return await error_reply(refusal.status, str(refusal))(scope, receive, with_headers)
-        await self._app(scope, counting, with_headers)
+        try:
+            await self._app(scope, counting, with_headers)
+        except asyncio.CancelledError:  # uvicorn's last step at Ctrl-C, which would log a traceback
+            await error_reply(503, "the server is shutting down")(scope, receive, with_headers)
 
 
 def _body_limit(path: str) -> int:

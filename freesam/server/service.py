@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import AsyncIterable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -36,13 +36,14 @@ from freesam.server.images import ImageStore, StoredImage, decode_file
 
 T = TypeVar("T")
 Render = Callable[[list[Mask], tuple[int, int]], T]
-"""Makes a reply from masks and their image's size, on the thread that found them."""
+"""Makes a reply from masks and their image's size."""
 
 _GPU_READERS = 3  # decoding a photo takes longer than embedding it
 # The encoder lets this many queueing clicks go first. A count, unlike a time, suits a host of any speed.
 _CLICKS_FIRST, _PATIENCE_SECONDS = 8, 0.5
 
-_SMALL_PIXELS = 1 << 22  # an image that the event loop may spend its own time on
+# What the event loop may spend its own time on. `warm_up` captures the graphs for prompts of that length.
+_SMALL_PIXELS, _FEW_POINTS = 1 << 22, 7
 
 
 def feeds_from_loop(device: torch.device) -> bool:
@@ -109,12 +110,16 @@ class Service:
                 raise limits.Refusal(408, f"the upload stalled for {limits.STALL_SECONDS} seconds") from None
             return await self._stored(digest.hexdigest(), file)
 
-    async def masks(self, image: StoredImage, prompts: Sequence[Prompt], render: Render[T]) -> T:
-        """One mask for each prompt."""
-        if self._from_loop and len(prompts) == 1 and math.prod(image.size) <= _SMALL_PIXELS:
+    async def masks(
+        self, image: StoredImage, prompts: Sequence[Prompt], render: Render[T], *, is_quick: bool = False
+    ) -> T:
+        """One mask for each prompt. is_quick: whether `render` is, and so may run on the event loop."""
+        is_click = len(prompts) == 1 and len(prompts[0].points) <= _FEW_POINTS
+        if self._from_loop and is_click and math.prod(image.size) <= _SMALL_PIXELS:
             with self._clicks.quota.take():
                 await _polled((queued := self._queue_masks(image, prompts)).is_done)
-                return render(queued.wait(), image.size)
+                reply = partial(render, queued.wait(), image.size)
+                return reply() if is_quick else await self._clicks.start(reply)
 
         def work() -> T:
             with self._device:
@@ -124,13 +129,23 @@ class Service:
         return await (self._clicks if len(prompts) <= limits.MAX_CLICK_PROMPTS else self._batches).run(work)
 
     async def objects(self, image: StoredImage, settings: AutomaticSettings, render: Render[T]) -> T:
+        """If this is cancelled, the search ends at its next batch of points."""
+        cancelled = threading.Event()
+
+        def check() -> None:
+            if cancelled.is_set():
+                raise asyncio.CancelledError
+
         def work() -> T:
             pixels = decode_file(image.file)  # crop layers embed parts of it
             with self._device:
-                masks = find_masks(self.segmenter, pixels, settings)
+                masks = find_masks(self.segmenter, pixels, settings, check)
             return render(masks, image.size)
 
-        return await self._batches.run(work)
+        try:
+            return await self._batches.run(work)
+        finally:
+            cancelled.set()
 
     async def pixels(self, image: StoredImage, render: Callable[[np.ndarray], T]) -> T:
         return await self._uploads.run(lambda: render(decode_file(image.file)))

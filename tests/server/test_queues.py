@@ -1,15 +1,19 @@
 """The limits, and who waits for whom. The encoder is held back by an event, so nothing here is timed."""
 
+import asyncio
+import http.client
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
+import httpx2
 import pytest
 from serving import app_of, client_of, noise, running, upload
 
 from freesam.kernels.transfer import Download
+from freesam.masks.records import Prompt
 from freesam.models.sam.segmenter import SamSegmenter
 from freesam.server import limits, network, service
 
@@ -96,6 +100,37 @@ def test_a_loop_that_feeds_the_device_answers_others_while_it_waits(sam, monkeyp
         finally:
             done.set()
         assert click.result().json() == wanted
+
+
+def test_the_loop_leaves_long_prompts_and_pictures_to_threads(sam, monkeypatch):
+    monkeypatch.setattr(service, "feeds_from_loop", lambda device: True)
+    served, decode, threads = service.Service(sam, "tiny"), SamSegmenter.decode, []
+    monkeypatch.setattr(SamSegmenter, "decode", lambda *given: note() or decode(*given))
+
+    def note(*_):
+        threads.append("loop" if threading.current_thread() is threading.main_thread() else "thread")
+
+    async def clicks():
+        image = await served._stored("", bytearray(noise(0)))
+        for points, is_quick in (7, True), (7, False), (8, True):
+            await served.masks(image, [Prompt(None, ((5, 5, 1),) * points)], note, is_quick=is_quick)
+
+    asyncio.run(clicks())
+    assert threads == ["loop", "loop", "loop", "thread", "thread", "thread"]
+
+
+def test_a_search_ends_when_its_client_leaves(sam, monkeypatch):
+    with running(app_of(sam)) as url, httpx2.Client(base_url=url, timeout=HANG, trust_env=False) as client:
+        route = f"{upload(client, noise(0))}/objects"
+        with held(monkeypatch, "decode") as calls:
+            leaving = http.client.HTTPConnection("127.0.0.1", urlsplit(url).port)
+            leaving.request("POST", route)
+            assert calls.acquire(timeout=HANG)
+            leaving.close()
+            assert client.get("/health").status_code == 200  # so the loop has seen it
+            assert client.get("/health").status_code == 200
+        assert client.post(route, json={"points_per_side": 1}).status_code == 200
+        assert [calls.acquire(blocking=False) for _ in range(2)] == [True, False]
 
 
 def test_the_same_bytes_are_embedded_once(sam, monkeypatch):
