@@ -144,7 +144,7 @@ def test_points_are_filtered_on_their_scores(case):
     def passing(least):
         settings = AutomaticSettings([grid], pred_iou_thresh=least, stability_score_thresh=0)
         crop = automatic.Crop([0, 0, *size], size, embedding, grid)
-        return list(automatic._candidates(segmenter_of(sam), crop, settings))
+        return list(automatic._candidates(segmenter_of(sam), crop, settings, lambda: None))
 
     floor = float(scores.amax(1).median())
     [(kept_logits, _, kept)], rows = passing(floor), (scores > floor).nonzero()[:, 0]

@@ -18,6 +18,7 @@ from freesam.kernels import dispatch
 from freesam.kernels.backend import KERNELS, Backend
 from freesam.layers.block import FusedBlock
 from freesam.layers.rotary import Rotary
+from freesam.optimization.blocks import OptimizedBlock
 
 timm = pytest.importorskip("timm")
 transformers = pytest.importorskip("transformers")
@@ -130,7 +131,7 @@ def test_at_the_real_size_a_graph_replays_the_fastest_kernels(name, batch, side,
     model = freesam.optimize(copy.deepcopy(stock).half())
     launched, _ = (answer(model, x.half()) for _ in range(2))
     assert error(launched, answer(stock, x)) < 0.03
-    with mock.patch.object(FusedBlock, "_run", side_effect=AssertionError("not replayed")):
+    with mock.patch.object(OptimizedBlock, "_run", side_effect=AssertionError("not replayed")):
         assert not torch.equal(answer(model, -x.half()), launched)
         assert torch.equal(answer(model, x.half()), launched)
 
