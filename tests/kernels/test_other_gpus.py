@@ -32,7 +32,7 @@ def test_every_kernel_compiles_and_fits(capabilities):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]
     folder = ROOT / "freesam" / "kernels" / "cuda"
-    files = [file for file in folder.rglob("*.py") if capabilities == "90" or "hopper" not in file.parts]
+    files = [x for x in folder.rglob("*.py") if capabilities == "90" or folder / "hopper" not in x.parents]
     sources = "".join(file.read_text() for file in files)
     launched = {
         line[4:].split("(")[0] for line in sources.splitlines() if "_kernel(" in line and line[:4] == "def "
