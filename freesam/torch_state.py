@@ -29,3 +29,9 @@ def torch_defaults() -> Iterator[None]:
     on_cpu = contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
     with on_cpu, plain_arithmetic():
         yield
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Quicker than torch's own context, if autocast is off already."""
+    active = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else contextlib.nullcontext()

@@ -63,12 +63,13 @@ def check(
     compared, and `max_embedding_error` is 0.1 by default.
     """
     inputs = _inputs(SAMPLE_IMAGE if images is None else images, annotations)
-    if hasattr(sam, "freesam_report") and not any(family.owns(sam) for family in families()):
+    is_sam = any(family.owns(sam) for family in families())
+    if hasattr(sam, "freesam_report") and not is_sam:
         if annotations is not None:
             raise FreesamError(f"annotations need a SAM from freesam.load, not a {type(sam).__name__}")
         named = ((_name(item, index), _read(item)) for index, item in enumerate(inputs))
         return check_backbones(sam, reference, named, max_embedding_error)
-    if hasattr(reference, "freesam_report") and not any(family.owns(sam) for family in families()):
+    if hasattr(reference, "freesam_report") and not is_sam:
         raise FreesamError("the optimized model comes first, and its original is the reference")
     ours, tally = Probe(sam), _Tally()
     device = ours.segmenter.device

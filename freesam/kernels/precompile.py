@@ -88,6 +88,10 @@ def start(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any)
         raise
 
 
+def is_noting() -> bool:
+    return _note.get() is not None
+
+
 @contextlib.contextmanager
 def noting(note: Callable[[Launch], object]) -> Iterator[None]:
     """Inside, this thread's launches go to `note` and do not run, so nothing may keep their results."""

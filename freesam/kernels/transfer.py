@@ -96,7 +96,7 @@ keep_private_across_fork(
 
 def _mark(device: torch.device, sleeps: bool = False) -> torch.cuda.Event:
     event = torch.cuda.Event(blocking=sleeps)
-    event.record(torch.cuda.current_stream(device))
+    event.record(torch.cuda.current_stream(device.index))
     return event
 
 
@@ -159,9 +159,10 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
     if source.nbytes < _SHARED or min(source.strides) < 0 or not source.flags.aligned:
         np.copyto(target, source)
         return
-    # torch warns of a read-only array, such as one from Pillow, even if it only reads it.
-    fields = source.__array_interface__ | {"data": (source.ctypes.data, False)}
-    torch.from_numpy(target).copy_(torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=fields))))
+    if not source.flags.writeable:  # torch warns of such an array, as from Pillow, even if it only reads it
+        fields = source.__array_interface__ | {"data": (source.ctypes.data, False)}
+        source = np.asarray(SimpleNamespace(__array_interface__=fields))
+    torch.from_numpy(target).copy_(torch.from_numpy(source))
 
 
 class Download:

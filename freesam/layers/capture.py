@@ -58,11 +58,14 @@ class Graph:
     """
 
     def __init__(self, function: Callable[..., tuple[Tensor, ...]], *examples: Tensor) -> None:
-        self._lock, self._device = threading.Lock(), examples[0].device
+        self._lock, self._device = (
+            threading.Lock(),
+            examples[0].get_device(),
+        )  # an index is quicker
         with torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():
             self.inputs = [example.clone(memory_format=torch.contiguous_format) for example in examples]
-            if triton := dispatch.backend(self._device).uses_triton:
-                compile_kernels(lambda: function(*self.inputs), self._device)
+            if triton := dispatch.backend(examples[0].device).uses_triton:
+                compile_kernels(lambda: function(*self.inputs), examples[0].device)
             function(*self.inputs)  # fills the layers' caches
             torch.cuda.current_stream().synchronize()  # other streams will read those
             torch.cuda.empty_cache()  # the graph has memory of its own
@@ -111,7 +114,8 @@ class Graph:
 
     def replay(self) -> None:
         """Queue the kernels on the current stream."""
-        _check(_driver().cuGraphLaunch(self._executable, c_void_p(torch.cuda.current_stream().cuda_stream)))
+        stream = torch.cuda.current_stream(self._device)
+        _check(_driver().cuGraphLaunch(self._executable, c_void_p(stream.cuda_stream)))
 
     def wait(self) -> None:
         """Block until the GPU is done with the graph's tensors, on any stream."""

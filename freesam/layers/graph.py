@@ -134,11 +134,15 @@ def replay_each(
 
 def _for_each(graph: Graph, batch: Tensor, shared: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """One replay for each item, so that none depends on the others."""
-    results = tuple(output.new_empty((len(batch), *output.shape[1:])) for output in graph.outputs)
     with graph.turn():
         for place, tensor in zip(graph.inputs[1:], shared, strict=True):
             place.copy_(tensor)
-        for index in range(len(batch)):
+        if (count := batch.shape[0]) == 1:  # with no slices, whose cost shows in a small image's time
+            graph.inputs[0].copy_(batch)
+            graph.replay()
+            return tuple(output.clone(memory_format=torch.contiguous_format) for output in graph.outputs)
+        results = tuple(output.new_empty((count, *output.shape[1:])) for output in graph.outputs)
+        for index in range(count):
             graph.inputs[0].copy_(batch[index : index + 1])
             graph.replay()
             for result, output in zip(results, graph.outputs, strict=True):

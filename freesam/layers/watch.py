@@ -69,12 +69,13 @@ class Watch:
 
 
 @contextmanager
-def checking_once(passed: set[Watch]) -> Iterator[None]:
+def checking_once(passed: set[Watch] | None = None) -> Iterator[None]:
     """Inside, a Watch that has once found no change is added to `passed`, and looks no more.
 
-    For a video's frames, where the scans would take a third of the host's time.
+    For loops such as a video's, where the scans would take a third of the host's time.
+    passed: by default, that of the context around this one, or else a new set.
     """
-    token = _passed.set(passed)
+    token = _passed.set(next(x for x in (passed, _passed.get(), set()) if x is not None))
     try:
         yield
     finally:

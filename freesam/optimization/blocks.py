@@ -77,10 +77,15 @@ class OptimizedRotaryBlock(OptimizedBlock):
         return {"mask": attn_mask, "causal": is_causal, **as_rotary({"rope": rope}, self.halves)}
 
 
-class TransformersBlock(OptimizedBlock):
-    """Versions of transformers differ in what a layer takes by position, and in whether it gives a tuple."""
+class Mixin(Layer):
+    """The first base of a class from `subclass`. pickle cannot find such a class by its name."""
 
-    stock_class: type
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, type(self).__bases__[::-1], self.__getstate__()
+
+
+class TransformersBlock(OptimizedBlock, Mixin):
+    """Versions of transformers differ in what a layer takes by position, and in whether it gives a tuple."""
 
     def __init__(self, fused: FusedBlock, stock: nn.Module, precision: str, gives_tuple: bool) -> None:
         super().__init__(fused, stock, precision)
@@ -103,19 +108,15 @@ class TransformersBlock(OptimizedBlock):
             raise FreesamError("after freesam.optimize, an attention mask needs attn_implementation='sdpa'")
         return {"mask": mask, **as_rotary(options, self.halves)}
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (self.stock_class,), self.__getstate__()
-
 
 @functools.cache
-def _subclass(stock_class: type) -> Any:
-    """transformers finds the layers whose hidden states it records by `isinstance`."""
-    name = f"Optimized{stock_class.__name__}"
-    return type(name, (TransformersBlock, stock_class), {"stock_class": stock_class})
+def subclass(stock_class: type, mixin: type) -> Any:
+    """transformers finds modules by `isinstance`, such as the layers whose hidden states it records."""
+    return type(f"Optimized{stock_class.__name__}", (mixin, stock_class), {})
 
 
-def _blank(stock_class: type) -> nn.Module:
-    return object.__new__(_subclass(stock_class))
+def _blank(stock_class: type, mixin: type = TransformersBlock) -> nn.Module:
+    return object.__new__(subclass(stock_class, mixin))
 
 
 def stand_in(
@@ -129,7 +130,7 @@ def stand_in(
         vars(fused.attn)["rotary_tables"] = rotary["rotary"].tables
     kind: Any = type(stock)
     if kind.__module__.startswith("transformers."):
-        block = _subclass(kind)(fused, stock, precision, gives_tuple)
+        block = subclass(kind, TransformersBlock)(fused, stock, precision, gives_tuple)
     elif "rope" in inspect.signature(stock.forward).parameters:
         block = OptimizedRotaryBlock(fused, stock, precision)
     else:

@@ -35,6 +35,7 @@ from freesam.optimization.patches import swap_patch_embedding
 from freesam.optimization.restoring import State, require_fit, restore_blocks
 from freesam.optimization.saving import guard_saving
 from freesam.optimization.stack import OptimizedStack, stack_layers
+from freesam.optimization.tables import keep_tables
 from freesam.torch_state import plain_arithmetic
 
 M = TypeVar("M", bound=nn.Module)
@@ -90,6 +91,7 @@ def _swap_blocks(backbone: Backbone, blocks: dict[str, OptimizedBlock]) -> None:
             stack_layers(module, backbone.stack)
     swap_patch_embedding(backbone)
     if backbone.library == "transformers":
+        keep_tables(backbone)
         module.register_forward_pre_hook(refuse_attentions, with_kwargs=True)
 
 

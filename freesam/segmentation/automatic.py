@@ -14,6 +14,7 @@ from freesam import memory
 from freesam.kernels import dispatch
 from freesam.kernels.mask_frame import Place
 from freesam.kernels.transfer import Download, to_device, to_numpy
+from freesam.layers.watch import checking_once
 from freesam.masks.cleaning import without_small_regions
 from freesam.masks.edges import Edges
 from freesam.masks.records import Mask
@@ -58,6 +59,7 @@ class _Candidates(NamedTuple):
 
 
 @torch.no_grad()
+@checking_once()
 def find_masks(
     segmenter: Segmenter, pixels: np.ndarray, settings: AutomaticSettings, check: Check = lambda: None
 ) -> list[Mask]:

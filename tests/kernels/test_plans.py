@@ -1,5 +1,6 @@
-"""Repeating an operator's launches from a record."""
+"""Repeating a function's launches from a record."""
 
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import freesam.freesam as freesam
 from freesam import FreesamError
-from freesam.kernels import ops
+from freesam.kernels import ops, plans
 from freesam.kernels.cuda import Portable
-from freesam.kernels.ops import plans
+from freesam.kernels.decoder_operands import Affine
 from freesam.kernels.precompile import Launch, noting
 
 POSITIONS = {"q": 0, "k": 1, "v": 2, "out": 3, "lse": 4, "by_row": 5, "by_column": 6, "one_hot": 7}
@@ -23,14 +24,14 @@ def launched(monkeypatch):
     """What the compiled kernels would be given: (name, grid, arguments)."""
     calls = []
 
-    class Compiled:
-        def __init__(self, launch):
-            self.name = launch.kernel.__name__
+    def build(launch):
+        def run(x, y, z, stream, function, metadata, *rest):
+            assert (function, metadata, rest[:3]) == ("function", "metadata", (None,) * 3)
+            calls.append(SimpleNamespace(name=launch.kernel.__name__, grid=(x, y, z), at=rest[3:]))
 
-        def __getitem__(self, grid):
-            return lambda *arguments: calls.append(SimpleNamespace(name=self.name, grid=grid, at=arguments))
+        return SimpleNamespace(run=run, function="function", packed_metadata="metadata")
 
-    monkeypatch.setattr(Launch, "build", lambda launch: Compiled(launch))
+    monkeypatch.setattr(Launch, "build", build)
     return calls
 
 
@@ -47,7 +48,7 @@ def test_a_plan_launches_on_the_new_operands_and_on_memory_of_its_own(launched):
     wanted = dict(zip(("q", "v", "by_row", "by_column", "out"), (new[0], *new[2:], out), strict=True))
     assert addresses == {name: x.data_ptr() for name, x in wanted.items()} | {"one_hot": None}
     assert transposing.at[:2] == (new[1].data_ptr(), scratch[0])
-    assert scratch[0] - scratch[1] >= 4 * 2 * 3 * 20 and (scratch[0] - scratch[1]) % 256 == 0
+    assert abs(scratch[0] - scratch[1]) >= 4 * 2 * 3 * 20 and (scratch[0] - scratch[1]) % 256 == 0
     assert (out.shape, out.dtype) == (new[0].shape, new[0].dtype)
 
 
@@ -69,6 +70,39 @@ def test_there_is_no_plan_if_torch_must_copy_an_operand(changed, launched):
     operands = rel_inputs(1, 2, (4, 5), 16, torch.float32, "cpu")
     given = [spread(x) if i == changed else x for i, x in enumerate(operands)]
     assert plans.record(lambda *x: attend(*x, -1.0 if changed == "scale" else 1.0), given) is None
+
+
+def two_layers(x, weight, bias):
+    """With tensors in tuples, and views that start within a buffer."""
+    layer = Affine(weight, bias)
+    _, second = Portable.project([x, x], [layer, layer])
+    return Portable.project([second.flatten(0, 1)] * 2, [layer, layer])[1:]
+
+
+@pytest.mark.parametrize("large", [384, 385])
+def test_a_plan_follows_views_and_frees_large_tensors_early(large, launched, monkeypatch):
+    monkeypatch.setattr(plans, "_LARGE", large)
+    weight, bias, x = torch.ones(8, 8), torch.ones(8), torch.ones(2, 3, 8)
+    plan = plans.record(partial(two_layers, weight=weight, bias=bias), [torch.ones(2, 3, 8)])
+    (out,) = plan.run([x])
+    first, second = (call.at for call in launched)
+    assert first[0] == (x.data_ptr(),) * 2 and first[1][1] is weight
+    assert second[0] == (first[5] + x.nbytes,) * 2
+    assert second[5] + out.nbytes == out.data_ptr() and out.shape == (6, 8)
+    assert [step.frees for step in plan.steps] == [[], [1] if large == 384 else []]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, layer: (Portable.project([x], [layer])[0], x),
+        lambda x, layer: (Portable.project([x], [layer])[0].add_(1),),
+        lambda x, layer: Portable.project([x.transpose(0, 1).flatten(0, 1)], [layer]),  # a copy
+    ],
+)
+def test_there_is_no_plan_that_would_give_other_results(function, launched):
+    layer = Affine(torch.ones(8, 8), torch.ones(8))
+    assert plans.record(partial(function, layer=layer), [torch.ones(2, 3, 8)]) is None
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 pytest tes
 Without torch's cache each tensor is an allocation of its own, so a step past its end is seen.
 """
 
+import numpy as np
 import pytest
 import torch
 from contract_cases import assert_attention, exact_matmul, int8, math_attention, rel_inputs, seed  # noqa: F401
@@ -24,6 +25,8 @@ from freesam.int8_ops import igemmlt
 from freesam.kernels import dispatch, reference
 from freesam.kernels.backend import REFERENCE
 from freesam.kernels.decoder_operands import Affine, Image, Upscaling
+from freesam.kernels.mask_frame import Frame, Place
+from freesam.kernels.memory_operands import Bank
 from freesam.kernels.operands import GELU, Positions, Weight
 
 pytestmark = pytest.mark.gpu
@@ -147,7 +150,95 @@ def layer(*shape, inputs, outputs):
     return Affine(randn(*shape) / inputs**0.5, randn(outputs))
 
 
-DECODER_GRIDS = [(PORTABLE, (5, 7)), (HOPPER, (16, 24))]
+def assert_as_reference(kernels, name, *arguments, within=1e-3, **options):
+    got, want = (getattr(one, name)(*arguments, **options) for one in (kernels, REFERENCE))
+    assert_near(got, want, within)
+
+
+def half_layer(n, k):
+    return Weight(randn(n, k, dtype=FP16) / k**0.5), randn(n)
+
+
+def test_norm_linear(kernels):
+    x = randn(1, 6, 10, 112, dtype=FP16)
+    assert_as_reference(kernels, "norm_linear", x, random_norm(112), *half_layer(200, 112), pooled=True)
+
+
+@on_both
+def test_narrow_mlp(kernels):
+    x, layers = randn(131, 112, dtype=FP16), (*half_layer(448, 112), *half_layer(112, 448))
+    assert_as_reference(kernels, "mlp", x, random_norm(112), *layers)
+
+
+@pytest.mark.parametrize("kernels", [HOPPER], indirect=True)
+def test_norm_attention(kernels):
+    arguments = (
+        randn(1, 8, 24, 112, dtype=FP16),
+        random_norm(112),
+        *half_layer(336, 112),
+        2,
+        4,
+        56**-0.5,
+        False,
+    )
+    assert_as_reference(kernels, "norm_attention", *arguments, within=2e-3)
+
+
+def test_stem(kernels):
+    images, weight, added = (randn(*x, dtype=FP16) for x in ((2, 3, 20, 36), (112, 3, 8, 8), (5, 9, 112)))
+    assert_as_reference(kernels, "stem", images, weight, added)
+
+
+def test_memory_attention(kernels):
+    bank = Bank(
+        torch.tensor([[36, 36], [144, 156]], dtype=torch.int32, device=DEVICE), randn(36, 64), randn(2, 7, 64)
+    )
+    x, memories = randn(1, 36, 256, dtype=FP16), randn(2, 156, 64, dtype=FP16)
+    (q,) = kernels.rotary_linear(x, randn(1, 256, 256, dtype=FP16) / 16, randn(1, 256), 6, rounded=True)
+    (k,) = kernels.rotary_linear(
+        memories, randn(1, 256, 64, dtype=FP16) / 8, randn(1, 256), 6, bank, rounded=True
+    )
+    assert_as_reference(kernels, "memory_attention", q, k, memories, bank, within=2e-3)
+
+
+def test_attention_in_splits(kernels):
+    q, k, v = (randn(1, 2, length, 24, dtype=FP16) for length in (5, 2100, 2100))
+    assert_attention(freesam.flash_attn(q, k, v), math_attention(q, k, v, 24**-0.5)[0], FP16)
+
+
+def test_the_memory_encoder(kernels):
+    assert_as_reference(kernels, "mask_stem", randn(2, 6, 6), 24, randn(4, 3, 3, 1), randn(4), random_norm(4))
+    assert_as_reference(kernels, "depthwise", randn(2, 5, 9, 128, dtype=FP16), randn(7, 7, 128), randn(128))
+
+
+def test_resizing(kernels):
+    pixels, statistics = (
+        np.random.default_rng(0).integers(0, 256, (37, 53, 3), np.uint8),
+        randn(2, 3, 1, 1).exp(),
+    )
+    assert_as_reference(
+        kernels, "encoder_input", [pixels[..., ::-1]], [(17, 24)], *statistics, 24, within=1e-6
+    )
+    assert_as_reference(kernels, "stretch", pixels, *statistics, 24, within=1e-5)
+
+
+def test_masks(kernels):
+    logits, frame = 4 * randn(3, 12, 12), Frame(48, (34, 48), (37, 53))
+    assert_as_reference(kernels, "enlarge", logits, frame, None, within=1e-5)
+    for name, more in {"measure": (), "edges": (Place(2, 3, 41),)}.items():
+        assert_as_reference(kernels, name, logits, frame, 0.0, 1.0, *more, within=0)
+    assert_as_reference(kernels, "small_regions", logits > 1, 3, within=0)
+
+
+def test_the_decoders_prompt_tokens(kernels):
+    prompts = torch.rand(3, 8, 4, device=DEVICE) * torch.tensor([1, 1, 0, 0], device=DEVICE)
+    assert_as_reference(kernels, "embed", prompts, randn(2, 128), randn(10, 256), within=1e-5)
+    assert_as_reference(kernels, "attend_among_tokens", *randn(3, 3, 8, 256), prompts, 8, within=1e-5)
+    arguments = [randn(3, 7, 200)], [layer(37, 200, inputs=200, outputs=37)]
+    assert_near(*(one.project(*arguments)[0] for one in (kernels, REFERENCE)), 1e-5)
+
+
+DECODER_GRIDS = [(PORTABLE, (5, 7)), (HOPPER, (32, 24))]
 
 
 @pytest.mark.parametrize(("kernels", "grid"), DECODER_GRIDS, indirect=["kernels"])

@@ -1,9 +1,11 @@
 """`prepare_images` gives stock's values bit for bit, and `stretch` gives torch's, on every backend."""
 
 import importlib
+import itertools
 import math
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from tiny import tiny_sam
 
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch
+from freesam.kernels.plans import Plan
 from freesam.kernels.reference import resize as reference
 from freesam.models.sam.geometry import prepare_images
 
@@ -205,3 +208,12 @@ def test_threads_on_their_own_streams_do_not_mix(full_size):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+@pytest.mark.gpu
+def test_images_of_one_size_repeat_a_plan_for_each_layout(sam):
+    with mock.patch.object(Plan, "run", autospec=True, side_effect=Plan.run) as run:
+        for seed, view in itertools.product(range(3), VIEWS.values()):
+            pixels = view(noise(41, 59, seed))
+            assert_same(prepare_image(sam, pixels), stock(sam, pixels))
+    assert run.call_count >= 2 * len(VIEWS)

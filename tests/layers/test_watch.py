@@ -75,3 +75,14 @@ def test_inside_one_loop_it_looks_only_until_it_has_found_no_change():
             assert sound.is_current(parts_of(owner, "1.")) and not stale.is_current(parts_of(owner))
         owner[1].weight.add_(1)
     assert not sound.is_current(parts_of(owner, "1."))
+
+
+def test_an_inner_loop_shares_what_the_outer_one_has_found():
+    watch = Watch(parts_of(owner := model()))
+    with checking_once():
+        assert watch.is_current(parts_of(owner))
+        owner[1].weight.add_(1)
+        with checking_once():
+            assert watch.is_current(parts_of(owner))
+    with checking_once():
+        assert not watch.is_current(parts_of(owner))

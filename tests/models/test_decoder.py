@@ -5,6 +5,7 @@ import functools
 import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
 from freesam.kernels.cpu.native import library
 from freesam.kernels.mask_frame import Frame
+from freesam.kernels.plans import Plan
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.family import segmenter_of
 from freesam.models.sam.convert import convert_sam
@@ -109,6 +111,24 @@ def test_at_the_real_size(batch, points, box, masks):
         assert_stocks(
             sam, features, random_prompts(sam, batch, points, box, masks, int(multimask)), multimask
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("points", "masks"), [(1, 0), (5, 20)])
+def test_a_large_batch_repeats_a_plan_that_follows_the_weights(points, masks):
+    sam, features = model("cuda", **REAL_SIZE)
+    prompts, layer = (
+        random_prompts(sam, 20, points, masks=masks),
+        sam.mask_decoder.transformer.layers[1].mlp.lin1,
+    )
+    with mock.patch.object(Plan, "run", autospec=True, side_effect=Plan.run) as run:
+        first, *others = (decode(sam, features, prompts, True) for _ in range(3))
+        torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
+        layer.weight.data.mul_(2)
+        assert_stocks(sam, -features, random_prompts(sam, 20, points, masks=masks, seed=1))
+        layer.weight = torch.nn.Parameter(-layer.weight)
+        assert_stocks(sam, features, prompts)
+    assert run.call_count == 3
 
 
 @pytest.fixture(params=["cpu", on_gpu("cuda")])

@@ -181,6 +181,20 @@ def test_a_half_model_at_another_image_size(name):
 
 
 @torch.no_grad()
+def test_dinov3_keeps_its_rotary_tables_only_while_they_hold():
+    stock = MODELS["DINOv3"]()
+    model = pickle.loads(pickle.dumps(freesam.optimize(copy.deepcopy(stock))))
+    ours, theirs = (next(x for x in one.children() if hasattr(x, "inv_freq")) for one in (model, stock))
+    assert isinstance(ours, type(theirs)) and ours(images()) is ours(-images())
+    for x in images(), images(high=48, wide=24), images(high=24, wide=48), images().half():
+        torch.testing.assert_close(ours(x), theirs(x), rtol=0, atol=0)
+    for one in ours, theirs:
+        one.inv_freq.mul_(2)
+    torch.testing.assert_close(ours(x), theirs(x), rtol=0, atol=0)
+    assert ours.train()(x) is not ours(x)
+
+
+@torch.no_grad()
 def test_clips_text_tower_is_left_alone():
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision = sizes | {"image_size": 32, "patch_size": 8}

@@ -20,7 +20,7 @@ from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels.mask_frame import Place, column_edges
 from freesam.masks.cleaning import without_small_regions
 from freesam.masks.records import Mask
-from freesam.masks.rle import run_lengths, to_mask
+from freesam.masks.rle import from_mask, run_lengths, to_mask
 from freesam.segmentation import automatic
 from freesam.segmentation.cleaning import suppress
 
@@ -165,6 +165,14 @@ def test_nms_is_torchvisions(seed, count, threshold):
     scores = random.integers(0, 5, count).astype(np.float32)
     want = batched_nms(torch.tensor(boxes).float(), torch.tensor(scores), torch.zeros(count), threshold)
     assert suppress(boxes, scores, threshold) == want.tolist()
+
+
+@given(st.integers(0, 9999), st.sampled_from([0, 0.001, 0.01, 0.5]), st.booleans())
+def test_short_and_long_runs_give_their_mask_back(seed, changes, starts_on):
+    flat = (np.random.default_rng(seed).random(70 * 90) < changes).cumsum() % 2 != starts_on
+    mask = flat.reshape(90, 70).T
+    got = to_mask(from_mask(mask), (70, 90))
+    assert np.array_equal(got, mask) and got.dtype == bool and got.flags.f_contiguous
 
 
 @given(st.integers(0, 9999), st.integers(1, 60))

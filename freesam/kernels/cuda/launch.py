@@ -50,7 +50,7 @@ def tile_for(kind: str, device: torch.device) -> tiles.Tile:
 
 def on_device_of(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current device, whichever one holds the tensors."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    return torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], tile: tiles.Tile, *arguments: Any, **constants: Any) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from freesam.kernels.cuda.launch import launch
 from freesam.kernels.cuda.tiles import Tile
+from freesam.kernels.plans import Planned
 from freesam.kernels.transfer import to_device_together
 
 _TILE = Tile(4, 128, 0, 4, 1)
@@ -195,6 +196,8 @@ def stretch_kernel(
 def _as_stored(pixels: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
     """The bytes in the order that they have in memory, and the image's strides in a copy of those. NumPy is
     slow to reorder three at a time."""
+    if pixels.flags.c_contiguous:
+        return pixels, (3 * pixels.shape[1], 3, 1)
     signs = [-1 if stride < 0 else 1 for stride in pixels.strides]
     order = sorted(range(3), key=lambda axis: -abs(pixels.strides[axis]))
     view = pixels[:: signs[0], :: signs[1], :: signs[2]].transpose(order)
@@ -239,6 +242,29 @@ def _pass(
     )
 
 
+def _halfway(old: tuple[int, int], new: tuple[int, int]) -> tuple[int, int]:
+    return (new[0], old[1]) if _vertical_first(old, new) else (old[0], new[1])
+
+
+def _both_passes(
+    data: Tensor,
+    between: Tensor,
+    out: Tensor,
+    mean: Tensor | None,
+    std: Tensor | None,
+    strides: tuple[int, ...],
+    sizes: tuple[tuple[int, int], tuple[int, int]],
+    cubic: bool,
+) -> tuple[()]:
+    half = _halfway(*sizes)
+    _pass(_Image(data, sizes[0], strides), half, between, None, None, cubic)
+    _pass(_Image(between, half, (half[1], 1, half[0] * half[1])), sizes[1], out, mean, std, cubic)
+    return ()
+
+
+_planned_passes = Planned(_both_passes)
+
+
 def _resize_each(
     images: Sequence[np.ndarray],
     sizes: Sequence[tuple[int, int]],
@@ -248,15 +274,14 @@ def _resize_each(
     cubic: bool,
 ) -> Tensor:
     """With no torch call for each image: every one lets another of a job's threads take the GIL."""
+    pairs = [(pixels.shape[:2], (*size,)) for pixels, size in zip(images, sizes, strict=True)]
+    between = out.new_empty(3 * max(math.prod(_halfway(*pair)) for pair in pairs), dtype=torch.uint8)
     uploaded = _upload(images, out.device)
-    halves = [
-        (size[0], image.size[1]) if _vertical_first(image.size, size) else (image.size[0], size[1])
-        for image, size in zip(uploaded, sizes, strict=True)
-    ]
-    between = out.new_empty(3 * max(map(math.prod, halves)), dtype=torch.uint8)
-    for image, half, size, own in zip(uploaded, halves, sizes, out.split(1), strict=True):
-        _pass(image, half, between, None, None, cubic)
-        _pass(_Image(between, half, (half[1], 1, half[0] * half[1])), size, own, mean, std, cubic)
+    if len(images) == 1 and mean is not None and std is not None:  # the GPU is waiting for these launches
+        _planned_passes((uploaded[0].data, between, out, mean, std), uploaded[0].strides, pairs[0], cubic)
+        return out
+    for image, pair, own in zip(uploaded, pairs, out.split(1), strict=True):
+        _both_passes(image.data, between, own, mean, std, image.strides, pair, cubic)
     return out
 
 

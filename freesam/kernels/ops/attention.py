@@ -9,7 +9,7 @@ from torch import Tensor
 from freesam.errors import FreesamError
 from freesam.kernels import checks, dispatch
 from freesam.kernels.ops.library import define
-from freesam.kernels.ops.plans import Planned
+from freesam.kernels.plans import Planned
 
 MAX_HEAD_SIZE = 256
 
@@ -95,5 +95,5 @@ flash_attn_rel = define(
     _flash_attn_rel,
     _fake_flash_attn_rel,
 )
-planned_flash_attn = Planned(flash_attn, _flash_attn)
-planned_flash_attn_rel = Planned(flash_attn_rel, _flash_attn_rel)
+planned_flash_attn = Planned(flash_attn, _flash_attn, dispatch.backend)
+planned_flash_attn_rel = Planned(flash_attn_rel, _flash_attn_rel, dispatch.backend)

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from freesam.errors import FreesamError
 from freesam.kernels.checks import refuse_gradient
+from freesam.torch_state import without_autocast
 
 _library = torch.library.Library("freesam", "DEF")
 # An output's layout may follow an input's, so a compiler must hand over the strides that it traced.
@@ -22,10 +23,7 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> C
     names = [argument.name for argument in operator._schema.arguments]
 
     def run(first: Tensor, *rest: Any) -> Any:
-        kind = first.device.type
-        if not torch.is_autocast_enabled(kind):
-            return real(first, *rest)
-        with torch.autocast(kind, enabled=False):
+        with without_autocast(first.device):
             return real(first, *rest)
 
     def refuse_derivatives(*arguments: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from freesam.kernels import dispatch
 from freesam.kernels.decoder_operands import Affine, Image, Upscaling
+from freesam.kernels.plans import Planned
 from freesam.layers.base import norm_of
 from freesam.models.decoder.variants import Wanted, is_sam2
 
@@ -97,6 +98,23 @@ def through(mlps: Sequence[Any], xs: Sequence[Tensor]) -> Sequence[Tensor]:
     return xs
 
 
+def transform(
+    prompts: Tensor, tokens: Tensor, image_tokens: Tensor, positions: Tensor, decoder: Any, masks: range
+) -> tuple[Tensor, ...]:
+    """The two-way transformer and the heads on its tokens, which do nothing but launch kernels.
+
+    Gives the prompts' and the image's new tokens, every mask's score, and a filter for each of `masks`.
+    """
+    transformer, state = decoder.transformer, _Pass(prompts, tokens, Image(image_tokens, positions))
+    for block in transformer.layers:
+        state.block(block)
+    state.read_image(transformer.final_attn_token_to_image, transformer.norm_final_attn)
+    mlps, each = decoder.output_hypernetworks_mlps, state.tokens.unbind(1)
+    (scores,) = through([decoder.iou_prediction_head], each[:1])
+    filters = through([mlps[mask] for mask in masks], [each[1 + mask] for mask in masks])
+    return state.tokens, state.image.tokens, scores, *filters
+
+
 class Output(NamedTuple):
     logits: Tensor  # [B, M, 4 h, 4 w]
     scores: Tensor  # [B, M]
@@ -111,24 +129,26 @@ def run(
     wanted: Wanted,
     floor: float,
     counts: Sequence[int] = (),
+    planned: Planned | None = None,
 ) -> Output:
     """See `Upscaling` for `skips`, and `upscale` for `floor`.
 
     counts: if `skips` are of several images, how many of the prompts each has.
+    planned: `transform`, with the plans that are valid for this model.
     """
     masks = slice(None) if wanted.fallback else wanted.masks
-    decoder, state = sam.mask_decoder, _Pass(prompts, embed(sam, prompts), image)
-    transformer, (first, norm, _, second, _) = decoder.transformer, decoder.output_upscaling
-    for block in transformer.layers:
-        state.block(block)
-    state.read_image(transformer.final_attn_token_to_image, transformer.norm_final_attn)
-    scores = through([decoder.iou_prediction_head], [state.tokens[:, 0]])[0][:, masks]
+    decoder, kernels = sam.mask_decoder, dispatch.backend(prompts.device)
+    operands, options = (
+        (prompts, embed(sam, prompts), *image),
+        (decoder, range(decoder.num_mask_tokens)[masks]),
+    )
+    tokens, image_tokens, scores, *each = (
+        planned(operands, *options) if planned else transform(*operands, *options)
+    )
+    scores, filters = scores[:, masks], torch.stack(each, 1)
     if is_sam2(decoder) and decoder.iou_prediction_head.sigmoid_output:
         scores = scores.sigmoid()
-    mlps = list(decoder.output_hypernetworks_mlps)[masks]
-    filters = torch.stack(
-        list(through(mlps, state.tokens.unbind(1)[1 : 1 + decoder.num_mask_tokens][masks])), 1
-    )
+    first, norm, _, second, _ = decoder.output_upscaling
     layers = Upscaling(_affine(first), norm_of(norm), _affine(second), skips)
     grid = sam.prompt_encoder.image_embedding_size
     # The fallback reads the single mask's logits, whatever its score.
@@ -137,10 +157,8 @@ def run(
     )
     if skips and len(counts) > 1:
         own = (layers._replace(skips=levels) for levels in zip(*(x.split(1) for x in skips), strict=True))
-        each = zip(own, *(x.split(list(counts)) for x in (state.image.tokens, filters, needs)), strict=True)
-        logits = torch.cat([state.kernels.upscale(x, grid, one, *rest, floor) for one, x, *rest in each])
+        parts = zip(own, *(x.split(list(counts)) for x in (image_tokens, filters, needs)), strict=True)
+        logits = torch.cat([kernels.upscale(x, grid, one, *rest, floor) for one, x, *rest in parts])
     else:
-        logits = state.kernels.upscale(state.image.tokens, grid, layers, filters, needs, floor)
-    return Output(
-        *(wanted.fallback.choose(logits, scores) if wanted.fallback else (logits, scores)), state.tokens
-    )
+        logits = kernels.upscale(image_tokens, grid, layers, filters, needs, floor)
+    return Output(*(wanted.fallback.choose(logits, scores) if wanted.fallback else (logits, scores)), tokens)

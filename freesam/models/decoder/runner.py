@@ -1,4 +1,4 @@
-"""Running batches of prompts through the decoder: small ones as CUDA graphs, large ones in chunks."""
+"""Running batches of prompts through the decoder: small ones as CUDA graphs, large ones in planned chunks."""
 
 import contextlib
 import itertools
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from freesam.kernels import dispatch
 from freesam.kernels.decoder_operands import Image
+from freesam.kernels.plans import Planned
 from freesam.kernels.precompile import compile_kernels
 from freesam.kernels.transfer import to_device
 from freesam.layers.base import Layer
@@ -24,7 +25,7 @@ from freesam.models.decoder.variants import StabilityFallback, Wanted, is_sam2, 
 
 _LENGTHS = 8, 16, 32, 64  # that a prompt is padded to on a GPU, the decoder's own tokens included
 MOST_TOKENS = _LENGTHS[-1]
-_GRAPH_TOKENS = 128  # in a batch. Past that, the kernels take longer than their launches.
+_GRAPH_TOKENS = 128  # in a batch. A larger one's graph would keep too much memory.
 _GRAPHS = 8
 _PART_TOKENS = 1024  # 128 clicks, which need 1.3 GB
 
@@ -58,6 +59,7 @@ class Runner:
         self.unsupported_reason = suitability.unsupported_reason(sam)
         self._positions: Tensor | None = None
         self._cache = GraphCache(_GRAPHS)
+        self._planned = Planned(network.transform, backend=dispatch.backend)
         self._is_compiled = False
 
     def positions(self, sam: Any) -> Tensor:
@@ -131,10 +133,8 @@ class Runner:
     ) -> tuple[Tensor, ...]:
         """image: its tokens, or an embedding that has no mask prompt."""
         image_tokens = image if image.ndim == 3 else _image_tokens(sam, image, None)
-        every = Wanted(slice(None), fallback)
-        return network.run(sam, prompts, Image(image_tokens, self.positions(sam)), skips, every, -math.inf)[
-            :2
-        ]
+        placed, every = Image(image_tokens, self.positions(sam)), Wanted(slice(None), fallback)
+        return network.run(sam, prompts, placed, skips, every, -math.inf)[:2]
 
     def decode(
         self,
@@ -162,7 +162,8 @@ class Runner:
             part = slice(start, start + size)
             image_tokens = shared if own_masks is None else _image_tokens(sam, features, own_masks[part])
             assert image_tokens is not None
-            return network.run(sam, packed[part], Image(image_tokens, positions), skips, wanted, floor)[:2]
+            image, planned = Image(image_tokens, positions), self._planned if triton else None
+            return network.run(sam, packed[part], image, skips, wanted, floor, (), planned)[:2]
 
         results = [run(start) for start in range(0, batch, size)]
         logits, scores = zip(*results, strict=True)
@@ -185,7 +186,7 @@ class Runner:
             tokens = _image_tokens(sam, torch.cat(features), None).index_select(0, owners)
             image = Image(tokens, self.positions(sam))
             levels = tuple(map(torch.cat, zip(*skips, strict=True)))
-            logits, scores, _ = network.run(sam, packed, image, levels, wanted, floor, counts)
+            logits, scores, _ = network.run(sam, packed, image, levels, wanted, floor, counts, self._planned)
             results.update(
                 zip(places, zip(logits.split(counts), scores.split(counts), strict=True), strict=True)
             )

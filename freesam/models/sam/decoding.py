@@ -1,6 +1,5 @@
 """Decoding on our kernels, with the model's own modules as a fallback that warns."""
 
-import contextlib
 import math
 import warnings
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from torch import Tensor
 from freesam import memory
 from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
+from freesam.layers.watch import checking_once
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.decoder.runner import (
     MOST_TOKENS,
@@ -27,6 +27,7 @@ from freesam.models.decoder.runner import (
 from freesam.models.decoder.variants import Wanted, is_sam2, own_tokens
 from freesam.models.sam import forks
 from freesam.models.segmenter import Decoded, Embedding
+from freesam.torch_state import without_autocast
 
 _STOCK_BATCH = 64  # prompts at a time in segment-anything's own decoder, which needs four times the memory
 
@@ -46,7 +47,6 @@ def decode(
     skips: Sequence[Tensor] = (),
     min_score: float = -math.inf,
     use: Use[Any] | None = None,
-    is_checked: bool = False,
     **hq: Any,
 ) -> Any:
     """Logits [B, M, 4 h, 4 w] and scores [B, M] for an embedding [1, C, h, w]. The prompts may be on the CPU.
@@ -55,7 +55,6 @@ def decode(
     min_score: the logits of a prompt whose scores are all at most this are undefined.
     use: gives the result in their place, and saves copying a graph's outputs. It is called a second time if
         the model turns out to have changed.
-    is_checked: whether the caller has just decoded with this model, so that it cannot have changed.
     hq: further arguments, for SAM-HQ's decoder.
     """
     encoder, decoder, device = sam.prompt_encoder, sam.mask_decoder, sam.device
@@ -71,11 +70,11 @@ def decode(
     with memory.PROMPTS:
         # Launch first and check afterwards: scanning the modules then costs no GPU time.
         last = last_runner(sam)
-        with _without_autocast(device):
+        with without_autocast(device):
             replayed = (
                 None if last is None else last.replay(sam, features, rows, prompts, wanted, on_graph_output)
             )
-        runner = last if is_checked and last else runner_of(sam)
+        runner = runner_of(sam)
         if replayed is not None and runner is last:
             return replayed
         reason = runner.unsupported_reason
@@ -84,17 +83,18 @@ def decode(
         elif not reason and length_of(sam, prompts) > MOST_TOKENS and dispatch.backend(device).uses_triton:
             reason = f"a prompt has more than {MOST_TOKENS - own_tokens(decoder) - 1} points"
         if reason is None:
-            with _without_autocast(device):
+            with without_autocast(device):
                 return on_output(*runner.decode(sam, features, rows, prompts, wanted, min_score))
         warnings.warn(f"running segment-anything's slower decoder: {reason}", FallbackWarning, stacklevel=2)
         if not rows:
             return on_output(*forks.run_decoder(sam, features, prompts, multimask_output, hq))
-        with _without_autocast(device):
+        with without_autocast(device):
             skips = [level.permute(0, 3, 1, 2) for level in rows]
             return on_output(*sam.run_decoder(features, skips, prompts, multimask_output))
 
 
 @torch.no_grad()
+@checking_once()
 def decode_images(
     sam: Sam, embeddings: Sequence[Embedding], prompts: Sequence[Prompts], multimask: bool, min_score: float
 ) -> list[Decoded]:
@@ -103,17 +103,15 @@ def decode_images(
     if len(pairs) > 1 and dispatch.backend(sam.device).uses_triton:
         runner, requests = runner_of(sam), [_request(sam, *pair) for pair in pairs]
         if not runner.unsupported_reason and all(can_share(sam, request) for request in requests):
-            with memory.PROMPTS, _without_autocast(sam.device):
+            with memory.PROMPTS, without_autocast(sam.device):
                 shared = runner.decode_together(
                     sam, requests, Wanted.of(sam.mask_decoder, multimask), min_score
                 )
             return [Decoded(*result, sam.mask_threshold) for result in shared]
     name = "skips" if is_sam2(sam.mask_decoder) else "interm_embeddings"
     return [
-        _in_parts(
-            sam, features, batch, multimask, min_score=min_score, is_checked=index > 0, **{name: [*further]}
-        )
-        for index, (features, further, batch) in enumerate(pairs)
+        _in_parts(sam, features, batch, multimask, min_score=min_score, **{name: [*further]})
+        for features, further, batch in pairs
     ]
 
 
@@ -149,8 +147,3 @@ def _rows_of(skips: Sequence[Tensor], features: Tensor) -> tuple[Tensor, ...]:
     if (given := [tuple(getattr(level, "shape", ())) for level in skips]) != shapes:
         raise FreesamError(f"the embedding's finer levels must have the shapes {shapes}, not {given}")
     return tuple(torch.as_tensor(level).to(features).permute(0, 2, 3, 1).contiguous() for level in skips)
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    active = torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if active else contextlib.nullcontext()

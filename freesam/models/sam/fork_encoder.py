@@ -14,6 +14,7 @@ from freesam.kernels import dispatch
 from freesam.layers.graph import can_replay
 from freesam.layers.linear import WEIGHT_DTYPES
 from freesam.models.sam.modules import FusedImageEncoder
+from freesam.torch_state import without_autocast
 
 
 class ForkImageEncoder(FusedImageEncoder):
@@ -30,7 +31,7 @@ class ForkImageEncoder(FusedImageEncoder):
             message = "intermediate features turn the encoder's CUDA graph off: freesam.SamPredictor keeps it"
             warnings.warn(message, FallbackWarning, stacklevel=2)
         dtype = dispatch.activation_dtype(WEIGHT_DTYPES[self.precision], x.device)
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        with torch.no_grad(), without_autocast(x.device):
             # Adding fp32 positions would widen the tokens for every block.
             view: Any = copy.copy(self)
             view._parameters = {"pos_embed": None if self.pos_embed is None else self.pos_embed.to(dtype)}

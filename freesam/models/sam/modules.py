@@ -19,6 +19,7 @@ from freesam.models.sam import forks
 from freesam.models.sam.decoding import decode
 from freesam.models.sam.ends import FusedNeck, FusedPatchEmbed
 from freesam.models.sam.geometry import full_size
+from freesam.torch_state import without_autocast
 
 
 class FusedImageEncoder(Layer, ImageEncoderViT):
@@ -65,7 +66,7 @@ class FusedImageEncoder(Layer, ImageEncoderViT):
         if len(x) == 0:
             return x.new_empty((0, len(self.neck[0].weight), *patches.shape[1:3]), dtype=torch.float32)
         advice = memory.IMAGES if len(x) > 1 else memory.MODEL
-        with advice, torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        with advice, torch.no_grad(), without_autocast(x.device):
             if (result := replay_each(self, self._encode_patches, patches, dtype)) is not None:
                 return result[0]
             # A hook expects the whole batch. Otherwise one image at a time needs least memory.

@@ -7,9 +7,11 @@ from freesam.errors import FreesamError
 
 _OTHER_ENCODER = "whose image encoder is not SAM's ViT: freesam cannot load it"
 
+_SAM3 = r"(detector|detector_model)\.(backbone|vision_encoder)\.|detr_decoder\."
+
 # The first match is reported: SAM 3 has parts of SAM 2, and the light SAM-HQ has MobileSAM's encoder.
 _RELATIVES = {
-    r"(detector|detector_model)\.(backbone|vision_encoder)\.|detr_decoder\.": (
+    _SAM3: (
         "SAM 3 checkpoint, which freesam.load does not support: "
         "use freesam segment --text, or load it with transformers and pass the model to freesam.optimize"
     ),
@@ -26,7 +28,15 @@ _RELATIVES = {
 }
 
 
+def _has(tensors: Tensors, pattern: str) -> bool:
+    return any(re.search(rf"(^|\.)({pattern})", name) for name in tensors)
+
+
+def is_sam3(tensors: Tensors) -> bool:
+    return _has(tensors, _SAM3)
+
+
 def refuse_relatives(tensors: Tensors) -> None:
     for pattern, description in _RELATIVES.items():
-        if any(re.search(rf"(^|\.)({pattern})", name) for name in tensors):
+        if _has(tensors, pattern):
             raise FreesamError(f"this is a {description}")

@@ -10,6 +10,7 @@ import torch
 from freesam.checkpoints.tensors import Tensors
 from freesam.models.decoder.runner import runner_of
 from freesam.models.family import Family, Model, Progress
+from freesam.models.sam.relatives import is_sam3
 from freesam.models.sam2 import layouts, record, sizes
 from freesam.models.sam2.convert import convert_encoder
 from freesam.models.sam2.model import Sam2
@@ -25,8 +26,7 @@ class Sam2Family(Family):
     stated_beside = staticmethod(sizes.stated_beside)
 
     def recognizes(self, tensors: Tensors) -> bool:
-        is_sam3 = any("detector" in name or "detr_decoder." in name for name in tensors)
-        return not is_sam3 and any(map(layouts.ENCODER.match, tensors))
+        return any(map(layouts.ENCODER.match, tensors)) and not is_sam3(tensors)
 
     def read(self, tensors: Tensors) -> Sam2:
         return read_sam2(tensors, {})

@@ -20,6 +20,7 @@ from freesam.layers.block import FusedBlock
 from freesam.layers.graph import replay_each
 from freesam.layers.linear import WEIGHT_DTYPES, FloatLinear, swap_linears
 from freesam.layers.mlp import FusedMlp
+from freesam.torch_state import without_autocast
 
 Levels = tuple[Tensor, ...]
 
@@ -169,7 +170,7 @@ class HieraEncoder(Layer):
         refuse_gradient("the image", x)
         dtype = dispatch.activation_dtype(WEIGHT_DTYPES[self.precision], device)
         advice = memory.IMAGES if len(x) > 1 else memory.MODEL
-        with advice, torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with advice, torch.no_grad(), without_autocast(device):
             if (levels := replay_each(self, self.encode, x, dtype)) is None:
                 # A hook expects the whole batch. Otherwise one image at a time needs least memory.
                 each = [self.encode(part.to(dtype)) for part in ([x] if has_hooks(self) else x.split(1))]

@@ -6,7 +6,9 @@ a vector as wide as an image token. A program takes 64 probes at a time.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple, Self
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,6 +22,28 @@ from freesam.kernels.operands import Norm
 
 _TO_IMAGE = Tile(128, 64, 32, 4, 1)  # image tokens, probes and channels at a time
 _TO_TOKENS = Tile(64, 64, 32, 4, 2)
+
+
+class Runs(NamedTuple):
+    """What each probe has read from each run of image tokens."""
+
+    mixed: Tensor  # [probes, runs, C]: the softmax-weighted mean
+    totals: Tensor  # [probes, runs]: the log of the weights' sum
+
+    @classmethod
+    def empty(cls, probes: Tensor, runs: int) -> Self:
+        batch, _, rows, width = probes.shape
+        shapes = (batch * rows, runs, width), (batch * rows, runs)
+        return cls._make(probes.new_empty(shape, dtype=torch.float32) for shape in shapes)
+
+
+class Folded(NamedTuple):
+    """The prompts' side of the image's attention to them."""
+
+    probes: Tensor  # [B, 2, J, C], as from `fold`
+    shifts: Tensor  # [B, J]
+    values: Tensor  # [B, 2, J, C]
+    prompts: Tensor  # [B, T, 4]
 
 
 @triton.jit
@@ -37,7 +61,6 @@ def to_image_kernel(
     PROBES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Each probe's softmax-weighted mean over one run of image tokens, and the log of its weights' sum."""
     run, prompt = tl.program_id(0), tl.program_id(2).to(tl.int64)
     probe = tl.program_id(1) * PROBES + tl.arange(0, PROBES)
     token = run * BLOCK + tl.arange(0, BLOCK)
@@ -97,27 +120,40 @@ def _scale(size: int) -> float:
     return math.log2(math.e) / math.sqrt(size)
 
 
-def attend_to_image(q: Tensor, image: Image, key: Affine, value: Affine, heads: int) -> Tensor:
-    (batch, count, inner), (n, width), tile = q.shape, image.positions.shape, _TO_IMAGE
-    probes, _ = fold(q, *key, heads, _scale(inner // heads))
-    runs, rows = triton.cdiv(n, tile.m), heads * count
-    mixed, totals = q.new_empty((batch * rows, runs, width)), q.new_empty((batch * rows, runs))
+def mix_runs(probes: Tensor, image: Image) -> Runs:
+    (batch, _, rows, width), n, tile = probes.shape, image.positions.shape[0], _TO_IMAGE
+    runs = triton.cdiv(n, tile.m)
+    out = Runs.empty(probes, runs)
     launch(
         to_image_kernel,
         (runs, rows // tile.n, batch),
         tile,
-        *(probes, *image, mixed, totals, pitch_of(image), rows),
+        *(probes, *image, *out, pitch_of(image), rows),
         N=n,
         C=width,
         BLOCK=tile.m,
         PROBES=tile.n,
         STEP=tile.k,
     )
+    return out
+
+
+def attend_to_image(
+    q: Tensor,
+    image: Image,
+    key: Affine,
+    value: Affine,
+    heads: int,
+    mix: Callable[[Tensor, Image], Runs] = mix_runs,
+) -> Tensor:
+    _, count, inner = q.shape
+    mixed, totals = mix(fold(q, *key, heads, _scale(inner // heads))[0], image)
+    probes, runs, width = mixed.shape
     out = q.new_empty(q.shape)
     launch(
         merge_runs_kernel,
-        (batch * rows,),
-        tile,
+        (probes,),
+        _TO_IMAGE,
         *(mixed, totals, *value, out, count),
         C=width,
         HEADS=heads,
@@ -186,8 +222,7 @@ def to_tokens_kernel(
         )
 
 
-def update_image(folded: tuple[Tensor, ...], image: Image, bias: Tensor, norm: Norm, out: Tensor) -> None:
-    """folded: the kernel's arguments from `probes` to `prompts`."""
+def update_image(folded: Folded, image: Image, bias: Tensor, norm: Norm, out: Tensor) -> None:
     (batch, n, width), tile = out.shape, _TO_TOKENS
     launch(
         to_tokens_kernel,
@@ -196,8 +231,8 @@ def update_image(folded: tuple[Tensor, ...], image: Image, bias: Tensor, norm: N
         *(*folded, *image, bias, *norm, out, pitch_of(image)),
         N=n,
         C=width,
-        T=folded[3].shape[1],
-        J=folded[0].shape[2],
+        T=folded.prompts.shape[1],
+        J=folded.probes.shape[2],
         BLOCK=tile.m,
         PROBES=tile.n,
         STEP=tile.k,
@@ -213,10 +248,10 @@ def attend_to_tokens(
     out: Affine,
     norm: Norm,
     heads: int,
-    update: Callable[..., None] = update_image,
+    update: Callable[[Folded, Image, Tensor, Norm, Tensor], None] = update_image,
 ) -> Tensor:
     probes, shifts = fold(k, *query, heads, _scale(k.shape[2] // heads))
     values, _ = fold(v, out.weight.T, out.bias, heads, 1.0)
     updated = k.new_empty((len(k), *image.positions.shape))
-    update((probes, shifts, values, prompts), image, out.bias, norm, updated)
+    update(Folded(probes, shifts, values, prompts), image, out.bias, norm, updated)
     return updated

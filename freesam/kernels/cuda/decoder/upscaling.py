@@ -81,6 +81,14 @@ def upscale_kernel(
             tl.store(out + (index * 4 * H + row) * 4 * W + column, logits, token < H * W)
 
 
+def matrices_of(layers: Upscaling) -> tuple[Tensor, Tensor]:
+    """The convolutions' weights as [2, 2, 2, N, K]: each part's matrix for each output pixel."""
+    first, second = (layer.weight.permute(2, 3, 1, 0) for layer in (layers.first, layers.second))
+    if (missing := _NARROWEST - first.shape[2]) > 0:
+        first, second = F.pad(first, (0, 0, 0, missing)), F.pad(second, (0, missing))
+    return split_tensor(first), split_tensor(second)
+
+
 def upscale(
     image_tokens: Tensor,
     grid: tuple[int, int],
@@ -90,21 +98,19 @@ def upscale(
     floor: float,
 ) -> Tensor:
     (batch, n, width), count = image_tokens.shape, filters.shape[1]
-    first, second = (layer.weight.permute(2, 3, 1, 0) for layer in (layers.first, layers.second))
-    if (missing := _NARROWEST - width // 4) > 0:
-        first, second = F.pad(first, (0, 0, 0, missing)), F.pad(second, (0, missing))
+    first, second = matrices_of(layers)
     out = image_tokens.new_empty((batch, count, 4 * grid[0], 4 * grid[1]))
     launch(
         upscale_kernel,
         (4, triton.cdiv(n, _TILE.m), batch),
         _SKIPS_TILE if layers.skips else _TILE,
-        *(image_tokens, split_tensor(first), layers.first.bias, *layers.norm),
-        *(split_tensor(second), layers.second.bias, *(layers.skips or (None, None))),
+        *(image_tokens, first, layers.first.bias, *layers.norm),
+        *(second, layers.second.bias, *(layers.skips or (None, None))),
         *(filters, scores.contiguous(), floor, out, count),
         H=grid[0],
         W=grid[1],
         C=width,
-        MIDDLE=first.shape[2],
+        MIDDLE=first.shape[3],
         BLOCK=_TILE.m,
         STEP=_TILE.k,
     )

@@ -5,7 +5,7 @@ import torch
 from freesam.kernels.backend import Shape
 from freesam.kernels.cuda import Portable
 from freesam.kernels.cuda.hopper import grids, matmul, mlp, norm, patches, shapes
-from freesam.kernels.cuda.hopper.decoder import cross, upscaling
+from freesam.kernels.cuda.hopper.decoder import to_image, to_tokens, upscaling
 
 
 class Hopper(Portable):
@@ -23,7 +23,8 @@ class Hopper(Portable):
     window_attention = staticmethod(grids.window_attention)
     tiled_attention = staticmethod(grids.tiled_attention)
 
-    attend_to_tokens = staticmethod(cross.attend_to_tokens)
+    attend_to_image = staticmethod(to_image.attend_to_image)
+    attend_to_tokens = staticmethod(to_tokens.attend_to_tokens)
     upscale = staticmethod(upscaling.upscale)
 
     def explain(self, kernel: str, shape: Shape | None = None) -> str:

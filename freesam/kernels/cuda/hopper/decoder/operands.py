@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from freesam.kernels.cuda import launch as device
 from freesam.kernels.cuda.hopper.common import (
+    PLAIN,
     acc_layout,
     columns_of,
     finished,
@@ -23,6 +24,7 @@ from freesam.kernels.cuda.hopper.common import (
 WARPS = gl.constexpr(8)
 RUN = gl.constexpr(128)  # image tokens
 C = gl.constexpr(256)
+PROBES = gl.constexpr(64)  # at a time
 
 _MATRIX = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [8, 1], [1, 0]))
 
@@ -54,6 +56,19 @@ def _shuffled(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _in_memory(channel: gl.tensor) -> gl.tensor:
+    """Where the chip's channel is."""
+    return channel & ~14 | (channel & 6) << 1 | (channel & 8) >> 2
+
+
+@gluon.jit
+def keep(vector: gl.tensor) -> gl.shared_memory_descriptor:
+    """C values in shared memory. The image tokens would push them out of L1."""
+    channel = gl.arange(0, C, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    return gl.allocate_shared_memory(gl.float32, [C], PLAIN, gl.load(vector + _in_memory(channel)))
+
+
+@gluon.jit
 def load(start: gl.tensor, WIDTH: gl.constexpr, rows: gl.tensor = None) -> gl.tensor:
     """WIDTH channels from `start` on, as an accumulator. rows: each token's offset, unless all share them."""
     pointers = start + columns_of(WIDTH, as_loaded(WIDTH))
@@ -71,6 +86,14 @@ def store(start: gl.tensor, x: gl.tensor, pitch: gl.tensor) -> None:
     layout: gl.constexpr = as_loaded(x.shape[1])
     x = gl.convert_layout(gl.reshape(gl.permute(parts, (0, 1, 3, 2, 4)), x.shape), layout, True)
     gl.store(start + rows_of(x.shape[0], layout) * pitch + columns_of(x.shape[1], layout), x)
+
+
+@gluon.jit
+def prefetch(start: gl.tensor, TOKENS: gl.constexpr) -> None:
+    """Have L2 fetch this many image tokens."""
+    lines = start + 32 * gl.arange(0, TOKENS * C // 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    code: gl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(code, "=r,l", [lines.to(gl.int64)], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -97,7 +120,7 @@ def fetch(
     """Copy a matrix whose parts are `distance` apart. Its columns are channels."""
     row = rows_of(into.shape[1], _MATRIX)
     if ROWS_ARE_CHANNELS:
-        row = row & ~14 | (row & 6) << 1 | (row & 8) >> 2
+        row = _in_memory(row)
     source += row * into.shape[2] + columns_of(into.shape[2], _MATRIX)
     parts = (gl.load(source), gl.load(source + distance))
     for i in gl.static_range(2):
@@ -117,7 +140,7 @@ def as_left(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tuple:
     """The parts of x, for a product with this many columns."""
     high = narrowed_now(x, gl.float16)
     low = narrowed_now(x - high.to(gl.float32), gl.float16)
-    layout: gl.constexpr = left_operand(COLUMNS, WARPS)
+    layout: gl.constexpr = left_operand(COLUMNS, gl.num_warps())
     return gl.convert_layout(high, layout, True), gl.convert_layout(low, layout, True)
 
 

@@ -7,7 +7,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from freesam.kernels.cuda.decoder import upscaling as portable
-from freesam.kernels.cuda.decoder.split import split_tensor
 from freesam.kernels.cuda.hopper.common import (
     finished,
     follow_previous_kernel,
@@ -15,7 +14,7 @@ from freesam.kernels.cuda.hopper.common import (
     launch,
     synchronize,
 )
-from freesam.kernels.cuda.hopper.decoder import operands
+from freesam.kernels.cuda.hopper.decoder import groups, operands
 from freesam.kernels.cuda.hopper.decoder.operands import RUN, WARPS, C, blocks_for, load, suits
 from freesam.kernels.cuda.numerics import exact_gelu
 from freesam.kernels.decoder_operands import Upscaling
@@ -81,6 +80,7 @@ def hopper_upscale_kernel(
     operands.fetch(kept_second, second, 4 * _LAST * _MIDDLE, True)
     fence_async_shared()
     synchronize()
+    groups.begin_turns()
     for task in range(gl.program_id(0) // 2, batch * RUNS, gl.num_programs(0) // 2):
         prompt, token, failed = (task // RUNS).to(gl.int64), operands.tokens_of(task % RUNS), 0
         for mask in range(M):
@@ -89,12 +89,17 @@ def hopper_upscale_kernel(
             chunks, total = (), operands.zeros(2 * _MIDDLE)
             for i in gl.static_range(C // 32):
                 chunks += (load(image_tokens + prompt * H * W * C + 32 * i, 32, token * C),)
+            groups.await_turn()
             for i in gl.static_range(C // 32):
                 total = operands.add_product(total, chunks[i], kept_first, 32 * i)
+            coming = gl.minimum(task + gl.num_programs(0) // 2, batch * RUNS - 1)
+            operands.prefetch(image_tokens + coming.to(gl.int64) * RUN * C, RUN)
             current, following = halves(finished((total,))[0])
             for across in range(2):
                 y_at, x_at = token // W * 2 + down, token % W * 2 + across
                 pixels = _four_pixels(current, y_at, x_at, kept_second, vectors, skips, W)
+                if across == 0:  # about half of the task
+                    groups.end_turn()
                 for index in range(prompt * M, (prompt + 1) * M):
                     if not gl.load(scores + index) <= floor:
                         corner = out + (index * 4 * H + 2 * y_at) * 4 * W + 2 * x_at
@@ -113,25 +118,14 @@ def upscale(
     (batch, tokens, width), count, gpu = image_tokens.shape, filters.shape[1], image_tokens.device
     if not suits(tokens, width):
         return portable.upscale(image_tokens, grid, layers, filters, scores, floor)
-    weights = [split_tensor(layer.weight.permute(2, 3, 1, 0)) for layer in (layers.first, layers.second)]
     vectors = layers.first.bias, *layers.norm, layers.second.bias
     out = image_tokens.new_empty((batch, count, 4 * grid[0], 4 * grid[1]))
     launch(
         hopper_upscale_kernel,
         (blocks_for(2 * batch * tokens // RUN.value, gpu) // 2 * 2,),
         gpu,
-        *(
-            image_tokens,
-            *weights,
-            vectors,
-            layers.skips,
-            filters,
-            scores.contiguous(),
-            floor,
-            out,
-            batch,
-            count,
-        ),
+        *(image_tokens, *portable.matrices_of(layers), vectors, layers.skips),
+        *(filters, scores.contiguous(), floor, out, batch, count),
         H=grid[0],
         W=grid[1],
         num_warps=WARPS.value,

@@ -1,0 +1,240 @@
+"""Repeating a function's launches from a record of them.
+
+The dispatcher, the checks, the choice of tiles and Triton's own look-up cost the host ten times as much as
+the launch, and all follow from the operands' layouts.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode, has_torch_function
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from freesam.kernels.checks import is_tracing
+from freesam.kernels.precompile import CompileError, Launch, is_noting, noting
+
+_LAYOUTS = 256  # the most that a function remembers
+_LARGE = (
+    32 << 20
+)  # bytes from which a scratch tensor is freed as soon as it can be. The others share a block.
+_ALIGNMENT = 256  # within that block
+_VIEWS = {"__get__", "__getitem__", "contiguous", "flatten", "transpose", "unbind", "unflatten", "view"}
+_QUESTIONS = {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "stride"}
+
+_Layout = tuple[Sequence[int], Sequence[int], torch.dtype]  # shape, strides and dtype
+
+
+class _Place(NamedTuple):
+    """An address. The buffers are numbered: first the operands, and then those that the function makes."""
+
+    buffer: int
+    offset: int
+
+
+_STREAM = _Place(-1, 0)
+
+
+class _Step(NamedTuple):
+    makes: list[tuple[int, _Layout]]
+    launcher: Callable[..., None]
+    arguments: list[Any]
+    varying: list[int]  # the arguments that are a `_Place`, or a tuple with one
+    frees: list[int]
+
+
+class Plan(NamedTuple):
+    """It holds no memory between runs, unlike a CUDA graph."""
+
+    steps: list[_Step]
+    scratch: int  # bytes of the shared block
+    in_scratch: list[_Place]  # each small buffer's offset there
+    results: list[tuple[int, tuple[Any, ...]]]  # a buffer, and for a part of it the arguments of `as_strided`
+
+    def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        first, made = operands[0], {}
+        addresses = dict(enumerate(map(Tensor.data_ptr, operands)))
+        addresses[_STREAM.buffer] = (
+            torch._C._cuda_getCurrentRawStream(first.get_device()) if first.is_cuda else 0
+        )
+        if self.in_scratch:
+            start = (_scratch := first.new_empty(self.scratch, dtype=torch.uint8)).data_ptr()
+            for buffer, offset in self.in_scratch:
+                addresses[buffer] = start + offset
+        for makes, launcher, recorded, varying, frees in self.steps:
+            for buffer, (shape, strides, dtype) in makes:
+                made[buffer] = first.new_empty_strided(shape, strides, dtype=dtype)
+                addresses[buffer] = made[buffer].data_ptr()
+            arguments = recorded.copy()
+            for position in varying:
+                arguments[position] = _filled(recorded[position], addresses)
+            launcher(*arguments)
+            for buffer in frees:
+                del made[buffer]
+        return [made[buffer].as_strided(*view) if view else made[buffer] for buffer, view in self.results]
+
+
+def _filled(argument: Any, addresses: dict[int, int]) -> Any:
+    if type(argument) is _Place:
+        return addresses[argument.buffer] + argument.offset
+    return tuple([_filled(x, addresses) for x in argument]) if type(argument) is tuple else argument
+
+
+def _place_of(x: object) -> _Place | None:
+    """None for a constant. The tensor carries the mark, so that a recording keeps no memory alive."""
+    return getattr(x, "_freesam_place", None)
+
+
+def _mark(x: Tensor, buffer: int, offset: int = 0) -> None:
+    vars(x)["_freesam_place"] = _Place(buffer, offset)
+
+
+def _start_of(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
+
+
+def _layout(x: Tensor) -> _Layout:
+    return x.shape, x.stride(), x.dtype
+
+
+class _Recorder(TorchFunctionMode):
+    """Follows where each tensor's memory comes from, and notices any work that torch itself does."""
+
+    def __init__(self, operands: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.only_launches = True
+        self._operands = len(operands)
+        self._steps: list[_Step] = []
+        self._made: dict[int, _Layout] = {}
+        self._uses: dict[int, list[int]] = {}  # the steps that take each buffer
+        for buffer, x in enumerate(operands):
+            _mark(x, buffer)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), func.__name__
+        tensors = [x for x in (result if type(result) is tuple else [result]) if isinstance(x, Tensor)]
+        if name == "new_empty":
+            buffer = self._operands + len(self._made)
+            self._made[buffer] = _layout(result)
+            _mark(result, buffer)
+        elif not tensors:
+            self.only_launches &= name in _QUESTIONS
+        elif name not in _VIEWS or _start_of(tensors[0]) != _start_of(args[0]):
+            self.only_launches = False
+        elif place := _place_of(args[0]):
+            for view in tensors:
+                _mark(view, place.buffer, place.offset + view.data_ptr() - args[0].data_ptr())
+        return result
+
+    def note(self, launch: Launch) -> None:
+        try:
+            compiled = launch.build()
+        except CompileError:
+            self.only_launches = False
+            return
+        # As Triton itself calls a kernel's launcher, but without the profilers' metadata and two hooks.
+        before = (
+            *(*launch.grid, 1, 1)[:3],
+            _STREAM,
+            compiled.function,
+            compiled.packed_metadata,
+            None,
+            None,
+            None,
+        )
+        arguments, varying = [*before, *launch.in_order()], [before.index(_STREAM)]
+        for position, argument in enumerate(launch.in_order(), len(before)):
+            is_tuple = isinstance(argument, tuple)
+            parts = [_place_of(x) or x for x in (argument if is_tuple else [argument])]
+            if buffers := [x.buffer for x in parts if type(x) is _Place]:
+                arguments[position] = tuple(parts) if is_tuple else parts[0]
+                varying.append(position)
+            for buffer in self._made.keys() & buffers:
+                self._uses.setdefault(buffer, []).append(len(self._steps))
+        self._steps.append(_Step([], compiled.run, arguments, varying, []))
+
+    def plan(self, results: Sequence[Tensor]) -> Plan | None:
+        """None unless each result is in a buffer that the function has made and given to a kernel."""
+        views = []
+        for x in results:
+            if (place := _place_of(x)) is None or place.buffer not in self._uses:
+                return None
+            is_whole = _layout(x) == self._made[place.buffer]
+            views.append((place.buffer, () if is_whole else (x.shape, x.stride(), x.storage_offset())))
+        kept, scratch, in_scratch = dict(views), 0, []
+        for buffer, steps in self._uses.items():
+            shape, _, dtype = layout = self._made[buffer]
+            if (size := math.prod(shape) * dtype.itemsize) < _LARGE and buffer not in kept:
+                in_scratch.append(_Place(buffer, scratch))
+                scratch += size + -size % _ALIGNMENT
+                continue
+            self._steps[steps[0]].makes.append((buffer, layout))
+            if buffer not in kept:
+                self._steps[steps[-1]].frees.append(buffer)
+        return Plan(self._steps, scratch, in_scratch, views)
+
+
+def record(function: Callable[..., Sequence[Tensor]], operands: Sequence[Tensor]) -> Plan | None:
+    """None unless all that the function does is to allocate tensors and launch Triton kernels. Those must
+    take each tensor as an argument or in a tuple, and not in a descriptor."""
+    operands = [x.detach() for x in operands]  # one tensor may have been given twice
+    recorder = _Recorder(operands)
+    with noting(recorder.note), recorder:
+        results = function(*operands)
+    return recorder.plan(results) if recorder.only_launches else None
+
+
+def _is_observed(operands: Sequence[Tensor]) -> bool:
+    """Whether a compiler, a tracer, a transform, a subclass or `noting` must see the function."""
+    return (
+        torch.compiler.is_compiling()
+        or set(map(type, operands)) != {Tensor}
+        or has_torch_function(operands)
+        or is_in_torch_dispatch_mode()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or is_tracing()
+        or is_noting()
+    )
+
+
+class Planned:
+    """A function that gets a `Plan` for each layout of CUDA operands that it is given twice. It takes the
+    operands, which need no gradient, and then the options.
+
+    real: if the function is a torch operator, its implementation.
+    backend: if the function asks which kernels a device has, what it asks.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        real: Callable[..., Any] | None = None,
+        backend: Callable[[torch.device], Hashable] = lambda device: None,
+    ) -> None:
+        self._function, self._real, self._backend = function, real or function, backend
+        self._plans: dict[Hashable, Plan | None] = {}
+        self._seen: set[Hashable] = set()
+
+    def __call__(self, operands: Sequence[Tensor], *options: Hashable) -> Sequence[Tensor]:
+        first = operands[0]
+        if _is_observed(operands) or not first.is_cuda or first.get_device() != torch.cuda.current_device():
+            return _as_tuple(self._function(*operands, *options))
+        layouts = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg()) for x in operands]
+        key = (*layouts, options, self._backend(first.device))
+        if (plan := self._plans.get(key)) is None and key in self._seen and key not in self._plans:
+            plan = self._plans[key] = record(lambda *given: _as_tuple(self._real(*given, *options)), operands)
+        if plan is not None:
+            return plan.run(operands)
+        results = _as_tuple(self._function(*operands, *options))
+        if len(self._seen) > _LAYOUTS:
+            self._plans, self._seen = {}, set()
+        self._seen.add(key)
+        return results
+
+
+def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
