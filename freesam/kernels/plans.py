@@ -18,10 +18,8 @@ from freesam.kernels.checks import is_tracing
 from freesam.kernels.precompile import CompileError, Launch, is_noting, noting
 
 _LAYOUTS = 256  # the most that a function remembers
-_LARGE = (
-    32 << 20
-)  # bytes from which a scratch tensor is freed as soon as it can be. The others share a block.
-_ALIGNMENT = 256  # within that block
+_LARGE = 32 << 20  # bytes from which a scratch tensor is freed as soon as it can be
+_ALIGNMENT = 256  # within the block that the smaller ones share
 _VIEWS = {"__get__", "__getitem__", "contiguous", "flatten", "transpose", "unbind", "unflatten", "view"}
 _QUESTIONS = {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "stride"}
 
@@ -35,14 +33,15 @@ class _Place(NamedTuple):
     offset: int
 
 
-_STREAM = _Place(-1, 0)
+_STREAM = _Place(-1, 0)  # the current stream's handle is given like an address
 
 
 class _Step(NamedTuple):
     makes: list[tuple[int, _Layout]]
     launcher: Callable[..., None]
     arguments: list[Any]
-    varying: list[int]  # the arguments that are a `_Place`, or a tuple with one
+    places: list[tuple[int, int, int]]  # an argument's position, and its `_Place`
+    tuples: list[int]  # the arguments that hold one
     frees: list[int]
 
 
@@ -57,19 +56,19 @@ class Plan(NamedTuple):
     def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
         first, made = operands[0], {}
         addresses = dict(enumerate(map(Tensor.data_ptr, operands)))
-        addresses[_STREAM.buffer] = (
-            torch._C._cuda_getCurrentRawStream(first.get_device()) if first.is_cuda else 0
-        )
+        addresses[_STREAM.buffer] = _stream_of(first)
         if self.in_scratch:
             start = (_scratch := first.new_empty(self.scratch, dtype=torch.uint8)).data_ptr()
             for buffer, offset in self.in_scratch:
                 addresses[buffer] = start + offset
-        for makes, launcher, recorded, varying, frees in self.steps:
+        for makes, launcher, recorded, places, tuples, frees in self.steps:
             for buffer, (shape, strides, dtype) in makes:
                 made[buffer] = first.new_empty_strided(shape, strides, dtype=dtype)
                 addresses[buffer] = made[buffer].data_ptr()
             arguments = recorded.copy()
-            for position in varying:
+            for position, buffer, offset in places:
+                arguments[position] = addresses[buffer] + offset
+            for position in tuples:
                 arguments[position] = _filled(recorded[position], addresses)
             launcher(*arguments)
             for buffer in frees:
@@ -77,10 +76,12 @@ class Plan(NamedTuple):
         return [made[buffer].as_strided(*view) if view else made[buffer] for buffer, view in self.results]
 
 
-def _filled(argument: Any, addresses: dict[int, int]) -> Any:
-    if type(argument) is _Place:
-        return addresses[argument.buffer] + argument.offset
-    return tuple([_filled(x, addresses) for x in argument]) if type(argument) is tuple else argument
+def _stream_of(x: Tensor) -> int:
+    return torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else 0
+
+
+def _filled(parts: Sequence[Any], addresses: dict[int, int]) -> tuple[Any, ...]:
+    return tuple([addresses[x.buffer] + x.offset if type(x) is _Place else x for x in parts])
 
 
 def _place_of(x: object) -> _Place | None:
@@ -135,26 +136,24 @@ class _Recorder(TorchFunctionMode):
         except CompileError:
             self.only_launches = False
             return
-        # As Triton itself calls a kernel's launcher, but without the profilers' metadata and two hooks.
-        before = (
-            *(*launch.grid, 1, 1)[:3],
-            _STREAM,
-            compiled.function,
-            compiled.packed_metadata,
-            None,
-            None,
-            None,
-        )
-        arguments, varying = [*before, *launch.in_order()], [before.index(_STREAM)]
-        for position, argument in enumerate(launch.in_order(), len(before)):
-            is_tuple = isinstance(argument, tuple)
-            parts = [_place_of(x) or x for x in (argument if is_tuple else [argument])]
-            if buffers := [x.buffer for x in parts if type(x) is _Place]:
-                arguments[position] = tuple(parts) if is_tuple else parts[0]
-                varying.append(position)
-            for buffer in self._made.keys() & buffers:
-                self._uses.setdefault(buffer, []).append(len(self._steps))
-        self._steps.append(_Step([], compiled.run, arguments, varying, []))
+        # As Triton calls a kernel's launcher, but without the metadata and the two hooks for profilers.
+        grid = (*launch.grid, 1, 1)[:3]
+        kernel = compiled.function, compiled.packed_metadata, None, None, None
+        step = _Step([], compiled.run, [*grid, _STREAM, *kernel], [(len(grid), *_STREAM)], [], [])
+        for position, argument in enumerate(launch.in_order(), len(step.arguments)):
+            if isinstance(argument, tuple) and any(map(_place_of, argument)):
+                step.tuples.append(position)
+                argument = [self._use(x) or x for x in argument]
+            elif place := self._use(argument):
+                step.places.append((position, *place))
+                argument = place
+            step.arguments.append(argument)
+        self._steps.append(step)
+
+    def _use(self, x: object) -> _Place | None:
+        if (place := _place_of(x)) and place.buffer in self._made:
+            self._uses.setdefault(place.buffer, []).append(len(self._steps))
+        return place
 
     def plan(self, results: Sequence[Tensor]) -> Plan | None:
         """None unless each result is in a buffer that the function has made and given to a kernel."""

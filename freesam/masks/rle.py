@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_LONG_RUN = 128  # pixels from which filling runs one by one beats `repeat`, which writes a byte at a time
 _DIGIT_LIMITS = 16 << 5 * np.arange(12, dtype=np.int64)  # what 1, 2, ... signed digits of 5 bits cannot hold
 
 
@@ -29,12 +28,14 @@ def from_mask(mask: np.ndarray) -> np.ndarray:
 def to_mask(lengths: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """A new H x W bool array, column-major as segment-anything's are. Columns beside a narrow mask are never
     written, so the system need not give them memory."""
-    flat, ends = np.zeros(size[0] * size[1], bool), lengths.cumsum()[: len(lengths) // 2 * 2]
-    if len(ends) and ends[-1] - ends[0] < _LONG_RUN * len(ends):
-        flat[ends[0] : ends[-1]] = (np.arange(1, len(ends)) % 2 == 1).repeat(lengths[1 : len(ends)])
+    values, pixels = np.arange(len(lengths)) % 2 == 1, size[0] * size[1]
+    inner = slice(1, len(lengths) // 2 * 2)  # from the mask's first pixel to its last
+    span = lengths[inner].sum()
+    if 4 * span > pixels and lengths.sum() == pixels:  # a wide mask: one array is quicker than two
+        flat = values.repeat(lengths)
     else:
-        for start, end in ends.reshape(-1, 2).tolist():
-            flat[start:end] = True
+        flat = np.zeros(pixels, bool)
+        flat[lengths[0] : lengths[0] + span] = values[inner].repeat(lengths[inner])
     return flat.reshape(size[::-1]).T
 
 
