@@ -38,9 +38,10 @@ def tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
             raise FreesamError(f"{name} must be a tensor, not {type(value).__name__}")
-        if value.layout != torch.strided or value.is_nested:
+        if value.layout is not torch.strided or value.is_nested:
             raise FreesamError(f"{name} must be a dense tensor, not a sparse or nested one")
-        refuse_gradient(name, value)
+        if value.requires_grad:
+            refuse_gradient(name, value)
 
 
 def axes(name: str, tensor: Tensor, form: str, *counts: int) -> None:

@@ -220,7 +220,7 @@ class Planned:
 
     def __call__(self, operands: Sequence[Tensor], *options: Hashable) -> Sequence[Tensor]:
         first = operands[0]
-        if _is_observed(operands) or not first.is_cuda or first.get_device() != torch.cuda.current_device():
+        if _is_observed(operands) or not first.is_cuda or first.get_device() != torch._C._cuda_getDevice():
             return _as_tuple(self._function(*operands, *options))
         layouts = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg()) for x in operands]
         key = (*layouts, options, self._backend(first.device))

@@ -17,7 +17,8 @@ from kernel_cases import (
 )
 
 from freesam.kernels import reference
-from freesam.kernels.operands import GELU, Activation, Angles, Norm, Quantized, QueryKey, Weight
+from freesam.kernels.backend import REFERENCE
+from freesam.kernels.operands import GELU, Activation, Angles, Norm, Positions, Quantized, QueryKey, Weight
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 SWIGLU = Activation("silu", gated=True)
@@ -199,3 +200,36 @@ def test_an_images_attention_is_the_same_in_any_batch(cuda):
     qkv = randn(11, 1, 130, 3, 12, 64, dtype=BF16)
     alone, together = (cuda.tiled_attention(x, (1, 130), 0.125) for x in (qkv[-1:], qkv))
     assert torch.equal(alone, together[-1:])
+
+
+def far_from_zero(grid, size, slope):
+    """qkv whose scores start near -200 and change by `slope` from each key to the next, or by half as much
+    for every other query."""
+    qkv = randn(*grid, 3, 2, size)
+    q, k, _ = qkv.flatten(1, 2).unbind(2)
+    q[..., 0] = size**0.5
+    q[:, ::2, :, 0] /= 2
+    k[..., 0] = slope * torch.arange(k.shape[1], device=k.device)[:, None] - 200
+    return qkv.half()
+
+
+# Hopper's softmax keeps a row's old maximum until the exponentials outgrow fp16.
+@pytest.mark.parametrize("slope", [-0.1, 0.01, 0.1, 1.0])
+@pytest.mark.parametrize("grid", [(1, 1, 50), on_gpu((2, 1, 330)), on_gpu((33, 1, 330))], ids=str)
+def test_tiled_attention_follows_a_maximum_that_moves(cuda, grid, slope):
+    qkv = far_from_zero(grid, 64, slope)
+    got, want = (one.tiled_attention(qkv, grid[1:], 0.125) for one in (cuda, REFERENCE))
+    assert_near(got, want, ROUNDING[FP16])
+    assert torch.equal(cuda.tiled_attention(qkv[-1:], grid[1:], 0.125), got[-1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slope", [-0.1, 0.01, 0.1])
+def test_global_attention_follows_a_maximum_that_moves(cuda, slope):
+    qkv, bias = far_from_zero((1, 64, 64), 64, slope), 0.1 * randn(128)
+    for name, second in (
+        ("window_attention", (64, 64)),
+        ("grid_attention", Positions(*randn(2, 127, 64, dtype=FP16))),
+    ):
+        got, want = (getattr(one, name)(qkv, second, 0.125, bias) for one in (cuda, REFERENCE))
+        assert_near(got, want, ROUNDING[FP16])

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from freesam.kernels import dispatch
 from freesam.kernels.decoder_operands import Image
+from freesam.kernels.mask_frame import Frame
 from freesam.kernels.plans import Planned
 from freesam.kernels.precompile import compile_kernels
 from freesam.kernels.transfer import to_device
@@ -74,17 +75,22 @@ class Runner:
                 self._positions = encoded
         return self._positions
 
-    def rehearse(self, sam: Any, features: Tensor, skips: tuple[Tensor, ...]) -> None:
+    @staticmethod
+    def rehearse(sam: Any, features: Tensor, skips: tuple[Tensor, ...]) -> None:
         """Call every kernel that any prompt needs, so that no later click waits for a compiler."""
-        decoder, mask = sam.mask_decoder, features.new_zeros((1, 1, *sam.prompt_encoder.mask_input_size))
-        image = Image(_image_tokens(sam, features, mask if is_sam2(decoder) else None), self.positions(sam))
-        choices = [slice(None), slice(1), slice(1, None)][: 1 + decoder.num_mask_tokens]
-        for length, masks in itertools.product(_LENGTHS, choices):
-            network.run(sam, image.tokens.new_zeros((1, length, 4)), image, skips, Wanted(masks), -math.inf)
+        encoder, decoder = sam.prompt_encoder, sam.mask_decoder
+        mask = features.new_zeros((1, 1, *encoder.mask_input_size))
+        tokens = _image_tokens(sam, features, mask if is_sam2(decoder) else None)
+        image, choices = Image(tokens, tokens[0]), [slice(None), slice(1), slice(1, None)]
+        for length, masks in itertools.product(_LENGTHS, choices[: 1 + decoder.num_mask_tokens]):
+            network.run(sam, tokens.new_zeros((1, length, 4)), image, skips, Wanted(masks), -math.inf)
+        side = max(*encoder.input_image_size, *encoder.mask_input_size)
+        for threshold in (0.0, None):
+            frame = Frame(side, (side, side), (side, side), direct=is_sam2(decoder))
+            dispatch.backend(mask.device).enlarge(mask[0], frame, threshold)
 
     def _compile(self, sam: Any, features: Tensor, skips: tuple[Tensor, ...]) -> None:
         if features.is_cuda and not self._is_compiled:
-            self.positions(sam)  # which is kept, and so must really be computed
             compile_kernels(partial(self.rehearse, sam, features, skips), features.device)
             self._is_compiled = True
 
@@ -146,10 +152,11 @@ class Runner:
         floor: float,
     ) -> tuple[Tensor, Tensor]:
         """As `network.run`, for features [1, C, h, w] and one prompt or more."""
-        device, batch, positions = features.device, prompts.size(), self.positions(sam)
+        device, batch = features.device, prompts.size()
         triton = dispatch.backend(device).uses_triton
         if triton:
             self._compile(sam, features, skips)
+        positions = self.positions(sam)  # before a capture, whose rehearsal would not compute them
         if triton and (replayed := self.replay(sam, features, skips, prompts, wanted, copies, capture=True)):
             return replayed
         length = padded_length(sam, prompts) if triton else length_of(sam, prompts)

@@ -40,6 +40,7 @@ from freesam.kernels.cuda.hopper.common import (
     turns,
 )
 from freesam.kernels.cuda.hopper.streaming import given
+from freesam.kernels.cuda.numerics import LOG2E
 
 SIDE = 8  # of a window's patches
 _STAGES = gl.constexpr(3)
@@ -163,9 +164,8 @@ def _step(
     GROUP: gl.constexpr,
 ) -> gl.tuple:
     """Add the values that `scores` are for to the state, and score q on the keys in the same stage."""
-    peak, total, mixed = state
-    new_peak, powers = softmax.exponentials(scores, peak, scale)
-    total, faded, weights = softmax.weigh(powers, peak - new_peak, total, mixed, q[0].dtype)
+    state, weights = softmax.weigh(state, scores, scale * LOG2E, (0.0, 0.0), q[0].dtype, 1)
+    peak, total, faded = state
     stage = _await(rings[1], count)
     values = ()
     for part in gl.static_range(len(q)):
@@ -177,7 +177,7 @@ def _step(
     end_turn(rings[2], GROUP)
     results = finished(started)
     mbarrier.arrive(rings[1][1].index(stage))
-    return (new_peak, total, results[:-1]), results[-1]
+    return (peak, total, results[:-1]), results[-1]
 
 
 @gluon.jit
@@ -224,7 +224,10 @@ def _attend(
     # Spread tasks come after whole waves, so a block has at most one, and it is the last.
     ends_idle = (whole + gl.program_id(0) < tasks) & (gl.program_id(0) % plan.groups != GROUP)
     for task in range(gl.program_id(0), gl.where(ends_idle, whole, tasks), gl.num_programs(0)):
-        state = softmax.start(plan.size)
+        first = halves(scores)[0]
+        if plan.ragged:
+            first = gl.where(columns_of(64, acc_layout(64)) < W, first, float("-inf"))
+        state = softmax.start(first, scale * LOG2E, 0.0, plan.size)
         q = heads.at(memory[0], done % 2 * plan.groups + GROUP)
         for step in range(1, steps):
             state, scores = _step(state, halves(scores), q, memory, rings, done * steps + step, scale, GROUP)

@@ -1,8 +1,7 @@
 """Attention over a whole grid: two warp groups, each with 64 queries, share a ring of keys.
 
-While one group is on the tensor cores the other is in its softmax. With positions the grid is 64 x 64, and a
-step is two rows of keys: the column terms are the same for every step, and the row terms are two numbers per
-query.
+With positions the grid is 64 x 64, and a step is two rows of keys: the column terms are the same for every
+step, and the row terms are two numbers per query.
 
 A head that does not fill its parts needs zeros only in q. The keys' spare channels then count for nothing,
 and the values' are not stored.
@@ -19,13 +18,11 @@ from freesam.kernels.cuda.hopper import heads, softmax
 from freesam.kernels.cuda.hopper.common import (
     PLAIN,
     acc_layout,
-    await_turn,
     barriers,
     boxes,
     buffers,
     by_rows,
     columns_of,
-    end_turn,
     finished,
     follow_previous_kernel,
     halves,
@@ -34,7 +31,6 @@ from freesam.kernels.cuda.hopper.common import (
     retire,
     rows_of,
     tma_load,
-    turns,
 )
 from freesam.kernels.cuda.numerics import LOG2E
 from freesam.kernels.operands import Positions
@@ -47,7 +43,7 @@ STEP = 128  # keys
 @gluon.jit
 def _feed(source: gl.tuple, ring: gl.tuple, STEPS: gl.constexpr, C: gl.constexpr, D: gl.constexpr) -> None:
     """Stage s holds the keys of step s and the values of step s - 1: they are multiplied together."""
-    keys, values, ready, free, _ = ring
+    keys, values, ready, free = ring
     follow_previous_kernel()
     for step in range(STEPS + 1):
         stage = step % _STAGES
@@ -119,7 +115,7 @@ def _attend(
     C: gl.constexpr,
     D: gl.constexpr,
 ) -> None:
-    keys, values, ready, free, order = ring
+    keys, values, ready, free = ring
     qkv, value_bias, out = pointers
     dtype: gl.constexpr = qkv.dtype.element_ty
     rows: gl.constexpr = gl.SliceLayout(1, acc_layout(64))
@@ -135,29 +131,27 @@ def _attend(
     mbarrier.wait(ready.index(0), 0)
     scores = finished((heads.start_scores(q, heads.at(keys, 0)),))[0]
     mbarrier.arrive(free.index(0))
-    peak, total, mixed = softmax.start(D)
+    factor = scale * LOG2E
+    if tables is None:
+        peak, total, mixed = softmax.start(halves(scores)[0], factor, 0.0, D)
+    else:
+        first = halves(scores)[0] * factor + by_column
+        peak, total, mixed = softmax.start(first, 1.0, by_row.index(0).load(rows), D)
     for step in range(1, STEPS + 1):
+        state = (peak, total, mixed)
         upper, lower = halves(scores)
         if tables is None:
-            new_peak, powers = softmax.exponentials((upper, lower), peak, scale)
+            state, weights = softmax.weigh(state, (upper, lower), factor, (0.0, 0.0), dtype, 2)
         else:
-            upper_term = by_row.index(2 * step - 2).load(rows)
-            lower_term = by_row.index(2 * step - 1).load(rows)
-            upper = upper * (scale * LOG2E) + by_column
-            lower = lower * (scale * LOG2E) + by_column
-            new_peak = gl.maximum(gl.max(upper, 1) + upper_term, gl.max(lower, 1) + lower_term)
-            new_peak = gl.maximum(peak, new_peak)
-            upper = gl.exp2(upper + (upper_term - new_peak)[:, None])
-            powers = (upper, gl.exp2(lower + (lower_term - new_peak)[:, None]))
-        total, faded, weights = softmax.weigh(powers, peak - new_peak, total, mixed, dtype)
-        peak = new_peak
+            terms = (by_row.index(2 * step - 2).load(rows), by_row.index(2 * step - 1).load(rows))
+            blocks = (upper * factor + by_column, lower * factor + by_column)
+            state, weights = softmax.weigh(state, blocks, 1.0, terms, dtype, 2)
+        peak, total, faded = state
 
         stage = step % _STAGES
         mbarrier.wait(ready.index(stage), step // _STAGES & 1)
-        await_turn(order, GROUP, step - 1)
         started = heads.start_mixing(faded, weights, heads.at(values, stage))
         started += (heads.start_scores(q, heads.at(keys, stage)),)
-        end_turn(order, GROUP)
         done = finished(started)
         mixed, scores = done[:-1], done[-1]
         mbarrier.arrive(free.index(stage))
@@ -187,7 +181,7 @@ def hopper_global_attention_kernel(
     for part in gl.static_range(heads.parts_of(D)):
         keys += (buffers(source[part], _STAGES),)
         values += (buffers(source[part], _STAGES),)
-    ring = (keys, values, barriers(_STAGES, 1), barriers(_STAGES, 2), turns())
+    ring = (keys, values, barriers(_STAGES, 1), barriers(_STAGES, 2))
     fence_async_shared()
     gl.warp_specialize(
         [
