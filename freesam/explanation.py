@@ -31,7 +31,9 @@ def explain(model: nn.Module) -> str:
     rows = _block_rows(model, kernels)
     if family := next((family for family in families() if family.owns(model)), None):
         reason = family.slow_decoder_reason(model)
-        rows.append(("mask decoder", "fp32", f"torch: {reason}" if reason else kernels.explain("project")))
+        rows.append(
+            ("mask decoder", "fp32", f"torch: {reason}" if reason else kernels.explain("attend_to_tokens"))
+        )
     notes = [f"It runs {fallback}."] if fallback else []
     inner = (part for child in model.children() if isinstance(child, Layer) for part in walk(child)[1:])
     if device.type == "cuda" and any(map(is_customised, inner)):

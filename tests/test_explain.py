@@ -39,7 +39,7 @@ def hopper(monkeypatch):
 @pytest.mark.parametrize("name", ["vit_b", "vit_l", "vit_h"])
 def test_the_released_sizes_get_the_hopper_kernels_everywhere(hopper, name, precision):
     found = rows(record.blank_sam(record.asdict(sizes.released(name)), precision))
-    assert found.pop(("mask decoder", "fp32")) == "Triton"
+    assert found.pop(("mask decoder", "fp32")).startswith("Hopper and Triton; a prompt of over 8 tokens")
     assert set(found.values()) == {"Hopper"} and len(found) == (9 if precision == "int8" else 6)
     if name == "vit_b":
         assert ("image_encoder.blocks.{2,5,8,11}.attn", "global attention") in found

@@ -227,9 +227,7 @@ def test_tiled_attention_follows_a_maximum_that_moves(cuda, grid, slope):
 @pytest.mark.parametrize("slope", [-0.1, 0.01, 0.1])
 def test_global_attention_follows_a_maximum_that_moves(cuda, slope):
     qkv, bias = far_from_zero((1, 64, 64), 64, slope), 0.1 * randn(128)
-    for name, second in (
-        ("window_attention", (64, 64)),
-        ("grid_attention", Positions(*randn(2, 127, 64, dtype=FP16))),
-    ):
+    positions = Positions(*0.1 * randn(2, 127, 64, dtype=FP16))
+    for name, second in ("window_attention", (64, 64)), ("grid_attention", positions):
         got, want = (getattr(one, name)(qkv, second, 0.125, bias) for one in (cuda, REFERENCE))
         assert_near(got, want, ROUNDING[FP16])

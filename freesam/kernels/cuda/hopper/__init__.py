@@ -28,6 +28,8 @@ class Hopper(Portable):
     upscale = staticmethod(upscaling.upscale)
 
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
+        if kernel == "attend_to_tokens" and kernel not in self.failures:  # its shape is each prompt's
+            return f"{self.name} and Triton; a prompt of over 8 tokens gets one slower kernel"
         if shape is None or kernel not in vars(Hopper) or kernel in self.failures:
             return super().explain(kernel, shape)
         if kernel == "window_attention" and not shapes.has_large_windows(shape):
