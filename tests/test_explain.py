@@ -51,10 +51,11 @@ def test_the_released_sizes_get_the_hopper_kernels_everywhere(hopper, name, prec
 def test_no_layer_of_sam2_is_on_a_fallback(hopper, name, precision):
     with torch.device("meta"):
         found = rows(Sam2(HieraEncoder(SIZES[name], precision)))
+    assert found.pop(("mask decoder", "fp32")).startswith("Hopper and Triton")
     portable = {step for (_, step), kernel in found.items() if kernel != "Hopper"}
-    # The decoder, the pooled shortcut and the small windows have one kernel for every GPU.
+    # The pooled shortcut and the small windows have one kernel for every GPU.
     assert set(found.values()) == {"Hopper", "Triton"}
-    assert portable == {"fp32", "fp16 norm and matmul", "window attention"}
+    assert portable == {"fp16 norm and matmul", "window attention"}
     first = {step: kernel for (layer, step), kernel in found.items() if re.search(r"s\.\{?0", layer)}
     assert first == dict.fromkeys(
         ["window attention", "fp16 norm and matmul", "fp16 matmul", "fp16 MLP"], "Hopper"
