@@ -1,13 +1,16 @@
 """`freesam.explain`: the kernel that each layer uses."""
 
+import math
 import re
 from collections import defaultdict
 
+import torch
+from segment_anything.modeling import PromptEncoder
 from torch import nn
 
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch
-from freesam.kernels.backend import Backend
+from freesam.kernels.backend import Backend, Shape
 from freesam.layers.base import Layer, walk
 from freesam.layers.block import FusedBlock
 from freesam.layers.linear import Linear, precision_of
@@ -32,7 +35,7 @@ def explain(model: nn.Module) -> str:
     if family := next((family for family in families() if family.owns(model)), None):
         reason = family.slow_decoder_reason(model)
         rows.append(
-            ("mask decoder", "fp32", f"torch: {reason}" if reason else kernels.explain("attend_to_tokens"))
+            ("mask decoder", "fp32", f"torch: {reason}" if reason else _decoder_kernels(model, kernels))
         )
     notes = [f"It runs {fallback}."] if fallback else []
     inner = (part for child in model.children() if isinstance(child, Layer) for part in walk(child)[1:])
@@ -44,6 +47,14 @@ def explain(model: nn.Module) -> str:
     widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
     table = [f"{name:<{widths[0]}}  {step:<{widths[1]}}  {kernel}" for name, step, kernel in rows]
     return "\n".join([f"{type(model).__name__} in {precision_of(model)} on {device}", *table, *notes])
+
+
+def _decoder_kernels(model: nn.Module, kernels: Backend) -> str:
+    encoder = getattr(model, "prompt_encoder", None)
+    if not isinstance(encoder, PromptEncoder):
+        return kernels.explain("project")
+    shape = Shape(torch.float32, encoder.embed_dim, math.prod(encoder.image_embedding_size))
+    return kernels.explain("attend_to_tokens", shape)
 
 
 def _block_rows(model: nn.Module, kernels: Backend) -> list[tuple[str, str, str]]:

@@ -150,3 +150,12 @@ def test_the_command(tiny_checkpoint):
     assert result.exit_code == 0 and "FusedSam in bf16 on " in result.stdout
     assert freesam.explain(freesam.load(tiny_checkpoint, precision="bf16")) in result.stdout
     assert CliRunner().invoke(app, ["info", "--model", "vit_x"]).exit_code == 2
+
+
+def test_a_decoder_of_another_size_is_on_the_portable_kernels(hopper):
+    with torch.device("meta"):
+        model = Sam2(HieraEncoder(SIZES["tiny"], "int8"))
+    model.prompt_encoder.image_embedding_size = 40, 40
+    assert rows(model)["mask decoder", "fp32"].startswith(
+        "Triton: the Hopper kernels need 256 channels and a"
+    )

@@ -16,7 +16,7 @@ class Shape(NamedTuple):
 
     dtype: torch.dtype  # of the operands
     inputs: int  # channels; for attention, of one head
-    outputs: int = 0
+    outputs: int = 0  # for the mask decoder, its image tokens
     window: tuple[int, int] | None = None
     whole_grid: bool = False  # whether the window is all of the grid
     pooled: bool = False  # whether the queries are

@@ -80,8 +80,10 @@ class OptimizedRotaryBlock(OptimizedBlock):
 class Mixin(Layer):
     """The first base of a class from `subclass`. pickle cannot find such a class by its name."""
 
+    made_from: tuple[type, type]
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, type(self).__bases__[::-1], self.__getstate__()
+        return _blank, self.made_from, self.__getstate__()
 
 
 class TransformersBlock(OptimizedBlock, Mixin):
@@ -112,7 +114,8 @@ class TransformersBlock(OptimizedBlock, Mixin):
 @functools.cache
 def subclass(stock_class: type, mixin: type) -> Any:
     """transformers finds modules by `isinstance`, such as the layers whose hidden states it records."""
-    return type(f"Optimized{stock_class.__name__}", (mixin, stock_class), {})
+    name = f"Optimized{stock_class.__name__}"
+    return type(name, (mixin, stock_class), {"made_from": (stock_class, mixin)})
 
 
 def _blank(stock_class: type, mixin: type = TransformersBlock) -> nn.Module:

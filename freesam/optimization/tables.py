@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freesam.layers.base import is_hooked
 from freesam.optimization.backbones import Backbone
 from freesam.optimization.blocks import Mixin, subclass
 from freesam.optimization.known import is_customised
@@ -20,14 +19,22 @@ class KeptTables(Mixin):
 
     def forward(self, pixel_values: Tensor) -> Any:
         compute = partial(super().forward, pixel_values)
-        # Training draws random positions, and a hook may write to the tables.
-        if self.training or is_hooked(self) or torch.compiler.is_compiling():
-            return compute()
-        key = pixel_values.shape[2:], pixel_values.dtype, pixel_values.device
+        if self.training or torch.compiler.is_compiling() or type(pixel_values) is not Tensor:
+            return compute()  # training draws random positions
+        device = pixel_values.device
+        key = pixel_values.shape[2:], pixel_values.dtype, device
         is_full = key not in self.cache and len(self.cache) >= _SIZES
-        if is_full or (pixel_values.is_cuda and torch.cuda.is_current_stream_capturing()):
+        is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if is_full or is_captured or self.inv_freq.is_inference():  # whose writes torch does not count
             return compute()
-        return self.derived(key, compute, self.inv_freq)
+
+        def build() -> Tensor:
+            tables = torch.stack(compute())
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()  # other streams will read them
+            return tables
+
+        return self.derived(key, build, self.inv_freq).clone().unbind()  # a hook may write to its copy
 
 
 def keep_tables(backbone: Backbone) -> None:

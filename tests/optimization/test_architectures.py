@@ -185,13 +185,17 @@ def test_dinov3_keeps_its_rotary_tables_only_while_they_hold():
     stock = MODELS["DINOv3"]()
     model = pickle.loads(pickle.dumps(freesam.optimize(copy.deepcopy(stock))))
     ours, theirs = (next(x for x in one.children() if hasattr(x, "inv_freq")) for one in (model, stock))
-    assert isinstance(ours, type(theirs)) and ours(images()) is ours(-images())
+    assert isinstance(ours, type(theirs))
+    ours(images())[0].zero_()
+    with mock.patch.object(type(theirs), "forward", side_effect=AssertionError("computed again")):
+        ours(-images())
+        with pytest.raises(AssertionError, match="computed again"):
+            copy.deepcopy(ours).train()(images())
     for x in images(), images(high=48, wide=24), images(high=24, wide=48), images().half():
         torch.testing.assert_close(ours(x), theirs(x), rtol=0, atol=0)
     for one in ours, theirs:
         one.inv_freq.mul_(2)
     torch.testing.assert_close(ours(x), theirs(x), rtol=0, atol=0)
-    assert ours.train()(x) is not ours(x)
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """The prompt encoder and mask decoder of SAM 1 and SAM 2, computed by our kernels.
 
-The parameters are read in place at every call, so a decoder that is being trained is never stale.
+The parameters are read in place at every call, so a decoder that is being trained is never stale. Plain
+attributes, such as a norm's `eps`, are fixed in a CUDA graph or a plan.
 """
 
 import math

@@ -5,7 +5,7 @@ import torch
 from freesam.kernels.backend import Shape
 from freesam.kernels.cuda import Portable
 from freesam.kernels.cuda.hopper import grids, matmul, mlp, norm, patches, shapes
-from freesam.kernels.cuda.hopper.decoder import to_image, to_tokens, upscaling
+from freesam.kernels.cuda.hopper.decoder import operands, to_image, to_tokens, upscaling
 
 
 class Hopper(Portable):
@@ -28,10 +28,12 @@ class Hopper(Portable):
     upscale = staticmethod(upscaling.upscale)
 
     def explain(self, kernel: str, shape: Shape | None = None) -> str:
-        if kernel == "attend_to_tokens" and kernel not in self.failures:  # its shape is each prompt's
-            return f"{self.name} and Triton; a prompt of over 8 tokens gets one slower kernel"
         if shape is None or kernel not in vars(Hopper) or kernel in self.failures:
             return super().explain(kernel, shape)
+        if kernel == "attend_to_tokens":  # which stands for the decoder
+            if operands.suits(tokens=shape.outputs, width=shape.inputs):
+                return f"{self.name} and Triton; a prompt of over 8 tokens gets one slower kernel"
+            return f"{Portable.name}: the Hopper kernels need 256 channels and a multiple of 128 image tokens"
         if kernel == "window_attention" and not shapes.has_large_windows(shape):
             return Portable.name  # one kernel serves every GPU
         reason = shapes.unsupported_reason(kernel, shape)

@@ -18,7 +18,7 @@ from freesam.kernels.cuda.hopper.common import (
     side_by_side,
     synchronize,
 )
-from freesam.kernels.cuda.hopper.decoder import groups, operands
+from freesam.kernels.cuda.hopper.decoder import operands
 from freesam.kernels.cuda.hopper.decoder.operands import PROBES, RUN, WARPS, C, blocks_for, load, suits
 from freesam.kernels.cuda.hopper.epilogue import spread
 from freesam.kernels.decoder_operands import Image
@@ -27,6 +27,13 @@ from freesam.kernels.operands import Norm
 _TOKENS = gl.constexpr(8)  # of a prompt that has 64 probes
 _LEAD = gl.constexpr(3)  # how many chunks the loads are ahead of the products
 _BY_PROBE = gl.constexpr(gl.BlockedLayout([1], [32], [8], [0]))
+
+
+@gluon.jit
+def _issue_loads() -> None:
+    """A barrier within the warp group. ptxas would otherwise delay each load until just before its use."""
+    code: gl.constexpr = "mov.u32 $0, %tid.x; shr.u32 $0, $0, 7; add.u32 $0, $0, 1; bar.sync $0, 128;"
+    gl.inline_asm_elementwise(code, "=r,~{memory}", [], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -88,7 +95,7 @@ def hopper_to_tokens_kernel(
             pairs = ()
             for i in gl.static_range(C // 32 + _LEAD):
                 if i >= _LEAD:
-                    groups.issue_loads()
+                    _issue_loads()
                     x, place = pairs[i - _LEAD]
                     scores = operands.add_product(scores, x + place, kept_probes, 32 * (i - _LEAD))
                 if i < C // 32:
@@ -99,9 +106,8 @@ def hopper_to_tokens_kernel(
             started, mixing = (), operands.parts_of(kept_values)
             for i in gl.static_range(C // 64):
                 right = (mixing[0].slice(64 * i, 64, 1), mixing[1].slice(64 * i, 64, 1))
-                x = gl.convert_layout(
-                    side_by_side(pairs[2 * i][0], pairs[2 * i + 1][0]), scores.type.layout, True
-                )
+                x = side_by_side(pairs[2 * i][0], pairs[2 * i + 1][0])
+                x = gl.convert_layout(x, scores.type.layout, True)
                 started += (operands.start_product(weights, right, x),)
             _store_normalized(out + (prompt * RUNS + run) * RUN * C, finished(started), vectors, norm[2])
 

@@ -1,5 +1,9 @@
 """From image tokens to logits. Half of the first layer's weights fit in shared memory, so a block makes
-either the upper or the lower two rows of each token's 4 x 4 pixels."""
+either the upper or the lower two rows of each token's 4 x 4 pixels.
+
+Its two warp groups would gain a tenth by taking turns, and would deadlock: Triton 3.9 puts a barrier for the
+whole block after each matmul.
+"""
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -14,7 +18,7 @@ from freesam.kernels.cuda.hopper.common import (
     launch,
     synchronize,
 )
-from freesam.kernels.cuda.hopper.decoder import groups, operands
+from freesam.kernels.cuda.hopper.decoder import operands
 from freesam.kernels.cuda.hopper.decoder.operands import RUN, WARPS, C, blocks_for, load, suits
 from freesam.kernels.cuda.numerics import exact_gelu
 from freesam.kernels.decoder_operands import Upscaling
@@ -80,7 +84,6 @@ def hopper_upscale_kernel(
     operands.fetch(kept_second, second, 4 * _LAST * _MIDDLE, True)
     fence_async_shared()
     synchronize()
-    groups.begin_turns()
     for task in range(gl.program_id(0) // 2, batch * RUNS, gl.num_programs(0) // 2):
         prompt, token, failed = (task // RUNS).to(gl.int64), operands.tokens_of(task % RUNS), 0
         for mask in range(M):
@@ -89,7 +92,6 @@ def hopper_upscale_kernel(
             chunks, total = (), operands.zeros(2 * _MIDDLE)
             for i in gl.static_range(C // 32):
                 chunks += (load(image_tokens + prompt * H * W * C + 32 * i, 32, token * C),)
-            groups.await_turn()
             for i in gl.static_range(C // 32):
                 total = operands.add_product(total, chunks[i], kept_first, 32 * i)
             coming = gl.minimum(task + gl.num_programs(0) // 2, batch * RUNS - 1)
@@ -98,8 +100,6 @@ def hopper_upscale_kernel(
             for across in range(2):
                 y_at, x_at = token // W * 2 + down, token % W * 2 + across
                 pixels = _four_pixels(current, y_at, x_at, kept_second, vectors, skips, W)
-                if across == 0:  # about half of the task
-                    groups.end_turn()
                 for index in range(prompt * M, (prompt + 1) * M):
                     if not gl.load(scores + index) <= floor:
                         corner = out + (index * 4 * H + 2 * y_at) * 4 * W + 2 * x_at
