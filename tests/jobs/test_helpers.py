@@ -18,7 +18,7 @@ import freesam
 from freesam.jobs import batches, engine, runner
 from freesam.jobs.helpers import Helpers, helpers_for
 from freesam.jobs.storing import Storage
-from freesam.models.decoder.suitability import DecoderWatch
+from freesam.layers.watch import Watch
 
 pytestmark = [pytest.mark.usefixtures("toy"), pytest.mark.skipif(os.name != "posix", reason="has no helpers")]
 
@@ -60,12 +60,12 @@ def test_helpers_write_the_same_files_and_records(monkeypatch):
 
 
 def test_a_batch_is_decoded_in_one_call_with_one_check(monkeypatch, tiny_checkpoint):
-    sam, checks, is_current = freesam.load(tiny_checkpoint, device="cpu"), [], DecoderWatch.is_current
+    sam, checks, scan = freesam.load(tiny_checkpoint, device="cpu"), [], Watch._members_of
     for number in range(3):
         save_image(f"in/{number}.bmp", number)
     run_job(sam, "rle", output="alone")
     in_batches(monkeypatch)
-    monkeypatch.setattr(DecoderWatch, "is_current", lambda *given: checks.append(1) or is_current(*given))
+    monkeypatch.setattr(Watch, "_members_of", lambda *given: checks.append(1) or scan(*given))
     run_job(sam, "rle")
     assert len(checks) == 2 and files_in("out") == files_in("alone")
 

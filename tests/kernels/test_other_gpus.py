@@ -255,4 +255,4 @@ def test_a_kernel_starts_on_the_gpu_of_its_tensors(monkeypatch):
         "run",
         "device().__exit__",
     ]
-    events.device.assert_called_once_with(GPU)
+    events.device.assert_called_once_with(GPU.index)
