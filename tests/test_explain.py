@@ -22,6 +22,8 @@ from freesam.models.sam2.sizes import SIZES
 
 CPU = torch.device("cpu")
 
+HOPPER_DECODER = "Hopper and Triton; a prompt of over 8 tokens gets one slower kernel"
+
 
 def rows(model):
     table = [re.split("  +", line) for line in freesam.explain(model).splitlines()[2:]]
@@ -39,7 +41,7 @@ def hopper(monkeypatch):
 @pytest.mark.parametrize("name", ["vit_b", "vit_l", "vit_h"])
 def test_the_released_sizes_get_the_hopper_kernels_everywhere(hopper, name, precision):
     found = rows(record.blank_sam(record.asdict(sizes.released(name)), precision))
-    assert found.pop(("mask decoder", "fp32")).startswith("Hopper and Triton; a prompt of over 8 tokens")
+    assert found.pop(("mask decoder", "fp32")) == HOPPER_DECODER
     assert set(found.values()) == {"Hopper"} and len(found) == (9 if precision == "int8" else 6)
     if name == "vit_b":
         assert ("image_encoder.blocks.{2,5,8,11}.attn", "global attention") in found
@@ -51,7 +53,7 @@ def test_the_released_sizes_get_the_hopper_kernels_everywhere(hopper, name, prec
 def test_no_layer_of_sam2_is_on_a_fallback(hopper, name, precision):
     with torch.device("meta"):
         found = rows(Sam2(HieraEncoder(SIZES[name], precision)))
-    assert found.pop(("mask decoder", "fp32")).startswith("Hopper and Triton")
+    assert found.pop(("mask decoder", "fp32")) == HOPPER_DECODER
     portable = {step for (_, step), kernel in found.items() if kernel != "Hopper"}
     # The pooled shortcut and the small windows have one kernel for every GPU.
     assert set(found.values()) == {"Hopper", "Triton"}
@@ -156,6 +158,5 @@ def test_a_decoder_of_another_size_is_on_the_portable_kernels(hopper):
     with torch.device("meta"):
         model = Sam2(HieraEncoder(SIZES["tiny"], "int8"))
     model.prompt_encoder.image_embedding_size = 40, 40
-    assert rows(model)["mask decoder", "fp32"].startswith(
-        "Triton: the Hopper kernels need 256 channels and a"
-    )
+    reason = "the Hopper kernels need 256 channels and a multiple of 128 image tokens"
+    assert rows(model)["mask decoder", "fp32"] == f"Triton: {reason}"

@@ -48,7 +48,7 @@ def test_a_plan_launches_on_the_new_operands_and_on_memory_of_its_own(launched):
     wanted = dict(zip(("q", "v", "by_row", "by_column", "out"), (new[0], *new[2:], out), strict=True))
     assert addresses == {name: x.data_ptr() for name, x in wanted.items()} | {"one_hot": None}
     assert transposing.at[:2] == (new[1].data_ptr(), scratch[0])
-    assert abs(scratch[0] - scratch[1]) >= 4 * 2 * 3 * 20 and (scratch[0] - scratch[1]) % 256 == 0
+    assert scratch[1] - scratch[0] == 4 * 2 * 3 * 16 * 32  # the transposed keys come first, in rows of 32
     assert (out.shape, out.dtype) == (new[0].shape, new[0].dtype)
 
 
