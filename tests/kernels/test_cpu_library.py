@@ -98,6 +98,15 @@ def run_python(*arguments, **environment):
     return result.stdout
 
 
+def test_large_memory_is_reused_only_when_its_last_view_is_gone():
+    view = library.empty(4096, 2304)[1:]
+    address = view.untyped_storage().data_ptr()
+    other = library.empty(4096, 2304)
+    assert other.data_ptr() != address
+    del view
+    assert library.empty(2304, 4096).data_ptr() == address
+
+
 def test_it_runs_on_torchs_own_threads():
     native_builds.compiler()
     script = """

@@ -52,6 +52,52 @@ def test_grid_attention(mode, grid, window, depth):
     )
 
 
+def both_ways(qkv, positions, scale, bias):
+    """Rounded results and the reference's, with the positions and without."""
+    for name, where in ("grid_attention", positions), ("window_attention", positions.window):
+        attend, exact = getattr(cpu, name), getattr(reference, name)
+        yield attend(qkv, where, scale, bias, rounded=True), exact(qkv, where, scale, bias)
+
+
+@pytest.mark.parametrize(
+    ("grid", "window", "depth"), [((32, 32), (32, 32), 64), ((30, 5), (31, 35), 14), ((35, 9), (33, 32), 80)]
+)
+def test_a_window_of_many_keys_is_as_close_as_bytes_allow(grid, window, depth):
+    """q, k, v and the weights each add an error of about 0.7% to an average of random values."""
+    torch.manual_seed(depth)
+    qkv, positions, scale, bias = grid_operands(1, grid, window, 1, depth)
+    for actual, expected in both_ways(qkv, positions, scale, bias):
+        assert (actual - expected).norm() <= 0.02 * (expected - bias).norm()
+
+
+def test_what_many_keys_have_in_common_costs_no_precision():
+    torch.manual_seed(0)
+    qkv, positions, scale, bias = grid_operands(1, (32, 32), (32, 32), 1, 16)
+    qkv[:, :, :, 1] += 30 * torch.randn(16)
+    actual, expected = next(both_ways(qkv, positions, scale, bias))
+    assert (actual - expected).norm() <= 0.02 * (expected - bias).norm()
+
+
+def test_many_keys_that_are_each_under_a_rounding_step_keep_their_mass():
+    qkv = torch.zeros(1, 32, 32, 3, 1, 4)
+    qkv[..., 0, :, 0], qkv[..., 2, :, :] = 1, 1
+    qkv[0, ::4, 0, 1, 0, 0], qkv[0, ::4, 0, 2] = (
+        7,
+        0,
+    )  # one key of every 128 has 1,100 times the others' weight
+    arguments = qkv, (32, 32), 1.0, torch.zeros(4)
+    actual, expected = cpu.window_attention(*arguments, rounded=True), reference.window_attention(*arguments)
+    torch.testing.assert_close(actual, expected, rtol=0.03, atol=0)
+
+
+@pytest.mark.parametrize("part", range(3))
+def test_nan_among_many_keys_is_kept(part):
+    qkv, *rest = grid_operands(1, (3, 4), (32, 32), 2, 8)
+    qkv[0, 1, 2, part, 1, 3] = math.nan
+    for actual, expected in both_ways(qkv, *rest):
+        assert torch.equal(actual.isnan(), expected.isnan())
+
+
 @pytest.mark.parametrize("depth", [4, 64, 256])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_values_that_would_overflow_a_sum(depth, sign):

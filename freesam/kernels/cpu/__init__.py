@@ -10,6 +10,7 @@ from freesam.kernels.cpu import attention, floats, int8, linear, masks, narrow, 
 from freesam.kernels.cpu.native import floats as native_floats
 from freesam.kernels.cpu.native import library
 from freesam.kernels.cpu.native import narrow as native_narrow
+from freesam.kernels.cpu.native.variants import VARIANTS
 from freesam.kernels.reference import decoder
 
 
@@ -74,7 +75,8 @@ class Cpu(Backend):
         else:
             kernels = f"freesam's own for {built.name} ({reason or 'the best that this CPU runs'})"
             integers = "exact, with quantization, GELU and the residual fused"
-            numbers = "bf16" if built.name == "amx" else "16-bit integers"
+            numbers = "8-bit and 16-bit integers" if VARIANTS[built.name].has_vnni else "16-bit integers"
+            numbers += " or bf16" if built.name == "amx" else ""
             attends = f"fused flash attention, on {numbers} in an int8 model"
         return [
             ("CPU kernels", kernels),

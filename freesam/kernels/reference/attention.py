@@ -80,6 +80,8 @@ def grid_attention(
     Windows that overhang the grid are filled with tokens whose k and v are zero, and these take part in
     the softmax. SAM's padding tokens hold the layer's bias instead, which comes to the same when k and v
     are computed without that bias: k's cancels in the softmax, and v's is added here as `value_bias` [C].
+
+    `rounded` is as for `attention`, and allows 8 bits in a window of 1024 tokens or more.
     """
     q, k, v = to_windows(qkv.float(), positions.window)
     out, _ = attention(q, k, v, scale, bias=position_terms(q, positions))

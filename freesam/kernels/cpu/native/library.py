@@ -8,6 +8,8 @@ import os
 import platform
 import sys
 import warnings
+import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -66,14 +68,30 @@ def all_sized(size: int, *vectors: Tensor | None) -> bool:
     return all(vector is None or vector.numel() == size for vector in vectors)
 
 
+# From 32 MiB on, malloc has the system clear new pages for every array. SAM's qkv is that large,
+# so the last such memory to be freed is kept.
+_KEPT_SIZES = range(32 << 20, 64 << 20)
+_spare: deque[np.ndarray] = deque(maxlen=1)
+
+
+def _memory(size: int) -> np.ndarray:
+    """NumPy asks for huge pages, which saves a large output most of its page faults."""
+    with contextlib.suppress(IndexError):
+        if size in _KEPT_SIZES and len(spare := _spare.pop()) == size + 64:
+            return spare
+    return np.empty(size + 64, np.uint8)
+
+
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """`torch.empty`. NumPy asks for huge pages, which saves a large output most of its page faults."""
+    """`torch.empty`, with fewer page faults."""
     size = math.prod(shape) * dtype.itemsize
     if size < 4 << 20:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
+    memory = _memory(size)
+    aligned = memory[-memory.ctypes.data % 64 :][:size]
+    if size in _KEPT_SIZES:
+        weakref.finalize(aligned, _spare.append, memory).atexit = False
+    return torch.from_numpy(aligned).view(dtype).view(shape)
 
 
 def plain(x: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor | None:

@@ -22,6 +22,10 @@ class Variant(NamedTuple):
     defines: tuple[str, ...]  # with these and AVX2's flags, the same code runs on emulated instructions
     flags: tuple[str, ...]
 
+    @property
+    def has_vnni(self) -> bool:
+        return "-DFREESAM_VNNI" in self.defines
+
 
 _AVX2 = Variant(("avx2", "fma", "f16c"), (), ("-mavx2", "-mfma", "-mf16c", "-mtune=haswell"))
 _AVX512 = Variant(

@@ -7,6 +7,8 @@ using namespace freesam;
 
 namespace {
 
+constexpr int64_t MANY_KEYS = 1024;  // over which the errors of rounding to bytes average out
+
 // kind: 0 multiplies in fp32, 1 as `Rounded`, and 2 in bf16 if this build can, else in fp32.
 template <class Rounded, class Run>
 int64_t with_kind(int64_t kind, Run run) {
@@ -23,7 +25,7 @@ int64_t distribute(int64_t groups, int64_t tiles, int64_t threads, char* workspa
   Arena measure{nullptr};
   worker(measure);
   if (!workspace) return threads * measure.used;
-  const int64_t items = groups * tiles, run = larger<int64_t>(1, items / (4 * threads));
+  const int64_t items = groups * tiles, run = smaller(tiles, larger<int64_t>(1, items / (4 * threads)));
 #pragma omp parallel num_threads(threads)
   {
     const AmxScope tiles_in_use;
@@ -86,7 +88,8 @@ FREESAM_API freesam_attention(float* q, float* k, float* v, float* by_row, float
 
 // qkv [batch, H, W, 3, heads, size] to out [batch, H, W, heads, size], in windows of height x width.
 // tables [2 height - 1 + 2 width - 1, size] holds the rows' relative positions and then the columns', or is
-// null. A step of 2 pools the queries, and halves out's H and W. Pooling takes no tables.
+// null. A step of 2 pools the queries, and halves out's H and W. Pooling takes no tables. With VNNI, kind 1
+// multiplies in 8 bits if a window has MANY_KEYS, unless AMX can take it.
 FREESAM_API freesam_grid_attention(const float* qkv, const float* tables, const float* value_bias, float* out,
                                    int64_t batch, int64_t H, int64_t W, int64_t heads, int64_t size,
                                    int64_t height, int64_t width, int64_t step, float scale, int64_t kind,
@@ -113,5 +116,8 @@ FREESAM_API freesam_grid_attention(const float* qkv, const float* tables, const 
       };
     });
   };
+#ifdef FREESAM_VNNI
+  if (kind == 1 && height * width >= MANY_KEYS && (tables || !HAS_AMX)) return run(Int8{});
+#endif
   return tables ? with_kind<Int16>(kind, run) : with_kind<Fastest>(kind, run);
 }

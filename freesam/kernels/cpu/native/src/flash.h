@@ -1,27 +1,29 @@
 // Flash attention for one head and one tile of queries, with a bias that is a row term plus a column term.
 #pragma once
 
-#include "tiles.h"
+#include "scorer.h"
 
 namespace freesam {
 
-constexpr int KEYS = 128;  // in a block, whose scores stay in L1
-// With these limits, a block's accumulator cannot overflow 32 bits, nor a sum of two operands 16 bits.
-constexpr float WEIGHT_OF_PEAK = 8189.16f, VALUE_LIMIT = 2047;
+constexpr int KEYS = 128;         // in a block, whose scores stay in L1
 constexpr float LOWEST = -1e30f;  // in place of a maximum of -inf, which would make NaN of every score
 
 template <class Kind>
 struct Head {
   static constexpr int ROWS = Kind::ROWS;
   static constexpr bool LAZY = std::is_same_v<Kind, RoundedBf16>;  // see `attend_lazily`
+  static constexpr bool BYTES = Kind::CHANNELS == 4;               // these give no log-sum-exp
+  // With these limits, a block's accumulator cannot overflow 32 bits, nor a sum of two operands 16 bits.
+  static constexpr float WEIGHT_OF_PEAK = BYTES ? 254.0f : 8189.16f, VALUE_LIMIT = BYTES ? 127 : 2047;
+  static constexpr float PEAK_POWER = BYTES ? 7.9886847f : 12.9995f;  // of two, that gives WEIGHT_OF_PEAK
 
   int64_t size, count, height, width;  // channels; keys; and the sides of their grid, or 0 without a bias
   float scale;
-  int64_t depth = round_up(size, ROWS), words = depth / Kind::CHANNELS, blocks = round_up(count, KEYS) / KEYS;
+  int64_t depth = round_up(size, ROWS), blocks = round_up(count, KEYS) / KEYS;
   int64_t line = round_up(depth, LANES);  // between the rows of `output`
-  float limit = limit_for(depth);
-  Rows keys, values, query_rows;
-  Columns queries, weights;
+  Scorer<Kind> keys;
+  Rows values;
+  Columns weights;
   float *staged, *scores, *acc, *terms;
   int32_t* work;
 
@@ -31,28 +33,24 @@ struct Head {
         height(height),
         width(width),
         scale(scale),
-        keys(arena, blocks * KEYS, words),
-        values(arena, blocks * depth, round_up(smaller<int64_t>(count, KEYS), 2 * LANES) / Kind::CHANNELS),
-        query_rows(arena, QUERIES, round_up(words, LANES)) {
+        keys(arena, size, count),
+        values(arena, blocks * depth,
+               round_up(smaller<int64_t>(count, KEYS), Kind::CHANNELS * LANES) / Kind::CHANNELS) {
     const int64_t longest = larger<int64_t>(line, KEYS) * QUERIES;
-    queries.words = arena.take<int32_t>(words * QUERIES), weights.words = arena.take<int32_t>(KEYS * QUERIES);
+    weights.words = arena.take<int32_t>(KEYS * QUERIES);
     staged = arena.take<float>(longest), work = arena.take<int32_t>(longest);
     scores = arena.take<float>(KEYS * QUERIES), acc = arena.take<float>(line * QUERIES);
     terms = arena.take<float>((height + width) * QUERIES);
   }
 
-  // vector(i) is null for one of zeros.
-  template <class Source>
-  void pack_vectors(const Rows& to, int64_t rows, Source vector) {
-    for (int64_t row = 0; row < round_up(rows, ROWS); row++) {
-      const float* from = row < rows ? vector(row) : nullptr;
-      pack_row<Kind>(from, from ? size : 0, limit, to, row, words);
-    }
-  }
-
+  // key(i) and value(i) are null for zeros.
   template <class Keys, class Values>
   void set_keys(Keys key, Values value) {
-    pack_vectors(keys, count, key);
+    if constexpr (BYTES) {
+      set_centred(key);
+    } else {
+      keys.set_vectors(count, key);
+    }
     for (int64_t block = 0; block < blocks; block++) {
       const int64_t present = smaller<int64_t>(KEYS, count - block * KEYS),
                     padded = round_up(present, Kind::DEPTH);
@@ -73,17 +71,7 @@ struct Head {
   // query(lane) gives each of the first `lanes` queries.
   template <class Source>
   void set_queries(int64_t lanes, Source query) {
-    for (int lane = 0; lane < QUERIES; lane++)
-      pack_row<Kind>(lane < lanes ? query(lane) : nullptr, lane < lanes ? size : 0, limit, query_rows, lane,
-                     words, LAZY ? scale * float(M_LOG2E) : 1);
-    to_columns<Kind>(query_rows, QUERIES, words, queries);
-  }
-
-  // Writes the queries' dot products with some packed vectors into `to` [rows][QUERIES].
-  void score(const Rows& vectors, int64_t rows, float* to) const {
-    multiply<Kind>(vectors, 0, round_up(rows, ROWS), queries, words, to);
-    for (int64_t i = 0; i < 2 * rows; i++)
-      store(to + i * LANES, scaled_at<Kind>(to + i * LANES, vectors.scales + i / 2) * queries.scales[i % 2]);
+    keys.set_queries(lanes, query, LAZY ? scale * float(M_LOG2E) : 1);
   }
 
   // After `attend`, the first `lanes` queries' output, as rows that are `line` apart.
@@ -103,7 +91,7 @@ struct Head {
     for (int64_t first = 0; first < seen; first += KEYS) {
       const int64_t present = smaller<int64_t>(KEYS, seen - first), padded = round_up(present, Kind::DEPTH);
       Floats fade[2];
-      multiply<Kind>(keys, first, round_up(present, ROWS), queries, words, scores);
+      keys.score(first, present, scores);
       for (int half = 0; half < 2; half++) {
         // Weights are relative to the block's own maximum, so rounding loses no mass in a long, flat row.
         const Floats own = add_bias(first, present, half, diagonal), highest = larger(peak[half], own);
@@ -123,6 +111,24 @@ struct Head {
   }
 
  private:
+  // What all keys have in common cancels in the softmax, and would only use up the bytes' range.
+  template <class Keys>
+  void set_centred(Keys key) {
+    auto part = [&](const float* x, int64_t at) { return x ? load<Floats>(x + at, size - at) : Floats{}; };
+    float* const sums = acc;
+    std::memset(sums, 0, 4 * line);
+    for (int64_t i = 0; i < count; i++) {
+      const float* x = key(i);
+      for (int64_t at = 0; at < size; at += LANES) store(sums + at, load<Floats>(sums + at) + part(x, at));
+    }
+    keys.set_vectors(count, [&](int64_t i) {
+      const float* x = key(i);
+      for (int64_t at = 0; at < size; at += LANES)
+        store(staged + at, part(x, at) - load<Floats>(sums + at) * (1.0f / count));
+      return staged;
+    });
+  }
+
   // Clamped at 2^-60, which is negligible next to 1 and keeps the matmuls clear of slow subnormals.
   static FREESAM_INLINE Floats exp(Floats x) { return exp2(larger(all<Floats>(-60.0f), x * float(M_LOG2E))); }
 
@@ -133,7 +139,7 @@ struct Head {
     Floats peak[2], total[2] = {};
     for (int64_t first = 0; first < count; first += KEYS) {
       const int64_t present = smaller<int64_t>(KEYS, count - first), padded = round_up(present, Kind::DEPTH);
-      multiply<Kind>(keys, first, padded, queries, words, scores);
+      keys.score(first, padded, scores);
       for (int64_t i = 2 * present; i < 2 * padded; i++) store(scores + i * LANES, all<Floats>(LOWEST));
       for (int half = 0; half < 2; half++) {
         Floats mass = first ? weigh_coarsely(padded, half, peak[half]) : Floats{};
@@ -190,9 +196,9 @@ struct Head {
   // Completes the scores, and returns each query's largest.
   FREESAM_INLINE Floats add_bias(int64_t first, int64_t present, int half, int64_t diagonal) {
     Floats peak = all<Floats>(LOWEST);
-    const Floats factor = queries.scales[half] * scale;
+    const Floats factor = keys.queries.scales[half] * scale;
     float* const own = scores + half * LANES;
-    const float *const scales = keys.scales + first, *const own_terms = terms + half * LANES;
+    const float *const scales = keys.vectors.scales + first, *const own_terms = terms + half * LANES;
     for (int64_t key = 0; key < present;) {  // a row of the grid at a time
       const int64_t column = width ? (first + key) % width : 0;
       const int64_t end = width ? smaller(present, key + width - column) : present;
@@ -232,24 +238,31 @@ struct Head {
     for (int64_t key = present; key < padded; key++) store(own + key * QUERIES, all<Floats>(-INFINITY));
     auto weight = [=](int64_t key) {
       const Floats x = load<Floats>(own + key * QUERIES) - peak;
-      if (!Kind::SCALED) return exp(x);
-      // WEIGHT_OF_PEAK, which is 2^12.9995, times e^x, within 1e-4.
-      const Floats power = larger(all<Floats>(-20.0f), x * float(M_LOG2E) + 12.9995f);
-      const Floats shifted = power + ROUNDER, f = power - (shifted - ROUNDER);
-      const Floats fraction = ((0.05517167f * f + 0.24261112f) * f + 0.69326099f) * f + 0.99992807f;
-      return fraction * Floats((Bits(shifted) + 127) << 23);
+      return Kind::SCALED ? coarse_exp2(x * float(M_LOG2E) + PEAK_POWER) : exp(x);
     };
     Floats total = {};
     Words excess = {};
-    for (int64_t key = 0; key < padded; key += 2 * Kind::CHANNELS) {
-      Words packed[2];
-      FREESAM_UNROLL for (int i = 0; i < 2; i++) {
-        const Floats low = weight(key + i * Kind::CHANNELS),
-                     high = Kind::CHANNELS == 2 ? weight(key + 2 * i + 1) : Floats{};
+    // Integers are the steps of the rounded running sum, so each key takes over the rounding error of the one
+    // before. Small weights keep their mass, and since neighbours have similar values, most errors cancel.
+    Bits before = Bits(total + ROUNDER);
+    auto word_at = [&](int64_t key) __attribute__((always_inline)) {
+      if constexpr (Kind::SCALED) {
+        Bits word = {};
+        FREESAM_UNROLL for (int i = 0; i < Kind::CHANNELS; i++) {
+          const Bits after = Bits((total += weight(key + i)) + ROUNDER);
+          word |= (after - before) << 32 / Kind::CHANNELS * i, before = after;
+        }
+        return Words(word);
+      } else {
+        const Floats low = weight(key), high = Kind::CHANNELS == 2 ? weight(key + 1) : Floats{};
         total += low + high;
-        packed[i] = Kind::pack(low, high);
-        store(to + (uint64_t(key) / Kind::CHANNELS + i) * QUERIES, packed[i]);
+        return Kind::pack(low, high);
       }
+    };
+    for (int64_t word = 0; word < padded / Kind::CHANNELS; word += 2) {
+      Words packed[2];
+      FREESAM_UNROLL for (int i = 0; i < 2; i++)
+          store(to + (word + i) * QUERIES, packed[i] = word_at((word + i) * Kind::CHANNELS));
       if (Kind::WINOGRAD) excess = dot_int16(excess, packed[0], packed[1]);
     }
     weights.start[half] = Words(-Bits(excess));

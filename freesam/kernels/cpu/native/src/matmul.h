@@ -28,7 +28,6 @@ constexpr int BLOCK_ROWS = HAS_AMX ? 64 : 48;  // that a thread takes at a time
 constexpr int FEW_ROWS = 8;                    // up to which packing b would cost more than it saves
 
 constexpr int STREAMS = 4;
-constexpr Words UNSIGNED = int32_t(0x80808080) - Words{};
 
 struct Matmul {
   int64_t m, n, k, threads;

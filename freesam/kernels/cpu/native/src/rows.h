@@ -9,13 +9,13 @@ namespace freesam {
 
 constexpr int ROTATION = 64;
 
-// The exact GELU, with erfc by formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
+// The exact GELU. The polynomial is a minimax fit to the binary logarithm of the normal distribution's tail,
+// and gives the tail within 1.6e-7.
 FREESAM_INLINE Floats gelu(Floats x) {
-  const Floats size = Floats(Words(x) & INT32_MAX), t = 1.0f / (1.0f + 0.3275911f * float(M_SQRT1_2) * size);
-  const Floats series =
-      ((((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f) * t;
-  const Floats half_tail = 0.5f * series * exp2(larger(all<Floats>(-64.0f), float(-0.5 * M_LOG2E) * x * x));
-  return larger(Floats{}, x) - size * half_tail;
+  const Floats t = larger(all<Floats>(-8.0f), Floats(Words(x) | INT32_MIN));  // minus the magnitude
+  const Floats high = ((2.50333875e-5f * t + 6.99159865e-4f) * t + 7.85379508e-3f) * t + 5.30703162e-2f;
+  const Floats power = ((high * t - 0.459014053f) * t + 1.15112885f) * t - 0.999999547f;
+  return larger(Floats{}, x) + t * exp2(power);
 }
 
 enum Function { NONE, GELU, TANH_GELU, QUICK_GELU, SILU };
@@ -48,7 +48,8 @@ inline void normalise(const float* x, const float* weight, const float* bias, fl
                       (bias ? load<Floats>(bias + i, count - i) : Floats{}));
 }
 
-// Rotary positions on a head. `angles` has the cosine in each pair's first channel, and the sine in its second.
+// Rotary positions on a head. `angles` has the cosine in each pair's first channel, and the sine in its
+// second.
 inline void turn(float* head, const float* angles, int64_t size, bool halves) {
   const int64_t half = size / 2;
   if (halves)
@@ -67,7 +68,8 @@ inline void turn(float* head, const float* angles, int64_t size, bool halves) {
     }
 }
 
-// What happens to each head of q and k: a norm if there is a weight, then rotary positions if there are angles.
+// What happens to each head of q and k: a norm if there is a weight, then rotary positions if there are
+// angles.
 struct QueryKey {
   int64_t size;
   const float *weight, *bias;  // [2, size]

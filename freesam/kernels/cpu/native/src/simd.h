@@ -90,6 +90,11 @@ FREESAM_INLINE void store(T* to, V value, int64_t count) {
   if (count > 0) std::memcpy(to, &copy, count * sizeof(T));
 }
 
+// Start to bring `count` floats into L2.
+FREESAM_INLINE void prefetch(const float* from, int64_t count) {
+  for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(from + i, 0, 2);
+}
+
 template <class V, class T>
 FREESAM_INLINE V all(T value) {
   return value - V{};
@@ -200,6 +205,8 @@ FREESAM_INLINE void winograd_step(const int32_t* a, const V (&b)[2][2], V* acc) 
       : [b00] "x"(b[0][0]), [b01] "x"(b[0][1]), [b10] "x"(b[1][0]), [b11] "x"(b[1][1]));
 }
 
+constexpr Words UNSIGNED = int32_t(0x80808080) - Words{};  // xor with this adds 128 to each int8
+
 // acc + the dot product of each word's four uint8 in a and four int8 in b. Only with FREESAM_VNNI.
 FREESAM_INLINE Words dot_int8(Words acc, Words a, Words b) {
 #if defined(__AVX512VNNI__)
@@ -225,19 +232,21 @@ FREESAM_INLINE Floats dot_bf16(Floats acc, Words a, Words b) {
 // Adding this to a float of magnitude under 2^22 leaves the nearest integer, ties to even, in its low bits.
 constexpr float ROUNDER = 12582912.0f;
 
+FREESAM_INLINE Bits nearest(Floats x) { return Bits(x + ROUNDER) - Bits(all<Floats>(ROUNDER)); }
+
 // 2^x within 2e-7, for x up to 127. Anything under -126 counts as that, and NaN stays NaN.
 FREESAM_INLINE Floats exp2(Floats x) {
   x = larger(all<Floats>(-126.0f), x);
-  const Floats shifted = x + ROUNDER, f = x - (shifted - ROUNDER);
+  const Floats shifted = x + (ROUNDER + 127), f = x - (shifted - (ROUNDER + 127));
   const Floats fraction =
       ((((1.32764720e-3f * f + 9.67554133e-3f) * f + 5.55071327e-2f) * f + 2.40221197e-1f) * f +
        6.93146967e-1f) *
           f +
       1.00000007f;
-  return fraction * Floats((Bits(shifted) + 127) << 23);
+  return fraction * Floats(Bits(shifted) << 23);
 }
 
-// 2^x within 1e-4, likewise, but under -60 counts as that, and above 127 gives at least 2^126.
+// 2^x within 1e-4, likewise, but under -60 counts as that. In the AMX build, above 127 gives at least 2^126.
 FREESAM_INLINE Floats coarse_exp2(Floats x) {
   x = larger(all<Floats>(-60.0f), x);
 #ifdef __AVX512DQ__
@@ -245,7 +254,12 @@ FREESAM_INLINE Floats coarse_exp2(Floats x) {
   const Floats fraction = ((0.07802452f * f + 0.22606716f) * f + 0.69583354f) * f + 0.99992522f;
   return _mm512_maskz_scalef_ps(0xffff, fraction, x);
 #else
-  return exp2(smaller(all<Floats>(127.0f), x));
+#ifdef FREESAM_AMX
+  x = smaller(all<Floats>(127.0f), x);
+#endif
+  const Floats shifted = x + (ROUNDER + 127), f = x - (shifted - (ROUNDER + 127));
+  const Floats fraction = ((0.05517167f * f + 0.24261112f) * f + 0.69326099f) * f + 0.99992807f;
+  return fraction * Floats(Bits(shifted) << 23);
 #endif
 }
 

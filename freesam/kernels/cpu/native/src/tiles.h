@@ -48,14 +48,26 @@ struct Int16 {
   static FREESAM_INLINE Acc dot(Acc acc, Words a, Words b) { return dot_int16(acc, a, b); }
 };
 
+// Only with VNNI. The queries' side is unsigned: weights as they are, and queries with 128 added.
+struct Int8 {
+  static constexpr int CHANNELS = 4, ROWS = LANES / 2, DEPTH = 8;
+  static constexpr bool SCALED = true, WINOGRAD = false, AMX = false;
+  using Acc = Words;
+  static FREESAM_INLINE Acc dot(Acc acc, Words a, Words b) { return dot_int8(acc, b, a); }
+};
+
 // For an int8 model's fp32 operands, where there is AMX: bf16, with a softmax that is no finer than that.
 struct RoundedBf16 : Bf16 {};
 using Fastest = std::conditional_t<HAS_AMX, RoundedBf16, Int16>;
 
+template <class Kind>
+constexpr bool HAS_EXCESS = Kind::WINOGRAD || Kind::CHANNELS == 4;
+
 // The largest integer for which a dot product cannot overflow 32 bits, nor a sum of two operands 16 bits.
 inline float limit_for(int64_t depth) { return smaller(16383.0f, std::floor(std::sqrt(2.1e9f / depth))); }
 
-// The rows' side of a matmul: [rows][words] words, and for each row a scale and Winograd's excess.
+// The rows' side of a matmul: [rows][words] words, and for each row a scale and the excess of its dot
+// products: Winograd's, or that from the 128 in a query's bytes.
 struct Rows {
   int32_t* words;
   float* scales;
@@ -98,27 +110,38 @@ FREESAM_INLINE void pack_row(const float* x, int64_t count, float limit, const R
     const float peak = largest(peaks);
     to.scales[row] = peak / limit * factor, factor = limit / larger(peak, 1e-30f);
   }
+  auto part = [=](int64_t at) { return at < count ? load<Floats>(x + at, count - at) * factor : Floats{}; };
   Words excess = {};
-  for (int64_t word = 0; word < words; word += LANES) {
-    auto part = [=](int64_t at) { return at < count ? load<Floats>(x + at, count - at) * factor : Floats{}; };
-    const Words y = pack_in_order<Kind>(part(word * Kind::CHANNELS), part(word * Kind::CHANNELS + LANES));
-    store(packed + word, y, words - word);
-    if (Kind::WINOGRAD) excess = dot_int16(excess, y, Words(Vector<uint64_t, LANES / 2>(y) >> 32));
+  if constexpr (Kind::CHANNELS == 4) {
+    for (int64_t at = 0; at < 4 * words; at += LANES) {
+      const Bits y = nearest(part(at));
+      store(reinterpret_cast<int8_t*>(packed) + at, __builtin_convertvector(y, Vector<int8_t, LANES>),
+            4 * words - at);
+      excess = Words(Bits(excess) + (y << 7));
+    }
+  } else {
+    for (int64_t word = 0; word < words; word += LANES) {
+      const Words y = pack_in_order<Kind>(part(word * Kind::CHANNELS), part(word * Kind::CHANNELS + LANES));
+      store(packed + word, y, words - word);
+      if (Kind::WINOGRAD) excess = dot_int16(excess, y, Words(Vector<uint64_t, LANES / 2>(y) >> 32));
+    }
   }
-  if (Kind::WINOGRAD) to.excess[row] = int32_t(sum(Bits(excess)));
+  if (HAS_EXCESS<Kind>) to.excess[row] = int32_t(sum(Bits(excess)));
 }
 
 // The first `count` packed rows, rounded up to whole vectors, as columns.
 template <class Kind>
 void to_columns(const Rows& from, int64_t count, int64_t words, Columns& to) {
   transpose(from.words, from.pitch, count, words, to.words, QUERIES);
+  for (int64_t i = 0; Kind::CHANNELS == 4 && i < words * QUERIES; i += LANES)
+    store(to.words + i, load<Words>(to.words + i) ^ UNSIGNED);
   for (int half = 0; half < 2; half++) {
     to.scales[half] = Kind::SCALED ? load<Floats>(from.scales + half * LANES) : all<Floats>(1.0f);
     to.start[half] = Kind::WINOGRAD ? Words(-load<Bits>(from.excess + half * LANES)) : Words{};
   }
 }
 
-// Packs x [count][QUERIES] as columns, each rounded to at most `limit`. count is a multiple of 4.
+// Packs x [count][QUERIES] as columns, each rounded to at most `limit`. count is a multiple of DEPTH.
 template <class Kind>
 FREESAM_INLINE void pack_columns(const float* x, int64_t count, float limit, Columns& to) {
   for (int half = 0; half < 2; half++) {
@@ -133,8 +156,13 @@ FREESAM_INLINE void pack_columns(const float* x, int64_t count, float limit, Col
     Words excess = {}, previous = {};
     for (int64_t word = 0; word < count / Kind::CHANNELS; word++) {
       const float* from = x + word * Kind::CHANNELS * QUERIES + half * LANES;
-      const Words packed = Kind::pack(load<Floats>(from) * factor,
-                                      load<Floats>(from + (Kind::CHANNELS - 1) * QUERIES) * factor);
+      auto part = [=](int i) { return load<Floats>(from + i * QUERIES) * factor; };
+      Words packed = {};
+      if constexpr (Kind::CHANNELS == 4) {
+        FREESAM_UNROLL for (int i = 0; i < 4; i++) packed |= Words((nearest(part(i)) & 255) << 8 * i);
+      } else {
+        packed = Kind::pack(part(0), part(Kind::CHANNELS - 1));
+      }
       store(to.words + word * QUERIES + half * LANES, packed);
       if (Kind::WINOGRAD && word % 2) excess = dot_int16(excess, previous, packed);
       previous = packed;
@@ -169,7 +197,7 @@ __attribute__((noinline)) void multiply(const Rows& a, int64_t first, int64_t ro
     } else {
       typename Kind::Acc acc[ROWS][2];
       FREESAM_UNROLL for (int i = 0; i < 2 * ROWS; i++) {
-        if constexpr (Kind::WINOGRAD) {
+        if constexpr (HAS_EXCESS<Kind>) {
           acc[i / 2][i % 2] = Words(Bits(b.start[i % 2]) - uint32_t(a.excess[top + i / 2]));
         } else {
           acc[i / 2][i % 2] = typename Kind::Acc{};
