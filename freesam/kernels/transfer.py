@@ -105,14 +105,18 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
+@functools.cache
+def _torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
 def to_device(array: np.ndarray, device: torch.device | str) -> Tensor:
     """A contiguous copy of an array of any strides. The array may be overwritten as soon as this returns."""
     device = torch.device(device)
     if device.type != "cuda" or array.nbytes <= _SMALL:
         # The private copy is never pinned, as the caller's array may be, so it is read before `to` returns.
         return torch.from_numpy(array.copy()).to(device, non_blocking=device.type == "cuda")
-    dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
-    out = torch.empty(array.shape, dtype=dtype, device=device)
+    out = torch.empty(array.shape, dtype=_torch_dtype(array.dtype), device=device)
     _upload(array, out)
     return out
 

@@ -58,10 +58,8 @@ class Graph:
     """
 
     def __init__(self, function: Callable[..., tuple[Tensor, ...]], *examples: Tensor) -> None:
-        self._lock, self._device = (
-            threading.Lock(),
-            examples[0].get_device(),
-        )  # an index is quicker
+        self._lock = threading.Lock()
+        self._device = examples[0].get_device()  # torch takes an index more quickly than a device
         with torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():
             self.inputs = [example.clone(memory_format=torch.contiguous_format) for example in examples]
             if triton := dispatch.backend(examples[0].device).uses_triton:
@@ -114,8 +112,8 @@ class Graph:
 
     def replay(self) -> None:
         """Queue the kernels on the current stream."""
-        stream = torch.cuda.current_stream(self._device)
-        _check(_driver().cuGraphLaunch(self._executable, c_void_p(stream.cuda_stream)))
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        _check(_driver().cuGraphLaunch(self._executable, c_void_p(stream)))
 
     def wait(self) -> None:
         """Block until the GPU is done with the graph's tensors, on any stream."""

@@ -16,6 +16,7 @@ from freesam.layers.linear import WEIGHT_DTYPES
 from freesam.optimization.known import has_dropout
 from freesam.optimization.positions import as_rotary, pairs_halves
 from freesam.optimization.saving import NotForPretrained
+from freesam.torch_state import without_autocast
 
 _NO_ATTENTIONS = "output_attentions is not available after freesam.optimize: the kernels never store them"
 
@@ -45,11 +46,9 @@ class OptimizedBlock(NotForPretrained, FusedBlock):
             raise FreesamError("an optimized block has no dropout and is for inference: call model.eval()")
         if x.numel() == 0:
             return x.clone()
-        if torch.is_autocast_enabled(x.device.type):
-            with torch.autocast(x.device.type, enabled=False):
-                return self._run(x, **masking)
-        rows = x.to(self.activation_dtype(x.device)).contiguous()  # a patch embedding may be transposed
-        return FusedBlock.forward(self, rows, **masking).to(x.dtype)
+        with without_autocast(x.device):
+            rows = x.to(self.activation_dtype(x.device)).contiguous()  # a patch embedding may be transposed
+            return FusedBlock.forward(self, rows, **masking).to(x.dtype)
 
     def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:  # type: ignore[override]
         if attn_mask is None and not is_causal:

@@ -124,6 +124,20 @@ def test_grid_attention(kernels, grid, window):
     assert_near(kernels.grid_attention(*arguments), reference.grid_attention(*arguments), 1e-3)
 
 
+@pytest.mark.parametrize("kernels", [HOPPER], indirect=True)
+@pytest.mark.parametrize(("grid", "window", "size"), [((9, 23, 31), 14, 56), ((20, 7, 40), 16, 88)])
+def test_many_windows(kernels, grid, window, size):
+    arguments = randn(*grid, 3, 5, size, dtype=FP16), (window, window), size**-0.5, 0.1 * randn(5 * size)
+    assert_as_reference(kernels, "window_attention", *arguments)
+
+
+@pytest.mark.parametrize("kernels", [HOPPER], indirect=True)
+def test_a_grid_whose_rows_do_not_divide_among_three_warp_groups(kernels):
+    positions = Positions(*0.2 * randn(2, 127, 64, dtype=FP16))
+    arguments = randn(1, 64, 64, 3, 6, 64, dtype=FP16), positions, 0.125, 0.1 * randn(6 * 64)
+    assert_as_reference(kernels, "grid_attention", *arguments)
+
+
 def test_conv_norm(kernels):
     arguments = randn(2, 5, 9, 72, dtype=FP16), randn(24, 3, 3, 72, dtype=FP16), random_norm(24)
     assert_near(kernels.conv_norm(*arguments, last=True), reference.conv_norm(*arguments, last=True), 1e-3)
@@ -238,7 +252,7 @@ def test_the_decoders_prompt_tokens(kernels):
     assert_near(*(one.project(*arguments)[0] for one in (kernels, REFERENCE)), 1e-5)
 
 
-DECODER_GRIDS = [(PORTABLE, (5, 7)), (HOPPER, (32, 24))]
+DECODER_GRIDS = [(PORTABLE, (5, 7)), (HOPPER, (16, 24)), (HOPPER, (32, 24))]
 
 
 @pytest.mark.parametrize(("kernels", "grid"), DECODER_GRIDS, indirect=["kernels"])

@@ -132,6 +132,30 @@ def test_grid_attention(cuda, grid, window, size, dtype):
     assert_near(cuda.grid_attention(*arguments), reference.grid_attention(*arguments), ROUNDING[dtype])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("grid", "window", "heads"),
+    [((9, 23, 37), 14, 7), ((40, 8, 22), 14, 7), ((40, 22, 5), 14, 7), ((2, 64, 64), 64, 12)],
+)
+def test_grid_attention_with_many_tasks_is_the_same_in_any_batch(cuda, grid, window, heads):
+    """On Hopper a block goes from window to window, and may begin with the second half of one."""
+    qkv = randn(*grid, 3, heads, 64, dtype=torch.float16)
+    positions = Positions(*(0.2 * randn(2, 2 * window - 1, 64)).half())
+    arguments = positions, 0.125, 0.1 * randn(heads * 64)
+    got = cuda.grid_attention(qkv, *arguments)
+    assert_near(got, reference.grid_attention(qkv, *arguments), ROUNDING[torch.float16])
+    assert torch.equal(cuda.grid_attention(qkv[-1:], *arguments), got[-1:])
+
+
+@pytest.mark.gpu
+def test_the_keys_of_the_next_window_count_for_nothing(cuda):
+    qkv = randn(1, 14, 28, 3, 1, 64, dtype=torch.float16)
+    arguments = Positions(*(0.2 * randn(2, 27, 64)).half()), 0.125, randn(64)
+    before = cuda.grid_attention(qkv, *arguments)
+    qkv[:, :, 14:, 1:] *= 5000
+    assert torch.equal(cuda.grid_attention(qkv, *arguments)[:, :, :14], before[:, :, :14])
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("n", "t", "size", "grid", "causal"),

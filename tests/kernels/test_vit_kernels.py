@@ -202,10 +202,10 @@ def test_an_images_attention_is_the_same_in_any_batch(cuda):
     assert torch.equal(alone, together[-1:])
 
 
-def far_from_zero(grid, size, slope):
+def far_from_zero(grid, size, slope, heads=2):
     """qkv whose scores start near -200 and change by `slope` from each key to the next, or by half as much
     for every other query."""
-    qkv = randn(*grid, 3, 2, size)
+    qkv = randn(*grid, 3, heads, size)
     q, k, _ = qkv.flatten(1, 2).unbind(2)
     q[..., 0] = size**0.5
     q[:, ::2, :, 0] /= 2
@@ -225,8 +225,9 @@ def test_tiled_attention_follows_a_maximum_that_moves(cuda, grid, slope):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("slope", [-0.1, 0.01, 0.1])
-def test_global_attention_follows_a_maximum_that_moves(cuda, slope):
-    qkv, bias = far_from_zero((1, 64, 64), 64, slope), 0.1 * randn(128)
+@pytest.mark.parametrize("heads", [2, 12])  # on Hopper, two warp groups and three
+def test_global_attention_follows_a_maximum_that_moves(cuda, heads, slope):
+    qkv, bias = far_from_zero((1, 64, 64), 64, slope, heads), 0.1 * randn(64 * heads)
     positions = Positions(*0.1 * randn(2, 127, 64, dtype=FP16))
     for name, second in ("window_attention", (64, 64)), ("grid_attention", positions):
         got, want = (getattr(one, name)(qkv, second, 0.125, bias) for one in (cuda, REFERENCE))

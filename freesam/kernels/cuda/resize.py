@@ -242,8 +242,9 @@ def _pass(
     )
 
 
-def _halfway(old: tuple[int, int], new: tuple[int, int]) -> tuple[int, int]:
-    return (new[0], old[1]) if _vertical_first(old, new) else (old[0], new[1])
+def _steps(old: tuple[int, int], new: tuple[int, int]) -> tuple[tuple[int, int], ...]:
+    """An image's size before, between and after the two passes."""
+    return old, (new[0], old[1]) if _vertical_first(old, new) else (old[0], new[1]), new
 
 
 def _both_passes(
@@ -253,12 +254,12 @@ def _both_passes(
     mean: Tensor | None,
     std: Tensor | None,
     strides: tuple[int, ...],
-    sizes: tuple[tuple[int, int], tuple[int, int]],
+    steps: tuple[tuple[int, int], ...],
     cubic: bool,
 ) -> tuple[()]:
-    half = _halfway(*sizes)
-    _pass(_Image(data, sizes[0], strides), half, between, None, None, cubic)
-    _pass(_Image(between, half, (half[1], 1, half[0] * half[1])), sizes[1], out, mean, std, cubic)
+    old, half, new = steps
+    _pass(_Image(data, old, strides), half, between, None, None, cubic)
+    _pass(_Image(between, half, (half[1], 1, half[0] * half[1])), new, out, mean, std, cubic)
     return ()
 
 
@@ -266,7 +267,7 @@ _planned_passes = Planned(_both_passes)
 
 
 def _resize_each(
-    images: Sequence[np.ndarray],
+    images: Sequence[_Image],
     sizes: Sequence[tuple[int, int]],
     out: Tensor,
     mean: Tensor | None,
@@ -274,20 +275,19 @@ def _resize_each(
     cubic: bool,
 ) -> Tensor:
     """With no torch call for each image: every one lets another of a job's threads take the GIL."""
-    pairs = [(pixels.shape[:2], (*size,)) for pixels, size in zip(images, sizes, strict=True)]
-    between = out.new_empty(3 * max(math.prod(_halfway(*pair)) for pair in pairs), dtype=torch.uint8)
-    uploaded = _upload(images, out.device)
+    steps = [_steps(image.size, (*size,)) for image, size in zip(images, sizes, strict=True)]
+    between = out.new_empty(3 * max(math.prod(half) for _, half, _ in steps), dtype=torch.uint8)
     if len(images) == 1 and mean is not None and std is not None:  # the GPU is waiting for these launches
-        _planned_passes((uploaded[0].data, between, out, mean, std), uploaded[0].strides, pairs[0], cubic)
+        _planned_passes((images[0].data, between, out, mean, std), images[0].strides, steps[0], cubic)
         return out
-    for image, pair, own in zip(uploaded, pairs, out.split(1), strict=True):
-        _both_passes(image.data, between, own, mean, std, image.strides, pair, cubic)
+    for image, own_steps, own in zip(images, steps, out.split(1), strict=True):
+        _both_passes(image.data, between, own, mean, std, image.strides, own_steps, cubic)
     return out
 
 
 def resize(pixels: np.ndarray, size: tuple[int, int], device: torch.device, cubic: bool = False) -> Tensor:
     out = torch.empty((1, 3, *size), dtype=torch.uint8, device=device)
-    return _resize_each([pixels], [size], out, None, None, cubic)
+    return _resize_each(_upload([pixels], device), [size], out, None, None, cubic)
 
 
 def encoder_input(
@@ -298,8 +298,9 @@ def encoder_input(
     side: int,
     cubic: bool = False,
 ) -> Tensor:
+    uploaded = _upload(images, mean.device)  # first, so that the rest overlaps with it
     out = mean.new_empty((len(images), 3, side, side))
-    return _resize_each(images, sizes, out, mean.contiguous(), std.contiguous(), cubic)
+    return _resize_each(uploaded, sizes, out, mean.contiguous(), std.contiguous(), cubic)
 
 
 def stretch(pixels: np.ndarray, mean: Tensor, std: Tensor, side: int) -> Tensor:

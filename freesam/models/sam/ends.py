@@ -19,8 +19,10 @@ class FusedPatchEmbed(Layer):
 
     def cut(self, images: Tensor) -> Tensor:
         """A view of images [B, 3, S, S] as patches [B, H, W, 3, p, p]."""
-        high, wide = self.proj.kernel_size
-        return images.unflatten(3, (-1, wide)).unflatten(2, (-1, high)).permute(0, 2, 4, 1, 3, 5)
+        (high, wide), (batch, channels, height, width) = self.proj.kernel_size, images.shape
+        image, channel, row, column = images.stride()
+        shape = batch, height // high, width // wide, channels, high, wide
+        return images.as_strided(shape, (image, high * row, wide * column, channel, row, column))
 
     def embed(self, patches: Tensor, positions: Tensor | None) -> Tensor:
         """Patches, and positions [1, H, W, C], to tokens [B, H, W, C] in the patches' dtype."""

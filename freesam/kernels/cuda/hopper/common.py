@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma_wait,
+)
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from freesam.kernels.cuda.launch import OPTIONS, on_device_of
@@ -85,6 +91,14 @@ def finished(started: gl.tuple, PENDING: gl.constexpr = 0) -> gl.tuple:
     if len(started) == 1:
         done = (done,)
     return done
+
+
+@gluon.jit
+def await_copies() -> None:
+    """Until the tensor cores may read all that `async_load` has started."""
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    fence_async_shared()
 
 
 @gluon.jit

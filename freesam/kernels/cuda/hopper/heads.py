@@ -66,13 +66,20 @@ def to_registers(q: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def start_scores(q: gl.tuple, k: gl.tuple) -> gl.tensor:
-    """Begin q @ k.T, for q in registers and k in shared memory."""
+def _as_left(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    if isinstance(x, gl.tensor):
+        x = gl.convert_layout(x, left_operand(COLUMNS), True)
+    return x
+
+
+@gluon.jit
+def start_scores(q: gl.tuple, k: gl.tuple, terms: gl.tensor = None) -> gl.tensor:
+    """Begin q @ k.T + terms. k is in shared memory, and q is there or in registers."""
     KEYS: gl.constexpr = k[0].shape[0]
-    total = gl.zeros((64, KEYS), gl.float32, acc_layout(KEYS))
+    total = gl.zeros((64, KEYS), gl.float32, acc_layout(KEYS)) if terms is None else terms
     for part in gl.static_range(len(q)):
-        left = gl.convert_layout(q[part], left_operand(KEYS), True)
-        total = warpgroup_mma(left, k[part].permute((1, 0)), total, use_acc=part > 0, is_async=True)
+        left, right = _as_left(q[part], KEYS), k[part].permute((1, 0))
+        total = warpgroup_mma(left, right, total, use_acc=part > 0 or terms is not None, is_async=True)
     return total
 
 

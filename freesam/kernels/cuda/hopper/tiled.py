@@ -7,7 +7,7 @@ task to the next without a pause: a task's last step also multiplies the next on
 If the last wave's tasks are few, each is spread over as many blocks as it has warp groups, and in each
 block one group works. That takes 60 to 80% as long.
 
-The copy engine gives zeros past the end of a sequence and of a head.
+The queries stay in shared memory: three warp groups have no registers for them.
 """
 
 from typing import NamedTuple
@@ -16,8 +16,7 @@ import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from freesam.kernels.cuda import launch as device
 from freesam.kernels.cuda.hopper import heads, softmax
@@ -32,13 +31,12 @@ from freesam.kernels.cuda.hopper.common import (
     follow_previous_kernel,
     halves,
     launch,
-    reinterpret,
     retire,
     rows_of,
-    swizzled,
     tma_load,
     turns,
 )
+from freesam.kernels.cuda.hopper.grid_boxes import arrival, buffers, claim, descriptors, token_bytes
 from freesam.kernels.cuda.hopper.streaming import given
 from freesam.kernels.cuda.numerics import LOG2E
 
@@ -102,22 +100,6 @@ def _load(
 
 
 @gluon.jit
-def _claim(ring: gl.tuple, count: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
-    """Wait until a ring has room for its `count`-th contents. Gives their stage and their barrier."""
-    stage = count % ring[0].shape[0]
-    mbarrier.wait(ring[1].index(stage), count // ring[0].shape[0] & 1 ^ 1)
-    mbarrier.expect(ring[0].index(stage), BYTES)
-    return stage, ring[0].index(stage)
-
-
-@gluon.jit
-def _await(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
-    stage = count % ring[0].shape[0]
-    mbarrier.wait(ring[0].index(stage), count // ring[0].shape[0] & 1)
-    return stage
-
-
-@gluon.jit
 def _feed(source: gl.tuple, memory: gl.tuple, rings: gl.tuple, sizes: gl.tuple, plan: gl.tuple) -> None:
     """A stage holds one step's keys and the values of the step before: they are multiplied together. So the
     first stage has spare values, and the last has spare keys, with spare queries for them."""
@@ -129,27 +111,18 @@ def _feed(source: gl.tuple, memory: gl.tuple, rings: gl.tuple, sizes: gl.tuple, 
     done = 0
     for task in range(gl.program_id(0), tasks + gl.num_programs(0), gl.num_programs(0)):
         window, head, first = _split(gl.minimum(task, tasks - 1), sizes, plan)
-        stage, arrived = _claim(rings[0], done, plan.groups * plan.patch_bytes)
+        stage, arrived = claim(rings[0], done, plan.groups * plan.patch_bytes)
         _load(source, queries, stage, arrived, (window, head, first), W, plan.groups, plan)
-        stage, arrived = _claim(rings[1], done * steps, 4 * plan.patch_bytes)
+        stage, arrived = claim(rings[1], done * steps, 4 * plan.patch_bytes)
         _load(source, keys, stage, arrived, (window, plan.heads + head, 0), W, 2, plan)
         last_values = (earlier[0], 2 * plan.heads + earlier[1], 2 * steps - 2)
         _load(source, values, stage, arrived, last_values, W, 2, plan)
         for step in range(1, gl.where(task < tasks, steps, 1)):
-            at, barrier = _claim(rings[1], done * steps + step, 4 * plan.patch_bytes)
+            at, barrier = claim(rings[1], done * steps + step, 4 * plan.patch_bytes)
             _load(source, keys, at, barrier, (window, plan.heads + head, 2 * step), W, 2, plan)
             _load(source, values, at, barrier, (window, 2 * plan.heads + head, 2 * step - 2), W, 2, plan)
         earlier = (window, head)
         done += 1
-
-
-@gluon.jit
-def _start_scores(q: gl.tuple, k: gl.tuple) -> gl.tensor:
-    """The queries stay in shared memory: three warp groups have no registers for them."""
-    total = gl.zeros((64, 128), gl.float32, acc_layout(128))
-    for part in gl.static_range(len(q)):
-        total = warpgroup_mma(q[part], k[part].permute((1, 0)), total, use_acc=part > 0, is_async=True)
-    return total
 
 
 @gluon.jit
@@ -166,14 +139,14 @@ def _step(
     """Add the values that `scores` are for to the state, and score q on the keys in the same stage."""
     state, weights = softmax.weigh(state, scores, scale * LOG2E, (0.0, 0.0), q[0].dtype, 1)
     peak, total, faded = state
-    stage = _await(rings[1], count)
+    stage = arrival(rings[1], count)
     values = ()
     for part in gl.static_range(len(q)):
         both = memory[2][part].index(stage)
         values += (both if len(scores) == 2 else both.slice(0, 64),)
     await_turn(rings[2], GROUP, count - 1)
     started = heads.start_mixing(faded, weights, values)
-    started += (_start_scores(q, heads.at(memory[1], stage)),)
+    started += (heads.start_scores(q, heads.at(memory[1], stage)),)
     end_turn(rings[2], GROUP)
     results = finished(started)
     mbarrier.arrive(rings[1][1].index(stage))
@@ -218,7 +191,7 @@ def _attend(
     follow_previous_kernel()
     mbarrier.wait(rings[0][0].index(0), 0)
     mbarrier.wait(rings[1][0].index(0), 0)
-    scores = finished((_start_scores(heads.at(memory[0], GROUP), heads.at(memory[1], 0)),))[0]
+    scores = finished((heads.start_scores(heads.at(memory[0], GROUP), heads.at(memory[1], 0)),))[0]
     mbarrier.arrive(rings[1][1].index(0))
     done = 0
     # Spread tasks come after whole waves, so a block has at most one, and it is the last.
@@ -238,35 +211,15 @@ def _attend(
         if plan.ragged:
             inside = columns_of(64, acc_layout(64)) < W % 64
             last = last[:-1] + (gl.where(inside, last[-1], float("-inf")),)
-        following = heads.at(memory[0], _await(rings[0], done) * plan.groups + GROUP)
+        following = heads.at(memory[0], arrival(rings[0], done) * plan.groups + GROUP)
         state, scores = _step(state, last, following, memory, rings, done * steps, scale, GROUP)
         _store(state, out, task, sizes, GROUP, plan)
     if ends_idle:  # the others still count on its arrivals
         for count in range(done * steps, (done + 1) * steps):
-            stage = _await(rings[1], count + 1)
+            stage = arrival(rings[1], count + 1)
             await_turn(rings[2], GROUP, count)
             end_turn(rings[2], GROUP)
             mbarrier.arrive(rings[1][1].index(stage))
-
-
-@gluon.jit
-def _buffer(box: gl.tensor, COUNT: gl.constexpr, PATCHES: gl.constexpr) -> gl.tuple:
-    WIDTH: gl.constexpr = box.block_shape[3]
-    matrices = gl.allocate_shared_memory(box.dtype, [COUNT, 64 * PATCHES, WIDTH], swizzled(WIDTH))
-    SHAPE: gl.constexpr = [COUNT * PATCHES, box.block_shape[0], box.block_shape[1], 1, WIDTH]
-    return matrices, reinterpret(matrices, box.dtype, SHAPE, box.layout)
-
-
-@gluon.jit
-def _buffers(source: gl.tuple, COUNT: gl.constexpr, PATCHES: gl.constexpr) -> gl.tuple:
-    """For each part, COUNT matrices of PATCHES patches, and the same memory as the copy engine's boxes."""
-    matrices = ()
-    boxes = ()
-    for part in gl.static_range(len(source)):
-        matrix, box = _buffer(source[part], COUNT, PATCHES)
-        matrices += (matrix,)
-        boxes += (box,)
-    return matrices, boxes
 
 
 @gluon.jit(do_not_specialize=["tasks", "whole", "patches", "W"])
@@ -284,9 +237,9 @@ def hopper_tiled_attention_kernel(
     """whole: the tasks for which all groups work. patches: those of one window or sequence. W: the grid's
     width, or the sequence's length."""
     source = given(head, tail)
-    queries, query_boxes = _buffers(source, 2 * plan.groups, 1)
-    keys, key_boxes = _buffers(source, _STAGES, 2)
-    values, value_boxes = _buffers(source, _STAGES, 2)
+    queries, query_boxes = buffers(source, 2 * plan.groups, 64)
+    keys, key_boxes = buffers(source, _STAGES, 128)
+    values, value_boxes = buffers(source, _STAGES, 128)
     memory, boxes = (queries, keys, values), (query_boxes, key_boxes, value_boxes)
     sizes = (tasks, whole, patches, W)
     # The `ready` and `free` barriers of the queries, those of the keys and values, and the turns.
@@ -343,20 +296,15 @@ def tiled_attention(qkv: Tensor, window: tuple[int, int], scale: float) -> Tenso
     else:
         grid, patch = qkv.view(batch * height, width, 3 * count, size), (SIDE, SIDE)
         sides = window[0] // SIDE, window[1] // SIDE
-    widths = [heads.width_of(part, size) for part in range(heads.parts_of(size))]
-    boxes = [
-        TensorDescriptor.from_tensor(grid, [*patch, 1, part], gl.NVMMASharedLayout(2 * part, 16, rank=4))
-        for part in widths
-    ]
     patches, windows = triton.cdiv(tokens, 64), batch * height * width // tokens
     processors = device.gpu_of(qkv.device).processors
     groups, tasks, whole = _schedule(patches, size, windows * count, processors)
-    plan = Plan(count, size, groups, *sides, patches % 2 == 1, tokens % 64 > 0, 128 * sum(widths))
+    plan = Plan(count, size, groups, *sides, patches % 2 == 1, tokens % 64 > 0, 64 * token_bytes(size))
     launch(
         hopper_tiled_attention_kernel,
         (min(tasks, processors),),
         qkv.device,
-        *(*boxes, None)[:2],
+        *descriptors(grid, *patch),
         *(out, scale, tasks, whole, patches, grid.shape[1]),
         plan=Plan(*map(gl.constexpr, plan)),
     )

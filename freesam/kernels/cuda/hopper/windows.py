@@ -1,35 +1,50 @@
-"""Attention in 14 x 14 or 16 x 16 windows: a block of one warp group holds a window's keys for one head.
+"""Persistent attention in 14 x 14 or 16 x 16 windows. The next window's keys arrive during this one's work.
 
-All the keys are scored at once, so the softmax needs no running sums; 196 are padded to 128 + 64 + 16.
-Positions are part of the matmul: each query's 14 + 14 terms multiply a key's one-hot row and column.
+A task is one head, and a patch of 8 x 8 queries for each of two warp groups. So a window is two tasks, or one
+if the grid's edge cuts it to 8 tokens or fewer. A 14 x 14 window's patches overlap, and store the same values
+where they do.
+
+All the keys are scored at once, so the softmax needs no running sums. They come in rows of 16, of which a
+14 x 14 window ignores the last two. Positions are part of the matmul: each query's 14 + 14 terms multiply a
+key's one-hot row and column.
 """
 
-import functools
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from freesam.kernels.cuda import launch as cuda
-from freesam.kernels.cuda.flash import one_hot_places
+from freesam.kernels.cuda import launch as device
 from freesam.kernels.cuda.hopper import heads
 from freesam.kernels.cuda.hopper.common import (
-    PLAIN,
     acc_layout,
-    async_load,
+    await_copies,
+    await_turn,
+    barriers,
     by_rows,
     columns_of,
+    end_turn,
     finished,
     follow_previous_kernel,
     halves,
     launch,
-    left_operand,
+    narrowed_now,
+    retire,
     rows_of,
+    side_by_side,
     swizzled,
+    synchronize,
+    tma_load,
+    tma_store,
+    turns,
 )
+from freesam.kernels.cuda.hopper.grid_boxes import arrival, buffers, claim, descriptors, token_bytes
+from freesam.kernels.cuda.hopper.streaming import given
 from freesam.kernels.cuda.numerics import LOG2E
 from freesam.kernels.operands import Positions
 
@@ -37,14 +52,24 @@ WINDOW = (14, 14)  # with positions
 PLAIN_WINDOWS = (WINDOW, (16, 16))
 
 
-@gluon.constexpr_function
-def _pieces(side: int) -> int:
-    return 3 if side == 14 else 2
+class Plan(NamedTuple):
+    """Everything about a launch that the kernel is compiled for."""
+
+    heads: int
+    size: int  # of a head
+    side: int  # of a window
+    across: int  # windows in a row of them
+    wide: int  # those of them that are more than a patch wide
+    tall: int  # rows of windows that are more than a patch tall
+    tasks: int  # of one head in one image
+    pieces: int  # of the keys, each a power of two
+    stages: int
+    token_bytes: int
 
 
 @gluon.constexpr_function
 def _keys_in(piece: int, side: int) -> int:
-    return (128, 64, 16)[piece] if side == 14 else 128
+    return (128, 64, 32)[piece] if side == 14 else 128
 
 
 @gluon.constexpr_function
@@ -53,207 +78,282 @@ def _keys_before(piece: int) -> int:
 
 
 @gluon.jit
-def _copy_keys(
+def _locate(task: gl.tensor, plan: gl.tuple) -> gl.tuple:
+    """A task's image, its window's top and left, and its head. Then whether it is the window's second."""
+    pair, index = task // plan.tasks, task % plan.tasks
+    row = gl.minimum(index // (plan.across + plan.wide), plan.tall)
+    index -= row * (plan.across + plan.wide)
+    doubled = (row < plan.tall).to(gl.int32)
+    window = (pair // plan.heads, row * plan.side, (index >> doubled) * plan.side, pair % plan.heads)
+    return window, index & doubled
+
+
+@gluon.jit
+def _patch(window: gl.tuple, second: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple) -> gl.tuple:
+    """A warp group's first row and column in the window."""
+    is_wide = window[2] < plan.wide * plan.side
+    return gl.where(is_wide, second, GROUP) * (plan.side - 8), gl.where(is_wide, GROUP * (plan.side - 8), 0)
+
+
+@gluon.jit
+def _load_window(
+    source: gl.tuple,
     into: gl.tuple,
-    source: gl.tensor,
-    extent: gl.tuple,
-    FIRST: gl.constexpr,
-    SIDE: gl.constexpr,
-    W: gl.constexpr,
-    PITCH: gl.constexpr,
-    D: gl.constexpr,
+    ring: gl.tuple,
+    count: gl.tensor,
+    window: gl.tuple,
+    head: gl.tensor,
+    plan: gl.tuple,
 ) -> None:
-    for part in gl.static_range(len(into)):
-        key = FIRST + rows_of(into[part].shape[0], by_rows(into[part].shape[1]))
-        row = key * ((65536 + SIDE - 1) // SIDE) >> 16  # key // SIDE
-        column = key - SIDE * row
-        channel = 64 * part + columns_of(into[part].shape[1], by_rows(into[part].shape[1]))
-        on_grid = (row < extent[0]) & (column < extent[1])
-        if 64 * part + into[part].shape[1] > D:
-            on_grid &= channel < D
-        async_load(into[part], source + (row * W + column) * PITCH + channel, on_grid)
+    stage, arrived = claim(ring, count, 16 * plan.side * plan.token_bytes)
+    for piece in gl.static_range(plan.pieces):
+        for box in gl.static_range(_keys_in(piece, plan.side) // 32):
+            top = window[1] + _keys_before(piece) // 16 + 2 * box
+            for part in gl.static_range(len(source)):
+                corner = [window[0], top, window[2], head, 64 * part]
+                at = stage * (_keys_in(piece, plan.side) // 32) + box
+                tma_load(source[part], corner, arrived, into[piece][part].index(at))
 
 
 @gluon.jit
-def _place(query: gl.tensor, extent: gl.tuple) -> gl.tuple:
-    """Row and column in the window. Queries are numbered over the part of it that lies on the grid."""
-    query = gl.minimum(query, extent[0] * extent[1] - 1)
-    row = query * extent[2] >> 16
-    return row, query - row * extent[1]
-
-
-@gluon.jit
-def _copy_queries(
-    into: gl.tuple,
-    source: gl.tensor,
-    first: gl.tensor,
-    extent: gl.tuple,
-    W: gl.constexpr,
-    PITCH: gl.constexpr,
-    D: gl.constexpr,
-) -> None:
-    for part in gl.static_range(len(into)):
-        row, column = _place(first + rows_of(64, by_rows(into[part].shape[1])), extent)
-        channel = 64 * part + columns_of(into[part].shape[1], by_rows(into[part].shape[1]))
-        inside = None
-        if 64 * part + into[part].shape[1] > D:
-            inside = channel < D
-        async_load(into[part], source + (row * W + column) * PITCH + channel, inside)
-
-
-@gluon.jit
-def _terms(by_distance: gl.tensor, at: gl.tensor, inverse_scale: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Pick, from a query's terms for the 27 distances, the 14 that begin at 13 - at, in key order."""
-    near, far = halves(by_distance)
-    start = 13 - at
-    index = columns_of(16, acc_layout(16))
-    folded = gl.where(index >= start, near, far)
-    terms = gl.gather(folded, (index + start) & 15, 1) * inverse_scale
-    return gl.convert_layout(gl.where(index < 14, terms, 0.0).to(dtype), left_operand(64), True)
-
-
-@gluon.jit
-def hopper_window_attention_kernel(
-    qkv: gl.tensor,
-    tables: gl.tensor,
-    one_hot: gl.tensor,
-    corners: gl.tensor,
-    value_bias: gl.tensor,
-    out: gl.tensor,
-    scale: float,
-    H: gl.constexpr,
-    W: gl.constexpr,
-    SIDE: gl.constexpr,
-    HEADS: gl.constexpr,
-    D: gl.constexpr,
-    SPLIT: gl.constexpr,
-) -> None:
-    """SPLIT blocks share out a window's queries for one head."""
-    C: gl.constexpr = HEADS * D
-    dtype: gl.constexpr = qkv.dtype.element_ty
+def _feed(sources: gl.tuple, boxes: gl.tuple, rings: gl.tuple, share: gl.tuple, plan: gl.tuple) -> None:
+    patches, rows = sources
     follow_previous_kernel()
-    head = gl.program_id(0) // SPLIT
-    begin = gl.program_id(0) % SPLIT * 64
-    top = gl.load(corners + 2 * gl.program_id(1))
-    left = gl.load(corners + 2 * gl.program_id(1) + 1)
-    width = gl.minimum(SIDE, W - left)
-    extent = (gl.minimum(SIDE, H - top), width, gl.cdiv(65536, width))
-    corner = gl.program_id(2).to(gl.int64) * (H * W) + top * W + left
-    qkv += corner * (3 * C) + head * D
-    out += corner * C + head * D
+    count = -1
+    for task in range(share[0], share[1]):
+        window, second = _locate(task, plan)
+        is_new = (second == 0) | (task == share[0])
+        if is_new:
+            count += 1
+            _load_window(rows, boxes[1], rings[1], count, window, plan.heads + window[3], plan)
+        for group in gl.static_range(2):
+            _, arrived = claim(rings[0], 2 * (task - share[0]) + group, 64 * plan.token_bytes)
+            y, x = _patch(window, second, group, plan)
+            for part in gl.static_range(len(patches)):
+                corner = [window[0], window[1] + y, window[2] + x, window[3], 64 * part]
+                tma_load(patches[part], corner, arrived, boxes[0][part].index(group))
+        if is_new:
+            _load_window(rows, boxes[2], rings[2], count, window, 2 * plan.heads + window[3], plan)
 
-    queries = heads.allocate(dtype, 64, D)
-    _copy_queries(queries, qkv, begin, extent, W, 3 * C, D)
-    if tables is not None:
-        distances = heads.allocate(dtype, 64, D)
-        heads.copy_rows(distances, tables, D)
-    keys = ()
-    values = ()
-    for piece in gl.static_range(_pieces(SIDE)):
-        k = heads.allocate(dtype, _keys_in(piece, SIDE), D)
-        _copy_keys(k, qkv + C, extent, _keys_before(piece), SIDE, W, 3 * C, D)
-        if tables is not None:
-            k += (gl.allocate_shared_memory(dtype, [_keys_in(piece, SIDE), 32], swizzled(32)),)
-            heads.copy_rows(k[-1:], one_hot + 32 * _keys_before(piece), 32)
-        keys += (k,)
-    async_copy.commit_group()
+
+@gluon.jit
+def _one_hot(dtype: gl.constexpr, FIRST: gl.constexpr, KEYS: gl.constexpr) -> gl.shared_memory_descriptor:
+    key, place = FIRST + rows_of(KEYS, by_rows(32)), columns_of(32, by_rows(32))
+    ones = gl.where(place == gl.where(place < 16, key // 16, 16 + key % 16), 1.0, 0.0)
+    return gl.allocate_shared_memory(dtype, [KEYS, 32], swizzled(32), ones.to(dtype))
+
+
+@gluon.jit
+def _terms(by_distance: gl.tensor, at: gl.tensor) -> gl.tensor:
+    """Pick, from a query's terms for the 27 distances, those that begin at 13 - at, in key order."""
+    near, far = halves(by_distance)
+    start, index = 13 - at, columns_of(16, acc_layout(16))
+    return gl.gather(gl.where(index >= start, near, far), (index + start) & 15, 1)
+
+
+@gluon.jit
+def _by_column(scores: gl.tuple, LARGEST: gl.constexpr) -> gl.tensor:
+    """The maxima or the sums for each of the keys' 16 columns. No value leaves its thread."""
+    total = None
+    for piece in gl.static_range(len(scores)):
+        grid = gl.reshape(scores[piece], (64, scores[piece].shape[1] // 16, 16))
+        own = gl.convert_layout(gl.max(grid, 1) if LARGEST else gl.sum(grid, 1), acc_layout(16), True)
+        total = own if piece == 0 else gl.maximum(total, own) if LARGEST else total + own
+    return total
+
+
+@gluon.jit
+def _inside(like: gl.tensor, plan: gl.tuple) -> gl.tensor:
+    """Which columns of an accumulator stand for the window's own keys."""
+    return (columns_of(like.shape[1], acc_layout(like.shape[1])) & 15) < plan.side
+
+
+@gluon.jit
+def _softmax(scores: gl.tuple, factor: gl.tensor, dtype: gl.constexpr, plan: gl.tuple) -> gl.tuple:
+    """The weights, and the inverse of their sum."""
+    peaks = _by_column(scores, True)
+    peak = gl.max(gl.where(_inside(peaks, plan), peaks, float("-inf")), 1) * factor
+    powers, weights = (), ()
+    for piece in gl.static_range(len(scores)):
+        shift = gl.where(_inside(scores[piece], plan), -heads.per_row(peak, scores[piece]), float("-inf"))
+        powers += (gl.exp2(scores[piece] * factor + shift),)
+        weights += (narrowed_now(powers[piece], dtype),)
+    return weights, 1 / gl.sum(_by_column(powers, False), 1)
+
+
+@gluon.jit
+def _start_biased(
+    q: gl.tuple, keys: gl.tuple, positions: gl.tuple, patch: gl.tuple, scale: gl.tensor
+) -> gl.tuple:
+    """Begin each piece's scores, with the position terms of the queries in this patch."""
+    distances, one_hot = positions
+    by_distance, scores = heads.start_scores(q, distances), ()
     for piece in gl.static_range(len(keys)):
-        values += (heads.allocate(dtype, _keys_in(piece, SIDE), D),)
-        _copy_keys(values[piece], qkv + 2 * C, extent, _keys_before(piece), SIDE, W, 3 * C, D)
-    async_copy.commit_group()
-    channel = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    biases = gl.allocate_shared_memory(
-        gl.float32, [128], PLAIN, gl.load(value_bias + head * D + channel, channel < D)
+        scores += (heads.start_scores(q, keys[piece]),)
+    by_row, by_column = halves(finished((by_distance,), len(keys) * len(q))[0])
+    query = rows_of(64, acc_layout(16))
+    terms = side_by_side(_terms(by_row, patch[0] + query // 8), _terms(by_column, patch[1] + query % 8))
+    terms, biased = (terms * (1 / scale)).to(q[0].dtype), ()
+    for piece in gl.static_range(len(keys)):
+        biased += (heads.start_scores((terms,), (one_hot[piece],), scores[piece]),)
+    return biased
+
+
+@gluon.jit
+def _store(
+    mixed: gl.tuple, inverse: gl.tensor, bias: gl.tensor, out: gl.tuple, corner: gl.tuple, plan: gl.tuple
+) -> None:
+    """mixed: the matmuls that are still running. out: the descriptors, and what `buffers` gave for them."""
+    target, staged, boxes = out
+    biases = ()
+    for part in gl.static_range(len(mixed)):
+        channel = 64 * part + columns_of(staged[part].shape[2], acc_layout(staged[part].shape[2]))
+        biases += (gl.load(bias + corner[3] * plan.size + channel, channel < plan.size),)
+    tma.store_wait(0)
+    synchronize()
+    mixed = finished(mixed)
+    for part in gl.static_range(len(mixed)):
+        y = mixed[part] * heads.per_row(inverse, mixed[part]) + biases[part]
+        staged[part].index(0).store(y.to(staged[part].dtype))
+    fence_async_shared()
+    synchronize()
+    for part in gl.static_range(len(mixed)):
+        tma_store(target[part], [corner[0], corner[1], corner[2], corner[3], 64 * part], boxes[part].index(0))
+
+
+@gluon.jit
+def _attend(
+    memory: gl.tuple,
+    rings: gl.tuple,
+    operands: gl.tuple,
+    share: gl.tuple,
+    GROUP: gl.constexpr,
+    plan: gl.tuple,
+) -> None:
+    queries, keys, values, one_hot = memory
+    out, tables, value_bias, scale = operands
+    staged, boxes = buffers(out, 1, 64)
+    follow_previous_kernel()
+    if tables is not None:
+        distances = heads.allocate(out[0].dtype, 64, plan.size)
+        heads.copy_rows(distances, tables, plan.size)
+        await_copies()
+    count = -1  # of windows
+    for task in range(share[0], share[1]):
+        window, second = _locate(task, plan)
+        y, x = _patch(window, second, GROUP, plan)
+        if (second == 0) | (task == share[0]):
+            for ring in gl.static_range(1, 3):
+                mbarrier.arrive(rings[ring][1].index(gl.maximum(count, 0) % plan.stages), pred=count >= 0)
+            count += 1
+        arrival(rings[0], 2 * (task - share[0]) + GROUP)
+        q = heads.to_registers(heads.at(queries, GROUP))
+        fence_async_shared()  # or the next queries can arrive before these have been read
+        synchronize()
+        mbarrier.arrive(rings[0][1].index(GROUP))
+
+        stage, pieces = arrival(rings[1], count), ()
+        for piece in gl.static_range(plan.pieces):
+            pieces += (heads.at(keys[piece], stage),)
+        await_turn(rings[3], GROUP, task - share[0])
+        if tables is None:
+            scores = ()
+            for piece in gl.static_range(plan.pieces):
+                scores += (heads.start_scores(q, pieces[piece]),)
+        else:
+            scores = _start_biased(q, pieces, (distances, one_hot), (y, x), scale)
+        end_turn(rings[3], GROUP)
+        weights, inverse = _softmax(finished(scores), scale * LOG2E, out[0].dtype, plan)
+
+        arrival(rings[2], count)
+        mixed = heads.zeros(plan.size)
+        for piece in gl.static_range(plan.pieces):
+            mixed = heads.start_mixing(mixed, weights[piece], heads.at(values[piece], stage), piece > 0)
+        corner = (window[0], window[1] + y, window[2] + x, window[3])
+        _store(mixed, inverse, value_bias, (out, staged, boxes), corner, plan)
+    tma.store_wait(0)
+    for part in gl.static_range(len(out)):
+        staged[part]._keep_alive()
+
+
+@gluon.jit(do_not_specialize=["tasks", "each"])
+def hopper_window_attention_kernel(
+    patch_head: gl.tensor,
+    patch_tail: gl.tensor,
+    rows_head: gl.tensor,
+    rows_tail: gl.tensor,
+    out_head: gl.tensor,
+    out_tail: gl.tensor,
+    tables: gl.tensor,
+    value_bias: gl.tensor,
+    scale: float,
+    tasks: int,
+    each: int,
+    plan: gl.tuple,
+) -> None:
+    """each: a block's tasks, which are consecutive."""
+    patches, rows, out = given(patch_head, patch_tail), given(rows_head, rows_tail), given(out_head, out_tail)
+    queries, query_boxes = buffers(patches, 2, 64)
+    keys, key_boxes, values, value_boxes, one_hot = (), (), (), (), ()
+    for piece in gl.static_range(plan.pieces):
+        k = buffers(rows, plan.stages, _keys_in(piece, plan.side))
+        v = buffers(rows, plan.stages, _keys_in(piece, plan.side))
+        keys, key_boxes, values, value_boxes = (
+            keys + k[:1],
+            key_boxes + k[1:],
+            values + v[:1],
+            value_boxes + v[1:],
+        )
+        if tables is not None:
+            one_hot += (_one_hot(patch_head.dtype, _keys_before(piece), _keys_in(piece, plan.side)),)
+    # Those of the queries, with a stage for each warp group, of the keys and of the values. Then the turns.
+    rings = (
+        (barriers(2, 1), barriers(2, 1)),
+        (barriers(plan.stages, 1), barriers(plan.stages, 2)),
+        (barriers(plan.stages, 1), barriers(plan.stages, 2)),
+        turns(),
     )
-    async_copy.wait_group(1)
-
-    for first in range(begin, extent[0] * width, 64 * SPLIT):
-        fence_async_shared()
-        q = heads.to_registers(queries)
-        if tables is not None:
-            by_row, by_column = halves(finished((heads.start_scores(q, distances),))[0])
-        _copy_queries(queries, qkv, first + 64 * SPLIT, extent, W, 3 * C, D)
-        async_copy.commit_group()
-        if tables is not None:
-            row, column = _place(first + rows_of(64, acc_layout(16)), extent)
-            both = gl.join(_terms(by_row, row, 1 / scale, dtype), _terms(by_column, column, 1 / scale, dtype))
-            both = gl.reshape(gl.permute(both, (0, 2, 1)), (64, 32))
-            q += (gl.convert_layout(both, left_operand(64), True),)
-        scores = ()
-        for piece in gl.static_range(len(keys)):
-            scores += (heads.start_scores(q, keys[piece]),)
-        scores = finished(scores)
-        if SIDE == 14:
-            scores = scores[:2] + (gl.where(columns_of(16, acc_layout(16)) < 4, scores[2], float("-inf")),)
-
-        rows: gl.constexpr = gl.SliceLayout(1, acc_layout(64))
-        peak = gl.convert_layout(gl.max(scores[0], 1), rows, True)
-        for piece in gl.static_range(1, len(keys)):
-            peak = gl.maximum(peak, gl.convert_layout(gl.max(scores[piece], 1), rows, True))
-        peak *= scale * LOG2E
-        total = gl.zeros_like(peak)
-        weights = ()
-        for piece in gl.static_range(len(keys)):
-            powers = gl.exp2(scores[piece] * (scale * LOG2E) - heads.per_row(peak, scores[piece]))
-            total += gl.convert_layout(gl.sum(powers, 1), rows, True)
-            weights += (powers.to(dtype),)
-        async_copy.wait_group(0)
-        fence_async_shared()
-        mixed = heads.zeros(D)
-        for piece in gl.static_range(len(keys)):
-            mixed = heads.start_mixing(mixed, weights[piece], values[piece], piece > 0)
-        mixed = finished(mixed)
-
-        for part in gl.static_range(heads.parts_of(D)):
-            bias = biases.slice(64 * part, mixed[part].shape[1]).load(
-                gl.SliceLayout(0, mixed[part].type.layout)
-            )
-            y = heads.output(mixed[part], 1 / total, bias, dtype)
-            query = first + rows_of(64, by_rows(y.shape[1]))
-            row, column = _place(query, extent)
-            columns = 64 * part + columns_of(y.shape[1], by_rows(y.shape[1]))
-            gl.store(out + (row * W + column) * C + columns, y, (query < extent[0] * width) & (columns < D))
+    fence_async_shared()
+    memory, boxes = (queries, keys, values, one_hot), (query_boxes, key_boxes, value_boxes)
+    share = (gl.program_id(0) * each, gl.minimum((gl.program_id(0) + 1) * each, tasks))
+    gl.warp_specialize(
+        [
+            (_attend, (memory, rings, (out, tables, value_bias, scale), share, gl.constexpr(0), plan)),
+            (_attend, (memory, rings, (out, tables, value_bias, scale), share, gl.constexpr(1), plan)),
+            (_feed, ((patches, rows), boxes, rings, share, plan)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
+    retire(rings[0] + rings[1] + rings[2] + rings[3:])
 
 
-@functools.cache
-def _corners(height: int, width: int, side: int, device: torch.device) -> Tensor:
-    """Where the windows begin, the slow whole windows first."""
-    corners = [(top, left) for top in range(0, height, side) for left in range(0, width, side)]
-    corners.sort(key=lambda at: -min(side, height - at[0]) * min(side, width - at[1]))
-    with torch.inference_mode(False):
-        return torch.tensor(corners, dtype=torch.int32, device=device)
-
-
-def _split(blocks: int, processors: int) -> int:
-    """One warp group alone leaves an SM's tensor cores idle during its softmax."""
-    return 2 if blocks <= 2 * processors else 1
+def _plan(qkv: Tensor, side: int, shared_memory: int) -> Plan:
+    _, height, width, _, count, size = qkv.shape
+    down, across = triton.cdiv(height, side), triton.cdiv(width, side)
+    tall, wide = triton.cdiv(height - 8, side), triton.cdiv(width - 8, side)
+    # Keys and values, and each warp group's queries and result. With positions, heads are small enough.
+    stages = 2 if (2 * 2 * 16 * side + 4 * 64) * token_bytes(size) < shared_memory else 1
+    tasks, pieces = down * across + tall * wide, 3 if side == 14 else 2
+    return Plan(count, size, side, across, wide, tall, tasks, pieces, stages, token_bytes(size))
 
 
 def window_attention(
     qkv: Tensor, positions: Positions | None, scale: float, value_bias: Tensor, side: int = 14
 ) -> Tensor:
-    batch, height, width, _, count, size = qkv.shape
-    terms: tuple[Tensor | None, ...] = (None, None)
-    if positions is not None:
-        if "hopper" not in positions.packed:
-            tables = [F.pad(table.flip(0), (0, 0, 0, 5)) for table in (positions.height, positions.width)]
-            positions.packed["hopper"] = torch.cat(tables)
-        terms = positions.packed["hopper"], one_hot_places(14, qkv.dtype, qkv.device)
-    corners, out = (
-        _corners(height, width, side, qkv.device),
-        qkv.new_empty((batch, height, width, count * size)),
-    )
-    split = _split(count * len(corners) * batch, cuda.gpu_of(qkv.device).processors)
+    if positions is not None and "hopper" not in positions.packed:
+        tables = [F.pad(table.flip(0), (0, 0, 0, 5)) for table in (positions.height, positions.width)]
+        positions.packed["hopper"] = torch.cat(tables)
+    gpu, grid = device.gpu_of(qkv.device), qkv.flatten(3, 4)
+    plan, out = _plan(qkv, side, gpu.shared_memory), qkv.new_empty((*qkv.shape[:3], *qkv.shape[4:]))
+    tasks = len(qkv) * plan.heads * plan.tasks
+    each = triton.cdiv(tasks, gpu.processors)
     launch(
         hopper_window_attention_kernel,
-        (count * split, len(corners), batch),
+        (triton.cdiv(tasks, each),),
         qkv.device,
-        *(qkv, *terms, corners, value_bias, out, scale),
-        H=height,
-        W=width,
-        SIDE=side,
-        HEADS=count,
-        D=size,
-        SPLIT=split,
+        *(*descriptors(grid, 1, 8, 8), *descriptors(grid, 1, 2, 16), *descriptors(out, 1, 8, 8)),
+        *(None if positions is None else positions.packed["hopper"], value_bias, scale, tasks, each),
+        plan=Plan(*map(gl.constexpr, plan)),
     )
-    return out
+    return out.flatten(3)
