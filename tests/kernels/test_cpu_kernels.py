@@ -251,6 +251,12 @@ def test_conv_norm(size, last):
     assert_close(cpu.conv_norm(*arguments, last=last), reference.conv_norm(*arguments, last=last))
 
 
+def test_conv_norm_with_a_stride_and_a_bias_of_any_layout():
+    arguments = torch.randn(1, 6, 9, 4), torch.randn(16, 3, 3, 4), norm(16)
+    options = {"bias": torch.randn(32)[::2], "stride": 2, "gelu": True}
+    assert_close(cpu.conv_norm(*arguments, **options), reference.conv_norm(*arguments, **options))
+
+
 def test_an_image_does_not_depend_on_its_batch():
     _, positions, scale, value_bias = grid_operands(1, (1, 1), (14, 14), 2, 32)
     stem, neck = Weight(torch.randn(64, 48)), torch.randn(8, 3, 3, 64)

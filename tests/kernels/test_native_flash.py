@@ -78,6 +78,17 @@ def test_what_many_keys_have_in_common_costs_no_precision():
     assert (actual - expected).norm() <= 0.02 * (expected - bias).norm()
 
 
+@pytest.mark.parametrize("large", [0, 1])
+def test_an_outlier_channel_of_q_or_k_costs_many_keys_no_precision(large):
+    torch.manual_seed(0)
+    qkv, positions, scale, bias = grid_operands(1, (32, 32), (32, 32), 1, 16)
+    qkv[:, :, :, large, :, 3] *= 50
+    qkv[:, :, :, 1 - large, :, 3] /= 50
+    positions.height[:, 3] = positions.width[:, 3] = 0
+    actual, expected = next(both_ways(qkv, positions, scale, bias))
+    assert (actual - expected).norm() <= 0.02 * (expected - bias).norm()
+
+
 def test_many_keys_that_are_each_under_a_rounding_step_keep_their_mass():
     qkv = torch.zeros(1, 32, 32, 3, 1, 4)
     qkv[..., 0, :, 0], qkv[..., 2, :, :] = 1, 1

@@ -24,7 +24,7 @@ def conv_norm(
     gelu: bool = False,
     last: bool = False,
 ) -> Tensor:
-    """A convolution of x [B, H, W, C] by weight [O, k, k, C], padded by k // 2, then a LayerNorm over O.
+    """A convolution of x [B, H, W, C] by weight [O, k, k, C], for odd k and padded, then a LayerNorm over O.
 
     Accumulators and statistics are fp32, because ViT-H overflows fp16. Returns [B, H / stride, W / stride, O]
     in x's dtype, or with `last` the encoder's output: fp32, with O as its second axis.

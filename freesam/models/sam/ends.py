@@ -18,7 +18,7 @@ class FusedPatchEmbed(Layer):
         self.proj = freeze(proj)
 
     def cut(self, images: Tensor) -> Tensor:
-        """A view of images [B, 3, S, S] as patches [B, H, W, 3, p, p]."""
+        """A view of images [B, 3, S, S] as the whole patches that they hold: [B, H, W, 3, p, p]."""
         (high, wide), (batch, channels, height, width) = self.proj.kernel_size, images.shape
         image, channel, row, column = images.stride()
         shape = batch, height // high, width // wide, channels, high, wide

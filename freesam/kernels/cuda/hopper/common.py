@@ -99,6 +99,7 @@ def await_copies() -> None:
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()
+    synchronize()
 
 
 @gluon.jit

@@ -47,7 +47,7 @@ def _buffer(box: gl.tensor, COUNT: gl.constexpr, ROWS: gl.constexpr) -> gl.tuple
 
 
 @gluon.jit
-def buffers(source: gl.tuple, COUNT: gl.constexpr, ROWS: gl.constexpr) -> gl.tuple:
+def box_buffers(source: gl.tuple, COUNT: gl.constexpr, ROWS: gl.constexpr) -> gl.tuple:
     """For each part, COUNT matrices of ROWS tokens, and the same memory as boxes."""
     matrices = ()
     boxes = ()

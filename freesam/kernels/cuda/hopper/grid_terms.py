@@ -17,17 +17,8 @@ from freesam.kernels.cuda.hopper.common import (
 )
 from freesam.kernels.cuda.numerics import LOG2E
 
-# An accumulator whose columns are reordered so that a thread reads 16 bytes at a time, with no bank conflict.
-_IN_FOURS = gl.constexpr(
-    gl.DistributedLinearLayout(
-        reg_bases=[[0, 1], [0, 2], [8, 0], [0, 16], [0, 32]],
-        lane_bases=[[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[16, 0], [32, 0]],
-        block_bases=[],
-        shape=[64, 64],
-    )
-)
-_STORED = gl.constexpr(gl.SwizzledSharedLayout(16, 1, 2, [1, 0]))
+# The column terms are stored in the order of the registers, which a thread then reads 16 bytes at a time.
+_IN_FOURS = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 @gluon.jit
@@ -64,11 +55,11 @@ def position_terms(
         heights[part]._keep_alive()
         widths[part]._keep_alive()
 
-    by_column = gl.reshape(_in_key_order(by_distance) * (1 / scale), (64, 4, 2, 4, 2))
-    by_column = gl.convert_layout(
-        gl.reshape(gl.permute(by_column, (0, 1, 3, 2, 4)), (64, 64)), _IN_FOURS, True
+    by_column = gl.reshape(_in_key_order(by_distance) * (1 / scale), (4, 2, 8, 8, 4, 2))
+    by_column = gl.reshape(gl.permute(by_column, (3, 0, 2, 4, 1, 5)), (4096,))
+    columns = gl.allocate_shared_memory(
+        gl.float32, [4096], PLAIN, gl.convert_layout(by_column, _IN_FOURS, True)
     )
-    columns = gl.allocate_shared_memory(gl.float32, [64, 64], _STORED, by_column)
     by_row = gl.reshape(gl.permute(by_row * LOG2E, (1, 0)), (4096,))
     rows = gl.allocate_shared_memory(gl.float32, [4096], PLAIN, by_row)
     return reinterpret(rows, gl.float32, [64, 64], PLAIN), columns
@@ -77,6 +68,6 @@ def position_terms(
 @gluon.jit
 def column_terms(stored: gl.shared_memory_descriptor) -> gl.tensor:
     """For two rows of keys, in the units of q @ k.T."""
-    x = gl.reshape(stored.load(_IN_FOURS), (64, 4, 4, 2, 2))
-    x = gl.reshape(gl.permute(x, (0, 1, 3, 2, 4)), (64, 64))
+    x = gl.reshape(stored.load(_IN_FOURS), (8, 4, 8, 4, 2, 2))
+    x = gl.reshape(gl.permute(x, (1, 4, 2, 0, 3, 5)), (64, 64))
     return gl.convert_layout(side_by_side(x, x), acc_layout(128), True)

@@ -36,7 +36,7 @@ from freesam.kernels.cuda.hopper.common import (
     tma_load,
     turns,
 )
-from freesam.kernels.cuda.hopper.grid_boxes import arrival, buffers, claim, descriptors, token_bytes
+from freesam.kernels.cuda.hopper.grid_boxes import arrival, box_buffers, claim, descriptors, token_bytes
 from freesam.kernels.cuda.hopper.streaming import given
 from freesam.kernels.cuda.numerics import LOG2E
 
@@ -237,9 +237,9 @@ def hopper_tiled_attention_kernel(
     """whole: the tasks for which all groups work. patches: those of one window or sequence. W: the grid's
     width, or the sequence's length."""
     source = given(head, tail)
-    queries, query_boxes = buffers(source, 2 * plan.groups, 64)
-    keys, key_boxes = buffers(source, _STAGES, 128)
-    values, value_boxes = buffers(source, _STAGES, 128)
+    queries, query_boxes = box_buffers(source, 2 * plan.groups, 64)
+    keys, key_boxes = box_buffers(source, _STAGES, 128)
+    values, value_boxes = box_buffers(source, _STAGES, 128)
     memory, boxes = (queries, keys, values), (query_boxes, key_boxes, value_boxes)
     sizes = (tasks, whole, patches, W)
     # The `ready` and `free` barriers of the queries, those of the keys and values, and the turns.

@@ -106,8 +106,8 @@ def _attend(
         peak, total, faded = state
 
         stage = step % _STAGES
-        added = by_column if GROUPS == 2 else column_terms(stored)
         mbarrier.wait(ready.index(stage), step // _STAGES & 1)
+        added = by_column if GROUPS == 2 else column_terms(stored)  # any sooner, Triton 3.8 spills
         started = heads.start_mixing(faded, weights, heads.at(values, stage))
         started += (heads.start_scores(q, heads.at(keys, stage), added),)
         done = finished(started)

@@ -5,8 +5,8 @@ if the grid's edge cuts it to 8 tokens or fewer. A 14 x 14 window's patches over
 where they do.
 
 All the keys are scored at once, so the softmax needs no running sums. They come in rows of 16, of which a
-14 x 14 window ignores the last two. Positions are part of the matmul: each query's 14 + 14 terms multiply a
-key's one-hot row and column.
+14 x 14 window gives the last two no weight, though it takes over their NaN. Positions are part of the matmul:
+each query's 14 + 14 terms multiply a key's one-hot row and column.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from freesam.kernels.cuda import launch as device
 from freesam.kernels.cuda.hopper import heads
@@ -43,8 +43,8 @@ from freesam.kernels.cuda.hopper.common import (
     tma_store,
     turns,
 )
-from freesam.kernels.cuda.hopper.grid_boxes import arrival, buffers, claim, descriptors, token_bytes
-from freesam.kernels.cuda.hopper.streaming import given
+from freesam.kernels.cuda.hopper.grid_boxes import arrival, box_buffers, claim, descriptors, token_bytes
+from freesam.kernels.cuda.hopper.streaming import given, release
 from freesam.kernels.cuda.numerics import LOG2E
 from freesam.kernels.operands import Positions
 
@@ -89,9 +89,9 @@ def _locate(task: gl.tensor, plan: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _patch(window: gl.tuple, second: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple) -> gl.tuple:
-    """A warp group's first row and column in the window."""
-    is_wide = window[2] < plan.wide * plan.side
+def _patch(left: gl.tensor, second: gl.tensor, GROUP: gl.constexpr, plan: gl.tuple) -> gl.tuple:
+    """A warp group's first row and column in the window that begins at this column."""
+    is_wide = left < plan.wide * plan.side
     return gl.where(is_wide, second, GROUP) * (plan.side - 8), gl.where(is_wide, GROUP * (plan.side - 8), 0)
 
 
@@ -102,38 +102,44 @@ def _load_window(
     ring: gl.tuple,
     count: gl.tensor,
     window: gl.tuple,
-    head: gl.tensor,
+    THIRD: gl.constexpr,
     plan: gl.tuple,
 ) -> None:
+    """THIRD: of qkv's heads, 1 for the keys and 2 for the values."""
+    image, top, left, head = window
     stage, arrived = claim(ring, count, 16 * plan.side * plan.token_bytes)
     for piece in gl.static_range(plan.pieces):
         for box in gl.static_range(_keys_in(piece, plan.side) // 32):
-            top = window[1] + _keys_before(piece) // 16 + 2 * box
+            row = top + _keys_before(piece) // 16 + 2 * box
+            at = stage * (_keys_in(piece, plan.side) // 32) + box
             for part in gl.static_range(len(source)):
-                corner = [window[0], top, window[2], head, 64 * part]
-                at = stage * (_keys_in(piece, plan.side) // 32) + box
+                corner = [image, row, left, THIRD * plan.heads + head, 64 * part]
                 tma_load(source[part], corner, arrived, into[piece][part].index(at))
 
 
 @gluon.jit
 def _feed(sources: gl.tuple, boxes: gl.tuple, rings: gl.tuple, share: gl.tuple, plan: gl.tuple) -> None:
     patches, rows = sources
+    queries, keys, values = boxes
+    query_ring, key_ring, value_ring, _ = rings
+    start, end = share
     follow_previous_kernel()
     count = -1
-    for task in range(share[0], share[1]):
+    for task in range(start, end):
         window, second = _locate(task, plan)
-        is_new = (second == 0) | (task == share[0])
+        image, top, left, head = window
+        is_new = (second == 0) | (task == start)
         if is_new:
             count += 1
-            _load_window(rows, boxes[1], rings[1], count, window, plan.heads + window[3], plan)
+            _load_window(rows, keys, key_ring, count, window, 1, plan)
         for group in gl.static_range(2):
-            _, arrived = claim(rings[0], 2 * (task - share[0]) + group, 64 * plan.token_bytes)
-            y, x = _patch(window, second, group, plan)
+            arrived = claim(query_ring, 2 * (task - start) + group, 64 * plan.token_bytes)[1]
+            y, x = _patch(left, second, group, plan)
             for part in gl.static_range(len(patches)):
-                corner = [window[0], window[1] + y, window[2] + x, window[3], 64 * part]
-                tma_load(patches[part], corner, arrived, boxes[0][part].index(group))
+                corner = [image, top + y, left + x, head, 64 * part]
+                tma_load(patches[part], corner, arrived, queries[part].index(group))
         if is_new:
-            _load_window(rows, boxes[2], rings[2], count, window, 2 * plan.heads + window[3], plan)
+            _load_window(rows, values, value_ring, count, window, 2, plan)
 
 
 @gluon.jit
@@ -203,12 +209,13 @@ def _start_biased(
 def _store(
     mixed: gl.tuple, inverse: gl.tensor, bias: gl.tensor, out: gl.tuple, corner: gl.tuple, plan: gl.tuple
 ) -> None:
-    """mixed: the matmuls that are still running. out: the descriptors, and what `buffers` gave for them."""
+    """mixed: matmuls that are still running. out: the descriptors, and their `box_buffers`."""
     target, staged, boxes = out
+    image, row, column, head = corner
     biases = ()
     for part in gl.static_range(len(mixed)):
         channel = 64 * part + columns_of(staged[part].shape[2], acc_layout(staged[part].shape[2]))
-        biases += (gl.load(bias + corner[3] * plan.size + channel, channel < plan.size),)
+        biases += (gl.load(bias + head * plan.size + channel, channel < plan.size),)
     tma.store_wait(0)
     synchronize()
     mixed = finished(mixed)
@@ -218,7 +225,7 @@ def _store(
     fence_async_shared()
     synchronize()
     for part in gl.static_range(len(mixed)):
-        tma_store(target[part], [corner[0], corner[1], corner[2], corner[3], 64 * part], boxes[part].index(0))
+        tma_store(target[part], [image, row, column, head, 64 * part], boxes[part].index(0))
 
 
 @gluon.jit
@@ -232,48 +239,62 @@ def _attend(
 ) -> None:
     queries, keys, values, one_hot = memory
     out, tables, value_bias, scale = operands
-    staged, boxes = buffers(out, 1, 64)
+    query_ring, key_ring, value_ring, order = rings
+    start, end = share
+    staged, boxes = box_buffers(out, 1, 64)
     follow_previous_kernel()
     if tables is not None:
         distances = heads.allocate(out[0].dtype, 64, plan.size)
         heads.copy_rows(distances, tables, plan.size)
         await_copies()
     count = -1  # of windows
-    for task in range(share[0], share[1]):
+    for task in range(start, end):
         window, second = _locate(task, plan)
-        y, x = _patch(window, second, GROUP, plan)
-        if (second == 0) | (task == share[0]):
-            for ring in gl.static_range(1, 3):
-                mbarrier.arrive(rings[ring][1].index(gl.maximum(count, 0) % plan.stages), pred=count >= 0)
+        image, top, left, head = window
+        y, x = _patch(left, second, GROUP, plan)
+        if (second == 0) | (task == start):
+            if count >= 0:
+                release(key_ring, count)
+                release(value_ring, count)
             count += 1
-        arrival(rings[0], 2 * (task - share[0]) + GROUP)
+        arrival(query_ring, 2 * (task - start) + GROUP)
         q = heads.to_registers(heads.at(queries, GROUP))
         fence_async_shared()  # or the next queries can arrive before these have been read
         synchronize()
-        mbarrier.arrive(rings[0][1].index(GROUP))
+        release(query_ring, GROUP)
 
-        stage, pieces = arrival(rings[1], count), ()
+        stage, pieces = arrival(key_ring, count), ()
         for piece in gl.static_range(plan.pieces):
             pieces += (heads.at(keys[piece], stage),)
-        await_turn(rings[3], GROUP, task - share[0])
+        await_turn(order, GROUP, task - start)
         if tables is None:
             scores = ()
             for piece in gl.static_range(plan.pieces):
                 scores += (heads.start_scores(q, pieces[piece]),)
         else:
             scores = _start_biased(q, pieces, (distances, one_hot), (y, x), scale)
-        end_turn(rings[3], GROUP)
+        end_turn(order, GROUP)
         weights, inverse = _softmax(finished(scores), scale * LOG2E, out[0].dtype, plan)
 
-        arrival(rings[2], count)
+        arrival(value_ring, count)
         mixed = heads.zeros(plan.size)
         for piece in gl.static_range(plan.pieces):
             mixed = heads.start_mixing(mixed, weights[piece], heads.at(values[piece], stage), piece > 0)
-        corner = (window[0], window[1] + y, window[2] + x, window[3])
-        _store(mixed, inverse, value_bias, (out, staged, boxes), corner, plan)
+        _store(mixed, inverse, value_bias, (out, staged, boxes), (image, top + y, left + x, head), plan)
     tma.store_wait(0)
     for part in gl.static_range(len(out)):
         staged[part]._keep_alive()
+
+
+@gluon.jit
+def _pieces(rows: gl.tuple, plan: gl.tuple) -> gl.tuple:
+    """`box_buffers` for each piece of a window."""
+    matrices, boxes = (), ()
+    for piece in gl.static_range(plan.pieces):
+        own_matrices, own_boxes = box_buffers(rows, plan.stages, _keys_in(piece, plan.side))
+        matrices += (own_matrices,)
+        boxes += (own_boxes,)
+    return matrices, boxes
 
 
 @gluon.jit(do_not_specialize=["tasks", "each"])
@@ -293,18 +314,12 @@ def hopper_window_attention_kernel(
 ) -> None:
     """each: a block's tasks, which are consecutive."""
     patches, rows, out = given(patch_head, patch_tail), given(rows_head, rows_tail), given(out_head, out_tail)
-    queries, query_boxes = buffers(patches, 2, 64)
-    keys, key_boxes, values, value_boxes, one_hot = (), (), (), (), ()
-    for piece in gl.static_range(plan.pieces):
-        k = buffers(rows, plan.stages, _keys_in(piece, plan.side))
-        v = buffers(rows, plan.stages, _keys_in(piece, plan.side))
-        keys, key_boxes, values, value_boxes = (
-            keys + k[:1],
-            key_boxes + k[1:],
-            values + v[:1],
-            value_boxes + v[1:],
-        )
-        if tables is not None:
+    queries, query_boxes = box_buffers(patches, 2, 64)
+    keys, key_boxes = _pieces(rows, plan)
+    values, value_boxes = _pieces(rows, plan)
+    one_hot = ()
+    if tables is not None:
+        for piece in gl.static_range(plan.pieces):
             one_hot += (_one_hot(patch_head.dtype, _keys_before(piece), _keys_in(piece, plan.side)),)
     # Those of the queries, with a stage for each warp group, of the keys and of the values. Then the turns.
     rings = (

@@ -12,7 +12,7 @@ template <class Kind>
 struct Head {
   static constexpr int ROWS = Kind::ROWS;
   static constexpr bool LAZY = std::is_same_v<Kind, RoundedBf16>;  // see `attend_lazily`
-  static constexpr bool BYTES = Kind::CHANNELS == 4;               // these give no log-sum-exp
+  static constexpr bool BYTES = IS_INT8<Kind>;                     // see `set_balanced`
   // With these limits, a block's accumulator cannot overflow 32 bits, nor a sum of two operands 16 bits.
   static constexpr float WEIGHT_OF_PEAK = BYTES ? 254.0f : 8189.16f, VALUE_LIMIT = BYTES ? 127 : 2047;
   static constexpr float PEAK_POWER = BYTES ? 7.9886847f : 12.9995f;  // of two, that gives WEIGHT_OF_PEAK
@@ -24,7 +24,7 @@ struct Head {
   Scorer<Kind> keys;
   Rows values;
   Columns weights;
-  float *staged, *scores, *acc, *terms;
+  float *staged, *scores, *acc, *terms, *spreads;
   int32_t* work;
 
   Head(Arena& arena, int64_t size, int64_t count, int64_t height, int64_t width, float scale)
@@ -40,14 +40,14 @@ struct Head {
     weights.words = arena.take<int32_t>(KEYS * QUERIES);
     staged = arena.take<float>(longest), work = arena.take<int32_t>(longest);
     scores = arena.take<float>(KEYS * QUERIES), acc = arena.take<float>(line * QUERIES);
-    terms = arena.take<float>((height + width) * QUERIES);
+    terms = arena.take<float>((height + width) * QUERIES), spreads = arena.take<float>(line);
   }
 
   // key(i) and value(i) are null for zeros.
   template <class Keys, class Values>
   void set_keys(Keys key, Values value) {
     if constexpr (BYTES) {
-      set_centred(key);
+      set_balanced(key);
     } else {
       keys.set_vectors(count, key);
     }
@@ -71,7 +71,16 @@ struct Head {
   // query(lane) gives each of the first `lanes` queries.
   template <class Source>
   void set_queries(int64_t lanes, Source query) {
-    keys.set_queries(lanes, query, LAZY ? scale * float(M_LOG2E) : 1);
+    if constexpr (BYTES) {
+      keys.set_queries(lanes, [&](int lane) {
+        const float* x = query(lane);
+        for (int64_t at = 0; at < size; at += LANES)
+          store(staged + at, channels(x, at) * load<Floats>(spreads + at));
+        return staged;
+      });
+    } else {
+      keys.set_queries(lanes, query, LAZY ? scale * float(M_LOG2E) : 1);
+    }
   }
 
   // After `attend`, the first `lanes` queries' output, as rows that are `line` apart.
@@ -111,22 +120,35 @@ struct Head {
   }
 
  private:
-  // What all keys have in common cancels in the softmax, and would only use up the bytes' range.
+  // So that no channel uses up the bytes' range, each is centred on the keys' mean and divided by their
+  // spread, by which `set_queries` multiplies. The mean cancels in the softmax, but shifts the log-sum-exp.
   template <class Keys>
-  void set_centred(Keys key) {
-    auto part = [&](const float* x, int64_t at) { return x ? load<Floats>(x + at, size - at) : Floats{}; };
-    float* const sums = acc;
-    std::memset(sums, 0, 4 * line);
+  void set_balanced(Keys key) {
+    float *const sums = acc, *const lowest = acc + line, *const highest = acc + 2 * line;
     for (int64_t i = 0; i < count; i++) {
       const float* x = key(i);
-      for (int64_t at = 0; at < size; at += LANES) store(sums + at, load<Floats>(sums + at) + part(x, at));
+      for (int64_t at = 0; at < size; at += LANES) {
+        const Floats y = channels(x, at);
+        store(sums + at, i ? y + load<Floats>(sums + at) : y);
+        store(lowest + at, i ? smaller(y, load<Floats>(lowest + at)) : y);
+        store(highest + at, i ? larger(y, load<Floats>(highest + at)) : y);
+      }
+    }
+    float *const means = sums, *const inverses = lowest;
+    for (int64_t at = 0; at < line; at++) {
+      spreads[at] = at < size ? highest[at] - lowest[at] : 0;
+      means[at] = at < size ? sums[at] / count : 0, inverses[at] = spreads[at] > 1e-30f ? 1 / spreads[at] : 0;
     }
     keys.set_vectors(count, [&](int64_t i) {
       const float* x = key(i);
       for (int64_t at = 0; at < size; at += LANES)
-        store(staged + at, part(x, at) - load<Floats>(sums + at) * (1.0f / count));
+        store(staged + at, (channels(x, at) - load<Floats>(means + at)) * load<Floats>(inverses + at));
       return staged;
     });
+  }
+
+  FREESAM_INLINE Floats channels(const float* x, int64_t first) const {
+    return x ? load<Floats>(x + first, size - first) : Floats{};
   }
 
   // Clamped at 2^-60, which is negligible next to 1 and keeps the matmuls clear of slow subnormals.
@@ -250,7 +272,8 @@ struct Head {
         Bits word = {};
         FREESAM_UNROLL for (int i = 0; i < Kind::CHANNELS; i++) {
           const Bits after = Bits((total += weight(key + i)) + ROUNDER);
-          word |= (after - before) << 32 / Kind::CHANNELS * i, before = after;
+          word |= (after - before) << (i * 32 / Kind::CHANNELS);
+          before = after;
         }
         return Words(word);
       } else {

@@ -8,7 +8,7 @@ namespace freesam {
 template <class Kind>
 struct Scorer {
   int64_t size, words = round_up(size, larger(Kind::ROWS, Kind::DEPTH)) / Kind::CHANNELS;
-  float limit = Kind::CHANNELS == 4 ? 127 : limit_for(words * Kind::CHANNELS);
+  float limit = IS_INT8<Kind> ? 127 : limit_for(words * Kind::CHANNELS);
   Rows vectors, query_rows;
   Columns queries;
 

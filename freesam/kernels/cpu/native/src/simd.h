@@ -246,7 +246,8 @@ FREESAM_INLINE Floats exp2(Floats x) {
   return fraction * Floats(Bits(shifted) << 23);
 }
 
-// 2^x within 1e-4, likewise, but under -60 counts as that. In the AMX build, above 127 gives at least 2^126.
+// 2^x within 1e-4, likewise, but under -60 counts as that. The AMX build's lazy softmax also passes more than
+// 127, which there gives at least 2^126.
 FREESAM_INLINE Floats coarse_exp2(Floats x) {
   x = larger(all<Floats>(-60.0f), x);
 #ifdef __AVX512DQ__

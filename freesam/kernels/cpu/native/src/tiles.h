@@ -61,7 +61,9 @@ struct RoundedBf16 : Bf16 {};
 using Fastest = std::conditional_t<HAS_AMX, RoundedBf16, Int16>;
 
 template <class Kind>
-constexpr bool HAS_EXCESS = Kind::WINOGRAD || Kind::CHANNELS == 4;
+constexpr bool IS_INT8 = std::is_same_v<Kind, Int8>;
+template <class Kind>
+constexpr bool HAS_EXCESS = Kind::WINOGRAD || IS_INT8<Kind>;
 
 // The largest integer for which a dot product cannot overflow 32 bits, nor a sum of two operands 16 bits.
 inline float limit_for(int64_t depth) { return smaller(16383.0f, std::floor(std::sqrt(2.1e9f / depth))); }
@@ -112,7 +114,7 @@ FREESAM_INLINE void pack_row(const float* x, int64_t count, float limit, const R
   }
   auto part = [=](int64_t at) { return at < count ? load<Floats>(x + at, count - at) * factor : Floats{}; };
   Words excess = {};
-  if constexpr (Kind::CHANNELS == 4) {
+  if constexpr (IS_INT8<Kind>) {
     for (int64_t at = 0; at < 4 * words; at += LANES) {
       const Bits y = nearest(part(at));
       store(reinterpret_cast<int8_t*>(packed) + at, __builtin_convertvector(y, Vector<int8_t, LANES>),
@@ -133,7 +135,7 @@ FREESAM_INLINE void pack_row(const float* x, int64_t count, float limit, const R
 template <class Kind>
 void to_columns(const Rows& from, int64_t count, int64_t words, Columns& to) {
   transpose(from.words, from.pitch, count, words, to.words, QUERIES);
-  for (int64_t i = 0; Kind::CHANNELS == 4 && i < words * QUERIES; i += LANES)
+  for (int64_t i = 0; IS_INT8<Kind> && i < words * QUERIES; i += LANES)
     store(to.words + i, load<Words>(to.words + i) ^ UNSIGNED);
   for (int half = 0; half < 2; half++) {
     to.scales[half] = Kind::SCALED ? load<Floats>(from.scales + half * LANES) : all<Floats>(1.0f);
@@ -158,7 +160,7 @@ FREESAM_INLINE void pack_columns(const float* x, int64_t count, float limit, Col
       const float* from = x + word * Kind::CHANNELS * QUERIES + half * LANES;
       auto part = [=](int i) { return load<Floats>(from + i * QUERIES) * factor; };
       Words packed = {};
-      if constexpr (Kind::CHANNELS == 4) {
+      if constexpr (IS_INT8<Kind>) {
         FREESAM_UNROLL for (int i = 0; i < 4; i++) packed |= Words((nearest(part(i)) & 255) << 8 * i);
       } else {
         packed = Kind::pack(part(0), part(Kind::CHANNELS - 1));

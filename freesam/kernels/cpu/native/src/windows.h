@@ -16,7 +16,7 @@ struct Window {
 template <class Kind>
 struct Windows {
   // A term's rounding error is the same for a whole row of keys, and would not average out.
-  using Terms = std::conditional_t<Head<Kind>::BYTES, Int16, Kind>;
+  using Terms = std::conditional_t<IS_INT8<Kind>, Int16, Kind>;
 
   int64_t heads, size, height, width, step;  // the queries are the maxima of step x step patches
   int64_t offsets;                           // rows of the position tables
