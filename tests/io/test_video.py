@@ -43,6 +43,13 @@ def test_every_frame_comes_once_and_in_any_order(tmp_path, monkeypatch, suffix):
             frames[40]
 
 
+def test_a_tag_that_is_not_utf_8_does_no_harm(tmp_path):
+    path = write_video(tmp_path / "a.mkv", 3, prepare=lambda stream: stream.metadata.update(title="cafe"))
+    assert b"cafe" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("latin-1")))
+    assert numbers(path) == [0, 1, 2]
+
+
 def test_seeking_is_exact_where_frames_refer_across_a_keyframe(tmp_path, monkeypatch):
     path = write_video(tmp_path / "a.mp4", 40, options={"x264-params": "open-gop=1:b-adapt=0:scenecut=0"})
     monkeypatch.setattr(seeking, "_CACHE_BYTES", 0)

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from fractions import Fraction
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from freesam.errors import FreesamError, first_line, prefixed
 from freesam.io.video.frame import DEFAULT_DURATION, Frame
@@ -59,8 +59,10 @@ class VideoStream:
         if not self._bytes:
             raise FreesamError("not a video: the file is empty")
         file.seek(0)
+        # Before PyAV 19, a tag that is not UTF-8 is an error by default.
+        lenient: Any = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
         try:
-            container = av.open(file, "r", container_options=_NO_PROTOCOLS, metadata_errors="replace")
+            container = av.open(file, "r", container_options=_NO_PROTOCOLS, **lenient)
         except (av.FFmpegError, OSError) as error:
             file.seek(4)
             if file.read(4) == b"ftyp":
