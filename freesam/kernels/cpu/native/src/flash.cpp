@@ -1,6 +1,4 @@
 // The C interface to attention. All arrays are fp32. A null workspace asks for its size in bytes.
-#include <omp.h>
-
 #include "windows.h"
 
 using namespace freesam;
@@ -22,23 +20,18 @@ int64_t with_kind(int64_t kind, Run run) {
 // group is new to this thread). So a head's keys are rarely packed twice.
 template <class Make>
 int64_t distribute(int64_t groups, int64_t tiles, int64_t threads, char* workspace, Make worker) {
-  Arena measure{nullptr};
-  worker(measure);
-  if (!workspace) return threads * measure.used;
   const int64_t items = groups * tiles, run = smaller(tiles, larger<int64_t>(1, items / (4 * threads)));
-#pragma omp parallel num_threads(threads)
-  {
+  return in_parallel(threads, workspace, [&](Arena&, Arena& own) {
+    auto work = worker(own);
+    if (!own.base) return;
     const AmxScope tiles_in_use;
-    Arena arena{workspace + omp_get_thread_num() * measure.used};
-    auto work = worker(arena);
     int64_t packed = -1;
 #pragma omp for schedule(dynamic, run) nowait
     for (int64_t item = 0; item < items; item++) {
       work(item / tiles, item % tiles, item / tiles != packed);
       packed = item / tiles;
     }
-  }
-  return 0;
+  });
 }
 
 // An array [batch, heads, tokens, channels] whose channels are adjacent.

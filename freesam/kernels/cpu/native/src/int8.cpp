@@ -59,11 +59,11 @@ FREESAM_API freesam_quantize(const float* x, const float* norm_weight, const flo
 
 // The bytes of workspace that each matmul below needs.
 FREESAM_API freesam_product_workspace(int64_t m, int64_t n, int64_t k, int64_t threads) {
-  return Matmul{m, n, k, threads}.workspace_bytes();
+  return multiply({m, n, k, threads}, nullptr, nullptr, nullptr, [](int64_t, int32_t*) {});
 }
 
 FREESAM_API freesam_int8_product(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t k,
-                                 int64_t threads, int32_t* workspace, int32_t* out) {
+                                 int64_t threads, char* workspace, int32_t* out) {
   multiply({m, n, k, threads}, a, b, workspace,
            [=](int64_t row, int32_t* acc) { std::memcpy(out + row * n, acc, 4 * n); });
   return 0;
@@ -71,7 +71,7 @@ FREESAM_API freesam_int8_product(const int8_t* a, const int8_t* b, int64_t m, in
 
 // With a `head` size, the result is q, k and v, and the arguments from there to `halves` are a QueryKey.
 FREESAM_API freesam_linear(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t k, int64_t threads,
-                           int32_t* workspace, const float* row_scales, const float* column_scales,
+                           char* workspace, const float* row_scales, const float* column_scales,
                            const float* bias, int64_t function, int64_t gated, const float* residual,
                            int64_t head, const float* norm_weight, const float* norm_bias, float eps,
                            const float* angles, int64_t tokens, int64_t halves, float* out) {
@@ -91,7 +91,7 @@ FREESAM_API freesam_linear(const int8_t* a, const int8_t* b, int64_t m, int64_t 
 
 // The matmul's activation, quantized for the next one: out [m, padded width] and out_scales [m].
 FREESAM_API freesam_linear_quantize(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t k,
-                                    int64_t threads, int32_t* workspace, const float* row_scales,
+                                    int64_t threads, char* workspace, const float* row_scales,
                                     const float* column_scales, const float* bias, int64_t function,
                                     int64_t gated, const float* gain, const float* offset, int8_t* out,
                                     float* out_scales) {

@@ -1,7 +1,5 @@
 // The C interface to float layers with narrow rows. All arrays are fp32 and contiguous, and an optional one
 // is null when absent. Only the stem multiplies in fp32. A null workspace asks for its size in bytes.
-#include <omp.h>
-
 #include "dense.h"
 #include "windows.h"
 
@@ -14,18 +12,13 @@ constexpr int PATCH = 8;  // the side of a square of TOKENS
 // Each thread makes its own worker(shared arena, own arena), and calls it with the indexes of some blocks.
 template <class Make>
 int64_t for_blocks(int64_t blocks, int64_t threads, char* workspace, Make worker) {
-  Arena common{nullptr}, each{nullptr};
-  worker(common, each);
-  if (!workspace) return common.used + threads * each.used;
-#pragma omp parallel num_threads(threads)
-  {
-    const AmxScope tiles_in_use;
-    Arena shared{workspace}, own{workspace + common.used + omp_get_thread_num() * each.used};
+  return in_parallel(threads, workspace, [&](Arena& shared, Arena& own) {
     auto work = worker(shared, own);
+    if (!shared.base) return;
+    const AmxScope tiles_in_use;
 #pragma omp for schedule(dynamic, larger<int64_t>(1, blocks / (16 * threads))) nowait
     for (int64_t block = 0; block < blocks; block++) work(block);
-  }
-  return 0;
+  });
 }
 
 int64_t blocks_of(int64_t tokens) { return round_up(tokens, TOKENS) / TOKENS; }

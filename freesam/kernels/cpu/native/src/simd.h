@@ -27,6 +27,9 @@ using Vector __attribute__((vector_size(COUNT * sizeof(T)))) = T;
 using Floats = Vector<float, LANES>;
 using Words = Vector<int32_t, LANES>;  // also pairs of int16 or bf16, and fours of int8
 using Bits = Vector<uint32_t, LANES>;
+using Shorts = Vector<int16_t, 2 * LANES>;
+using Halves = Vector<uint16_t, 2 * LANES>;
+using Bytes = Vector<uint8_t, 4 * LANES>;
 
 constexpr int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
 template <class T>
@@ -169,23 +172,34 @@ void transpose(const T* from, int64_t from_pitch, int64_t rows, int64_t columns,
     }
 }
 
-// acc + the dot product of each word's two int16.
+// x, computed here and now. Otherwise the compiler delays a tile's additions, and runs out of registers.
+FREESAM_INLINE Words settled(Words x) {
+#if defined(__AVX512F__) || !defined(FREESAM_WIDE)
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
+// The dot product of each word's two int16.
+FREESAM_INLINE Words dot_int16(Words a, Words b) {
+#if defined(__AVX512BW__)
+  return Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif !defined(FREESAM_WIDE)
+  return Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  auto low = [](Words x) { return Words(Bits(x) << 16) >> 16; };
+  return Words(Bits(low(a) * low(b)) + Bits((a >> 16) * (b >> 16)));
+#endif
+}
+
+// The same, added to acc.
 FREESAM_INLINE Words dot_int16(Words acc, Words a, Words b) {
 #if defined(__AVX512VNNI__)
   return Words(_mm512_dpwssd_epi32(__m512i(acc), __m512i(a), __m512i(b)));
 #elif defined(__AVXVNNI__)
   return Words(_mm256_dpwssd_avx_epi32(__m256i(acc), __m256i(a), __m256i(b)));
-#elif defined(__AVX512BW__)
-  acc = Words(_mm512_add_epi32(__m512i(acc), _mm512_madd_epi16(__m512i(a), __m512i(b))));
-  asm("" : "+v"(acc));  // as below
-  return acc;
-#elif !defined(FREESAM_WIDE)
-  acc = Words(_mm256_add_epi32(__m256i(acc), _mm256_madd_epi16(__m256i(a), __m256i(b))));
-  asm("" : "+x"(acc));  // otherwise the compiler delays the additions, and runs out of registers
-  return acc;
 #else
-  auto low = [](Words x) { return Words(Bits(x) << 16) >> 16; };
-  return Words(Bits(acc) + Bits(low(a) * low(b)) + Bits((a >> 16) * (b >> 16)));
+  return settled(Words(Bits(acc) + Bits(dot_int16(a, b))));
 #endif
 }
 
@@ -217,6 +231,21 @@ FREESAM_INLINE Words dot_int8(Words acc, Words a, Words b) {
   for (int shift = 0; shift < 32; shift += 8)
     acc = Words(Bits(acc) + Bits((a >> shift & 255) * (Words(Bits(b) << (24 - shift)) >> 24)));
   return acc;
+#endif
+}
+
+// The dot product of two uint8 in a and two int8 in b, in each half of a word. It saturates.
+FREESAM_INLINE Words dot_pairs(Words a, Words b) {
+#if defined(__AVX512BW__)
+  return Words(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+#elif !defined(FREESAM_WIDE)
+  return Words(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+#else
+  auto product = [&](int at) { return Bytes(a)[at] * int8_t(Bytes(b)[at]); };
+  Shorts sums = {};
+  for (int i = 0; i < 2 * LANES; i++)
+    sums[i] = larger(INT16_MIN, smaller(INT16_MAX, product(2 * i) + product(2 * i + 1)));
+  return Words(sums);
 #endif
 }
 
