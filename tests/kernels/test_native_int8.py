@@ -8,7 +8,7 @@ from cpu_cases import assert_close, assert_same_rounding, cpu, int8_operands, no
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import ACTIVATIONS, random_query_key
-from native_builds import build  # noqa: F401
+from native_builds import int8_build  # noqa: F401
 
 from freesam.kernels import reference
 from freesam.kernels.cpu.native import library
@@ -18,8 +18,8 @@ ROWS = st.sampled_from([1, 2, 8, 9, 13, 49, 101])  # around the few-rows path, a
 
 
 @pytest.fixture(scope="module", autouse=True)
-def on_build(build):  # noqa: F811
-    with library.using(build):
+def on_build(int8_build):  # noqa: F811
+    with library.using(int8_build):
         yield
 
 
@@ -39,6 +39,25 @@ def test_a_product_of_any_shape_is_exact(m, n, k):
     torch.manual_seed(k)
     a, b = (torch.randint(-128, 128, (k, rows), dtype=torch.int8).T for rows in (m, n))
     assert torch.equal(cpu.int8_matmul(a, b), exact(a, b))
+
+
+@given(ROWS, st.integers(1, 70), st.sampled_from([5, 100, 1601]), st.integers(1, 60), st.integers(1, 60))
+def test_bell_shaped_values_of_any_spread_are_exact(m, n, k, spread, other):
+    """Without VNNI, most of these take the dense path and the tails the sparse one."""
+    torch.manual_seed(spread)
+    a, b = (
+        (torch.randn(rows, k) * x).clamp(-128, 127).to(torch.int8) for rows, x in [(m, spread), (n, other)]
+    )
+    assert torch.equal(cpu.int8_matmul(a, b), exact(a, b))
+
+
+@pytest.mark.parametrize("signs", [(1, 1), (1, -1)])
+def test_parallel_rows_of_every_size_are_exact(signs):
+    """Their dot product equals the product of their norms, so a bound that is too loose overflows."""
+    a = (torch.arange(-128, 128)[:, None] * torch.tensor(signs).repeat(8)).to(torch.int8)
+    for row in a:
+        b = torch.stack([row // 2] * 35 + [row])
+        assert torch.equal(cpu.int8_matmul(a, b), exact(a, b))
 
 
 @pytest.mark.parametrize("rows", [8, 32])

@@ -16,6 +16,7 @@ SOURCES = sorted((Path(library.__file__).parent / "src").iterdir())
 SANITIZING = "FREESAM_TEST_SANITIZERS"
 _SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _WIDEST = next(iter(VARIANTS))
+_INT8_ONLY = "avx512"  # its attention has assembly, which cannot be emulated
 
 
 def compiler():
@@ -35,7 +36,8 @@ def compiled(name, sanitized):
     path = folder / f"{name}-{len(options)}-{newest}.so"
     with FileLock(f"{path}.lock"):
         if not path.exists():
-            sources = [file for file in SOURCES if file.suffix == ".cpp"]
+            pattern = "int8.cpp" if name == _INT8_ONLY and flags != variant.flags else "*.cpp"
+            sources = [file for file in SOURCES if file.match(pattern)]
             subprocess.run(
                 [compiler(), *options, "-shared", "-fPIC", *sources, "-o", f"{path}.new"], check=True
             )
@@ -54,6 +56,11 @@ def build(request):
     return library.Library(request.param, _path(request.param, bool(os.environ.get(SANITIZING))))
 
 
+@pytest.fixture(scope="session", params=dict.fromkeys([*_names(os.environ.get(SANITIZING)), _INT8_ONLY]))
+def int8_build(request):
+    return library.Library(request.param, _path(request.param, bool(os.environ.get(SANITIZING))))
+
+
 def _path(name, sanitized):
     is_installed = name in library.runnable() and library.path_of(name).exists() and not sanitized
     return library.path_of(name) if is_installed else compiler() and compiled(name, sanitized)
@@ -61,5 +68,5 @@ def _path(name, sanitized):
 
 if __name__ == "__main__":  # builds them ahead of the tests
     for sanitized in (True, False):
-        for name in _names(sanitized):
+        for name in [*_names(sanitized), _INT8_ONLY]:
             _path(name, sanitized)

@@ -9,7 +9,7 @@
 //   of eight channels. By the Cauchy-Schwarz inequality it fits if a's norm over those channels, times the
 //   largest such norm in b, is under 2^15.
 // - The sparse part lists the other values, to be multiplied without a neighbour and widened at once. After
-//   the Hadamard rotation, they are about one in a hundred.
+//   the Hadamard rotation, they are one or two in a hundred.
 #pragma once
 
 #include <initializer_list>
@@ -19,10 +19,10 @@
 namespace freesam {
 
 struct Block {
-  static constexpr int ROWS = 4, VECTORS = 2;  // of a tile
-  static constexpr int ROW_STEP = LANES, MOST_ROWS = 48;
-  static constexpr int GROUP = 4;
-  static constexpr int RUN = 384;  // words at a time: a panel's then stay in L1
+  static constexpr int ROWS = 4, VECTORS = 2;             // of a tile
+  static constexpr int ROW_STEP = LANES, MOST_ROWS = 48;  // of a block
+  static constexpr int GROUP = 4;                         // words whose products are added in 16 bits
+  static constexpr int RUN = 384;                         // words at a time: a panel's then stay in L1
   // The dense part of LANES rows is [groups][GROUP + 1][LANES]. A group ends with minus its excess.
   static constexpr int GROUP_PITCH = (GROUP + 1) * LANES, STRIP = RUN / GROUP * GROUP_PITCH;
 
@@ -38,13 +38,13 @@ struct Block {
   };
 
   Panels<VECTORS * LANES, GROUP> b;
-  uint16_t* budgets;  // [groups][2]: a's largest safe squared norm, in each half of the group's words
+  int32_t* budgets;  // for each group, two uint16: a's largest safe squared norm in each half of its words
   int32_t* dense;
   List* sparse;
 
   Block(Arena& shared, Arena& own, int64_t n, int64_t k)
       : b(shared, n, k),
-        budgets(shared.take<uint16_t>(b.words / GROUP * 2)),
+        budgets(shared.take<int32_t>(b.words / GROUP)),
         dense(own.take<int32_t>(MOST_ROWS / LANES * STRIP)),
         sparse(own.take<List>(MOST_ROWS)) {}
 
@@ -79,46 +79,52 @@ struct Block {
         FREESAM_UNROLL for (int i = 0; i < GROUP; i++) {
           const Bytes x = load<Bytes>(b.at(first, group * GROUP + i) + column);
           const Bytes size = larger(x, all<Bytes>(uint8_t(128))) - smaller(x, all<Bytes>(uint8_t(128)));
-          total += Shorts(dot_pairs(Words(size), Words(-size))) >> 2;
+          total += Shorts(dot_pairs(Words(size), Words(-size))) >> 2;  // +128 is no int8, but -128 is
         }
         lowest = smaller(lowest, total);
       }
+    uint16_t halves[2];
     for (int half = 0; half < 2; half++) {
       int32_t squares = 1;
       for (int lane = half; lane < 2 * LANES; lane += 2) squares = larger(squares, -4 * lowest[lane]);
-      budgets[2 * group + half] = smaller(INT16_MAX * INT16_MAX / squares, UINT16_MAX);
+      halves[half] = smaller(INT16_MAX * INT16_MAX / squares, UINT16_MAX);
     }
+    budgets[group] = load<int32_t>(halves);
   }
 
-  // Adds LANES rows from `top` on to both parts. Each lane takes its row's values in order, while they fit.
+  // Moves the safe values of a group from x to `to`. Each lane takes its row's in order, while they fit.
+  static FREESAM_INLINE void take_dense(Words* x, Halves budget, int32_t* to) {
+    auto take = [&](Shorts values) {
+      values &= Halves(values * values) <= budget;
+      budget -= Halves(values * values);
+      return values;
+    };
+    Shorts total = {};
+    FREESAM_UNROLL for (int word = 0; word < GROUP; word++) {
+      const Shorts even = take(Shorts(Halves(x[word]) << 8) >> 8), offered = Shorts(x[word]) >> 8;
+      const Shorts odd = take(offered & (Halves(even + offered + 128) <= 256));
+      const Words taken = Words((Halves(even) & 255) | Halves(odd) << 8);
+      store(to + word * LANES, taken);
+      x[word] ^= taken, total += even + odd;
+    }
+    store(to + GROUP * LANES, -(Halves(total) << 7));
+  }
+
+  // Fills both parts for LANES rows from `top` on, and `words` words from `first` on.
   void split(const int8_t* a, int64_t rows, int64_t top, int64_t first, int64_t words) {
     int32_t* to = dense + top / LANES * STRIP;
     List* const lists = sparse + top;
     for (int lane = 0; lane < LANES; lane++) lists[lane].length = 0;
-    Words left_sum = {};
+    Words excess = {};
     for (int64_t word = 0; word < words; word += LANES) {
-      Words x[LANES];
+      Words x[LANES], marks = {};  // a bit for each word that has values left
       load_across(a, rows, b.k, top, first + word, x);
-      const int count = smaller<int64_t>(LANES, words - word);
-      Words marks = {};  // a bit for each word with values left over
-      for (int i = 0; i < count; to += LANES) {
-        Halves budget = Halves(all<Words>(load<int32_t>(budgets + (first + word + i) / GROUP * 2)));
-        auto take = [&](Shorts values) {
-          values &= Halves(values * values) <= budget;
-          budget -= Halves(values * values);
-          return values;
-        };
-        Shorts kept_sum = {}, whole_sum = {};
-        FREESAM_UNROLL for (int j = 0; j < GROUP; j++, i++, to += LANES) {
-          const Shorts even = Shorts(Halves(x[i]) << 8) >> 8, odd = Shorts(x[i]) >> 8;
-          const Shorts low = take(even), high = take(odd & (Halves(low + odd + 128) <= 256));
-          const Words kept = Words((Halves(low) & 255) | Halves(high) << 8);
-          store(to, kept);
-          x[i] ^= kept, marks |= (x[i] != 0) & 1 << i;
-          kept_sum += low + high, whole_sum += even + odd;
+      for (int group = 0; group < LANES && word + group < words; group += GROUP, to += GROUP_PITCH) {
+        take_dense(x + group, Halves(all<Words>(budgets[(first + word + group) / GROUP])), to);
+        FREESAM_UNROLL for (int i = group; i < group + GROUP; i++) {
+          marks |= (x[i] != 0) & 1 << i;
+          excess = dot_int16(excess, dot_pairs(UNSIGNED, x[i]), ONES);
         }
-        store(to, -(Halves(kept_sum) << 7));
-        left_sum = dot_int16(left_sum, Words(whole_sum - kept_sum), ONES);
       }
       for (int lane = 0; lane < LANES; lane++)
         for (uint32_t bits = marks[lane]; bits; bits &= bits - 1) {
@@ -131,11 +137,11 @@ struct Block {
           }
         }
     }
-    for (int lane = 0; lane < LANES; lane++) lists[lane].excess = 128 * left_sum[lane];
+    for (int lane = 0; lane < LANES; lane++) lists[lane].excess = excess[lane];
   }
 
-  // to = from + products(), as lanes of the type V. Zen 3 is a tenth faster if the multiplications come in a
-  // row, and not between the additions.
+  // to[j] += product(j), in lanes of the type V. Zen 3 is faster if multiplications come two in a row than if
+  // they alternate with additions.
   template <class V, class Product>
   static FREESAM_INLINE void add(Words (&to)[VECTORS], Product product) {
     Words products[VECTORS];

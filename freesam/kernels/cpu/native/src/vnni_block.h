@@ -12,7 +12,7 @@ namespace freesam {
 struct Block {
   // A tile of accumulators and its operands fill the registers: 16 of them, or 32 with AVX-512.
   static constexpr int ROWS = HAS_AMX ? AMX_SIDE : 6, VECTORS = HAS_AMX ? 2 : LANES / 4;
-  static constexpr int ROW_STEP = ROWS, MOST_ROWS = HAS_AMX ? 64 : 48;
+  static constexpr int ROW_STEP = ROWS, MOST_ROWS = HAS_AMX ? 64 : 48;  // of a block
   static constexpr int RUN = LANES == 8 ? 384 : 192;  // words at a time: a panel's then stay in or near L1
   static constexpr int PITCH = RUN + 16;  // between packed rows; not a power of two, for the cache's sets
 
