@@ -60,6 +60,23 @@ def test_parallel_rows_of_every_size_are_exact(signs):
         assert torch.equal(cpu.int8_matmul(a, b), exact(a, b))
 
 
+def test_every_pair_of_neighbours_is_exact():
+    a = torch.cartesian_prod(*[torch.arange(-128, 128, dtype=torch.int8)] * 2)
+    b = torch.tensor([[127, 127], [-128, -128], [127, -128]], dtype=torch.int8)
+    assert torch.equal(cpu.int8_matmul(a, b), exact(a, b))
+
+
+def test_large_weights_after_a_long_run_of_small_ones():
+    a = (torch.arange(-127, 128, 6)[:, None] * torch.tensor([1, -1]).repeat(800)).to(torch.int8)
+    b = a * (torch.arange(1600) >= 1536)
+    assert torch.equal(cpu.int8_matmul(a, b), exact(a, b))
+
+
+def test_a_sum_of_eight_products_that_is_just_over_16_bits():
+    a = torch.tensor([[67, -65, 0, 0, 69, -61, 0, 0, 62, -61, 0, 0, 65, -61, 0, 0]] * 9, dtype=torch.int8)
+    assert cpu.int8_matmul(a, a + (a == 62)).unique().tolist() == [2**15 + 1]
+
+
 @pytest.mark.parametrize("rows", [8, 32])
 @pytest.mark.parametrize("depth", [4, 20000])
 def test_values_that_would_saturate_a_16_bit_sum(rows, depth):

@@ -3,13 +3,14 @@
 // Here the 8-bit multiply (`dot_pairs`) adds two products in 16 bits and saturates, and widening each result
 // to 32 bits costs twice as much again. So a is split in two, and both parts are multiplied exactly:
 //
-// - The dense part has the values that are safe. b gets 128 added to make it unsigned, so two neighbours in a
-//   cannot saturate if their sum is within +-128. The results for GROUP words are then added in 16 bits,
-//   which may wrap on the way, starting from minus the excess that the 128 causes. The total is a dot product
-//   of eight channels. By the Cauchy-Schwarz inequality it fits if a's norm over those channels, times the
-//   largest such norm in b, is under 2^15.
+// - The dense part has the values that are safe. b gets 128 added to make it unsigned. Two neighbours in a
+//   cannot saturate if their sum is within +-128: either their products partly cancel, or they add up to 255
+//   times 128 at most. The results for GROUP words are then added in 16 bits, which may wrap on the way,
+//   starting from minus the excess that the 128 causes. Each half of a word so gets a dot product of eight
+//   channels. By the Cauchy-Schwarz inequality it fits if a's norm over those channels, times the largest
+//   such norm in b, is under 2^15.
 // - The sparse part lists the other values, to be multiplied without a neighbour and widened at once. After
-//   the Hadamard rotation, they are one or two in a hundred.
+//   the Hadamard rotation they are one or two in a hundred. Uniform random bytes have far more, and are slow.
 #pragma once
 
 #include <initializer_list>
@@ -22,7 +23,7 @@ struct Block {
   static constexpr int ROWS = 4, VECTORS = 2;             // of a tile
   static constexpr int ROW_STEP = LANES, MOST_ROWS = 48;  // of a block
   static constexpr int GROUP = 4;                         // words whose products are added in 16 bits
-  static constexpr int RUN = 384;                         // words at a time: a panel's then stay in L1
+  static constexpr int RUN = LANES == 8 ? 384 : 192;      // words at a time: a panel's then stay in L1
   // The dense part of LANES rows is [groups][GROUP + 1][LANES]. A group ends with minus its excess.
   static constexpr int GROUP_PITCH = (GROUP + 1) * LANES, STRIP = RUN / GROUP * GROUP_PITCH;
 
@@ -34,7 +35,7 @@ struct Block {
   // The sparse part of a row.
   struct List {
     int32_t excess, length;
-    Entry entries[2 * RUN + 1];
+    Entry entries[2 * RUN + 1];  // `split` writes one past the end, to save a branch
   };
 
   Panels<VECTORS * LANES, GROUP> b;
@@ -64,7 +65,7 @@ struct Block {
       for (int64_t column = 0; column < b.n; column += b.WIDTH)
         for (int64_t row = 0; row < rows; row += ROWS)
           multiply_tile(dense + row / LANES * STRIP + row % LANES, sparse + row, b.at(column, first), words,
-                        first, acc + row * pitch + column, pitch);
+                        first > 0, acc + row * pitch + column, pitch);
     }
   }
 
@@ -153,6 +154,7 @@ struct Block {
   __attribute__((noinline)) static void multiply_tile(const int32_t* a, const List* lists,
                                                       const int32_t* panel, int64_t words, bool adds,
                                                       int32_t* out, int64_t pitch) {
+    static_assert(VECTORS == 2);
     constexpr int WIDTH = VECTORS * LANES;
     Words acc[ROWS][VECTORS];
     FREESAM_UNROLL for (int i = 0; i < ROWS; i++) FREESAM_UNROLL for (int j = 0; j < VECTORS; j++) acc[i][j] =
