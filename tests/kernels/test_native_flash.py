@@ -92,10 +92,8 @@ def test_an_outlier_channel_of_q_or_k_costs_many_keys_no_precision(large):
 def test_many_keys_that_are_each_under_a_rounding_step_keep_their_mass():
     qkv = torch.zeros(1, 32, 32, 3, 1, 4)
     qkv[..., 0, :, 0], qkv[..., 2, :, :] = 1, 1
-    qkv[0, ::4, 0, 1, 0, 0], qkv[0, ::4, 0, 2] = (
-        7,
-        0,
-    )  # one key of every 128 has 1,100 times the others' weight
+    qkv[0, ::4, 0, 1, 0, 0] = 7  # one key of every 128 has 1,100 times the others' weight
+    qkv[0, ::4, 0, 2] = 0
     arguments = qkv, (32, 32), 1.0, torch.zeros(4)
     actual, expected = cpu.window_attention(*arguments, rounded=True), reference.window_attention(*arguments)
     torch.testing.assert_close(actual, expected, rtol=0.03, atol=0)
