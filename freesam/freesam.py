@@ -3,6 +3,8 @@
 All take tensors of any strides, are for inference only, and raise `FreesamError` for a bad argument.
 """
 
+from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Literal, overload
 
@@ -10,8 +12,9 @@ import torch
 from torch import Tensor
 
 from freesam.errors import FreesamError
-from freesam.kernels import checks, ops
-from freesam.kernels.ops.attention import planned_flash_attn, planned_flash_attn_rel
+from freesam.kernels import checks, dispatch, ops
+from freesam.kernels.ops.attention import real_flash_attn, real_flash_attn_rel
+from freesam.kernels.plans import Planned
 
 __all__ = ["flash_attn", "flash_attn_rel", "gemm"]
 
@@ -19,10 +22,29 @@ _LAYOUTS = {"BHND": "[B, heads, tokens, D]", "BNHD": "[B, tokens, heads, D]"}
 _GEMM_DTYPES = {0: torch.float32, 1: torch.float32, 2: torch.float16}
 
 
-def _scale(softmax_scale: float, q: Tensor) -> float:
+def _finite(softmax_scale: float) -> float:
     if not isinstance(softmax_scale, (float, Real)) or not abs(softmax_scale) < float("inf"):
         raise FreesamError(f"softmax_scale must be a finite number, not {softmax_scale!r}")
-    return float(softmax_scale) if softmax_scale != 0 else max(q.shape[3], 1) ** -0.5
+    return float(softmax_scale)
+
+
+def _scale(softmax_scale: float, q: Tensor) -> float:
+    return softmax_scale if softmax_scale != 0 else max(q.shape[3], 1) ** -0.5
+
+
+def _checked_rel(
+    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, h: Tensor, w: Tensor, softmax_scale: float
+) -> Tensor:
+    """A plan skips these checks too, since it only runs on operands like those that have passed them."""
+    checks.tensors(Q=q, K=k, V=v, rel_pos_h=h, rel_pos_w=w)
+    checks.axes("Q", q, _LAYOUTS["BHND"], 4)
+    return attend(q, k, v, h, w, _scale(softmax_scale, q))
+
+
+_planned = Planned(ops.flash_attn, real_flash_attn, dispatch.backend)
+_planned_rel = Planned(
+    partial(_checked_rel, ops.flash_attn_rel), partial(_checked_rel, real_flash_attn_rel), dispatch.backend
+)
 
 
 def flash_attn_rel(
@@ -36,9 +58,7 @@ def flash_attn_rel(
     rel_pos_h, rel_pos_w: [B, heads, T, Sh] and [B, heads, T, Sw], in Q's dtype.
     softmax_scale: 0 means 1 / sqrt(D).
     """
-    checks.tensors(Q=Q, K=K, V=V, rel_pos_h=rel_pos_h, rel_pos_w=rel_pos_w)
-    checks.axes("Q", Q, _LAYOUTS["BHND"], 4)
-    return planned_flash_attn_rel((Q, K, V, rel_pos_h, rel_pos_w), _scale(softmax_scale, Q))[0]
+    return _planned_rel((Q, K, V, rel_pos_h, rel_pos_w), _finite(softmax_scale))[0]
 
 
 @overload
@@ -100,7 +120,7 @@ def flash_attn(
         checks.axes(name, x, _LAYOUTS[layout], 4)
     if layout == "BNHD":
         Q, K, V = Q.transpose(1, 2), K.transpose(1, 2), V.transpose(1, 2)
-    out, lse = planned_flash_attn((Q, K, V), _scale(softmax_scale, Q), bool(causal))
+    out, lse = _planned((Q, K, V), _scale(_finite(softmax_scale), Q), bool(causal))
     if layout == "BNHD":
         out = out.transpose(1, 2)
     return (out, lse) if return_lse else out

@@ -4,12 +4,15 @@ The dispatcher, the checks, the choice of tiles and Triton's own look-up cost th
 the launch, and all follow from the operands' layouts.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import guards
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode, has_torch_function
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
@@ -17,13 +20,13 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from freesam.kernels.checks import is_tracing
 from freesam.kernels.precompile import CompileError, Launch, is_noting, noting
 
-_LAYOUTS = 256  # the most that a function remembers
+_CASES = 256  # the most that a function remembers
 _LARGE = 32 << 20  # bytes from which a scratch tensor is freed as soon as it can be
 _ALIGNMENT = 256  # within the block that the smaller ones share
 _VIEWS = {"__get__", "__getitem__", "contiguous", "flatten", "transpose", "unbind", "unflatten", "view"}
 _QUESTIONS = {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "stride"}
 
-_Layout = tuple[Sequence[int], Sequence[int], torch.dtype]  # shape, strides and dtype
+_Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides and dtype
 
 
 class _Place(NamedTuple):
@@ -52,18 +55,20 @@ class Plan(NamedTuple):
     scratch: int  # bytes of the shared block
     in_scratch: list[_Place]  # each small buffer's offset there
     results: list[tuple[int, tuple[Any, ...]]]  # a buffer, and for a part of it the arguments of `as_strided`
+    unmade: list[int]  # a stand-in for the address of each buffer that the function makes
+    empty: Callable[..., Tensor]  # takes a `_Layout`
+    stream: Callable[[], int]
 
-    def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        first, made = operands[0], {}
-        addresses = dict(enumerate(map(Tensor.data_ptr, operands)))
-        addresses[_STREAM.buffer] = _stream_of(first)
+    def run(self, operands: Sequence[int]) -> list[Tensor]:
+        """Takes the operands' addresses. Their GPU must be the current one."""
+        addresses, made = [*operands, *self.unmade, self.stream()], {}
         if self.in_scratch:
-            start = (_scratch := first.new_empty(self.scratch, dtype=torch.uint8)).data_ptr()
+            start = (_scratch := self.empty((self.scratch,), (1,), torch.uint8)).data_ptr()
             for buffer, offset in self.in_scratch:
                 addresses[buffer] = start + offset
         for makes, launcher, recorded, places, tuples, frees in self.steps:
-            for buffer, (shape, strides, dtype) in makes:
-                made[buffer] = first.new_empty_strided(shape, strides, dtype=dtype)
+            for buffer, layout in makes:
+                made[buffer] = self.empty(*layout)
                 addresses[buffer] = made[buffer].data_ptr()
             arguments = recorded.copy()
             for position, buffer, offset in places:
@@ -76,11 +81,13 @@ class Plan(NamedTuple):
         return [made[buffer].as_strided(*view) if view else made[buffer] for buffer, view in self.results]
 
 
-def _stream_of(x: Tensor) -> int:
-    return torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else 0
+def _allocator_and_stream(device: torch.device) -> tuple[Callable[..., Tensor], Callable[[], int]]:
+    """As Inductor's code allocates: without the dispatcher, in half the time of `torch.empty_strided`."""
+    empty = getattr(guards, f"_empty_strided_{device.type}")
+    return empty, partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else int
 
 
-def _filled(parts: Sequence[Any], addresses: dict[int, int]) -> tuple[Any, ...]:
+def _filled(parts: Sequence[Any], addresses: Sequence[int]) -> tuple[Any, ...]:
     return tuple([addresses[x.buffer] + x.offset if type(x) is _Place else x for x in parts])
 
 
@@ -98,7 +105,7 @@ def _start_of(x: Tensor) -> int:
 
 
 def _layout(x: Tensor) -> _Layout:
-    return x.shape, x.stride(), x.dtype
+    return tuple(x.shape), x.stride(), x.dtype
 
 
 class _Recorder(TorchFunctionMode):
@@ -107,7 +114,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, operands: Sequence[Tensor]) -> None:
         super().__init__()
         self.only_launches = True
-        self._operands = len(operands)
+        self._operands, self._device = len(operands), operands[0].device
         self._steps: list[_Step] = []
         self._made: dict[int, _Layout] = {}
         self._uses: dict[int, list[int]] = {}  # the steps that take each buffer
@@ -173,7 +180,8 @@ class _Recorder(TorchFunctionMode):
             self._steps[steps[0]].makes.append((buffer, layout))
             if buffer not in kept:
                 self._steps[steps[-1]].frees.append(buffer)
-        return Plan(self._steps, scratch, in_scratch, views)
+        unmade = [0] * len(self._made)
+        return Plan(self._steps, scratch, in_scratch, views, unmade, *_allocator_and_stream(self._device))
 
 
 def record(function: Callable[..., Sequence[Tensor]], operands: Sequence[Tensor]) -> Plan | None:
@@ -200,9 +208,31 @@ def _is_observed(operands: Sequence[Tensor]) -> bool:
     )
 
 
+def _is_on_current_gpu(x: Tensor) -> bool:
+    return x.is_cuda and x.get_device() == torch._C._cuda_getDevice()
+
+
+def _guard(x: Tensor) -> Any:
+    """Dynamo's test, in one call, that a tensor has x's shape, strides, dtype, device and flags. One guard
+    could take all the operands, but it would refuse a tensor that is given twice."""
+    make: Any = guards.TensorGuards  # torch's type stub leaves out the tensors
+    return make(x, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+@dataclasses.dataclass(slots=True)
+class _Case:
+    """A call that has succeeded."""
+
+    guards: list[Any]
+    device: torch.device
+    setting: tuple[object, ...]
+    is_recorded: bool = False
+    plan: Plan | None = None
+
+
 class Planned:
     """A function that gets a `Plan` for each layout of CUDA operands that it is given twice. It takes the
-    operands, which need no gradient, and then the options.
+    operands, and then the options. It also gets any operands that are no plain tensors, and may refuse them.
 
     real: if the function is a torch operator, its implementation.
     backend: if the function asks which kernels a device has, what it asks.
@@ -215,24 +245,43 @@ class Planned:
         backend: Callable[[torch.device], Hashable] = lambda device: None,
     ) -> None:
         self._function, self._real, self._backend = function, real or function, backend
-        self._plans: dict[Hashable, Plan | None] = {}
-        self._seen: set[Hashable] = set()
+        self._cases: dict[Hashable, list[_Case]] = {}  # by a size, the strides and the options
+        self._count = 0
 
     def __call__(self, operands: Sequence[Tensor], *options: Hashable) -> Sequence[Tensor]:
-        first = operands[0]
-        if _is_observed(operands) or not first.is_cuda or first.get_device() != torch._C._cuda_getDevice():
+        if _is_observed(operands):
             return _as_tuple(self._function(*operands, *options))
-        layouts = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg()) for x in operands]
-        key = (*layouts, options, self._backend(first.device))
-        if (plan := self._plans.get(key)) is None and key in self._seen and key not in self._plans:
-            plan = self._plans[key] = record(lambda *given: _as_tuple(self._real(*given, *options)), operands)
-        if plan is not None:
-            return plan.run(operands)
+        try:
+            key = (operands[0].numel(), *map(Tensor.stride, operands), *options)
+        except RuntimeError:  # a nested or sparse tensor has no strides, and a guard would abort the process
+            return _as_tuple(self._function(*operands, *options))
+        for case in self._cases.get(key, ()):
+            if not all(map(guards.TensorGuards.check, case.guards, operands)):
+                continue
+            addresses = [*map(Tensor.data_ptr, operands)]
+            if case.setting != self._setting(case.device, addresses):
+                continue
+            if not case.is_recorded:
+                case.plan = record(lambda *given: _as_tuple(self._real(*given, *options)), operands)
+                case.is_recorded = True
+            return case.plan.run(addresses) if case.plan else _as_tuple(self._function(*operands, *options))
         results = _as_tuple(self._function(*operands, *options))
-        if len(self._seen) > _LAYOUTS:
-            self._plans, self._seen = {}, set()
-        self._seen.add(key)
+        if _is_on_current_gpu(operands[0]):
+            self._remember(key, operands)
         return results
+
+    def _setting(self, device: torch.device, addresses: Sequence[int]) -> tuple[object, ...]:
+        """What a call depends on and the guards do not see. Triton compiles for its pointers' alignment."""
+        alignments = [address % 16 for address in addresses]
+        return torch._C._cuda_getDevice(), torch.is_grad_enabled(), self._backend(device), alignments
+
+    def _remember(self, key: Hashable, operands: Sequence[Tensor]) -> None:
+        if self._count >= _CASES:
+            self._cases, self._count = {}, 0
+        device = operands[0].device
+        setting = self._setting(device, [x.data_ptr() for x in operands])
+        self._cases.setdefault(key, []).append(_Case([_guard(x) for x in operands], device, setting))
+        self._count += 1
 
 
 def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

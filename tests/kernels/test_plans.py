@@ -13,6 +13,7 @@ import freesam.freesam as freesam
 from freesam import FreesamError
 from freesam.kernels import ops, plans
 from freesam.kernels.cuda import Portable
+from freesam.kernels.cuda.flash import one_hot_places
 from freesam.kernels.decoder_operands import Affine
 from freesam.kernels.precompile import Launch, noting
 
@@ -39,9 +40,13 @@ def attend(q, k, v, by_row, by_column, scale=0.5):
     return Portable.attention(q, k, v, scale, bias=(by_row, by_column))[:1]
 
 
+def run_on(plan, operands):
+    return plan.run([x.data_ptr() for x in operands])
+
+
 def test_a_plan_launches_on_the_new_operands_and_on_memory_of_its_own(launched):
     old, new = (rel_inputs(2, 3, (4, 5), 16, torch.float32, "cpu") for _ in range(2))
-    (out,) = plans.record(attend, (old[0], old[0], old[0], *old[3:])).run(new)
+    (out,) = run_on(plans.record(attend, (old[0], old[0], old[0], *old[3:])), new)
     transposing, attending = launched
     addresses = {name: attending.at[position] for name, position in POSITIONS.items()}
     scratch = addresses.pop("k"), addresses.pop("lse")
@@ -57,7 +62,7 @@ def test_a_plan_keeps_the_constants_the_grid_and_the_layout_of_the_result(launch
     operands, direct = (q.transpose(1, 2).contiguous().transpose(1, 2), *others), []
     with noting(direct.append):
         (wanted,) = attend(*operands)
-    (out,) = plans.record(attend, operands).run(operands)
+    (out,) = run_on(plans.record(attend, operands), operands)
     (launch,), (repeated,) = direct, launched
     assert out.stride() == wanted.stride() and repeated.grid == (*launch.grid, 1)
     assert repeated.at[POSITIONS["one_hot"]] is launch.arguments[POSITIONS["one_hot"]] is not None
@@ -84,7 +89,7 @@ def test_a_plan_follows_views_and_frees_large_tensors_early(large, launched, mon
     monkeypatch.setattr(plans, "_LARGE", large)
     weight, bias, x = torch.ones(8, 8), torch.ones(8), torch.ones(2, 3, 8)
     plan = plans.record(partial(two_layers, weight=weight, bias=bias), [torch.ones(2, 3, 8)])
-    (out,) = plan.run([x])
+    (out,) = run_on(plan, [x])
     first, second = (call.at for call in launched)
     assert first[0] == (x.data_ptr(),) * 2 and first[1][1] is weight
     assert second[0] == (first[5] + x.nbytes,) * 2
@@ -103,6 +108,82 @@ def test_a_plan_follows_views_and_frees_large_tensors_early(large, launched, mon
 def test_there_is_no_plan_that_would_give_other_results(function, launched):
     layer = Affine(torch.ones(8, 8), torch.ones(8))
     assert plans.record(partial(function, layer=layer), [torch.ones(2, 3, 8)]) is None
+
+
+@pytest.fixture
+def planned(launched, monkeypatch):
+    """A `Planned` that takes the CPU for its GPU. `calls` counts those that no plan has replaced."""
+    state = SimpleNamespace(calls=0, gpu=0, backend="one")
+
+    def function(*arguments):
+        state.calls += 1
+        return ()
+
+    for width in 4, 5:  # as the real function's first call would
+        one_hot_places(width, torch.float16, torch.device("cpu"))
+    monkeypatch.setattr(plans, "_is_on_current_gpu", lambda x: True)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: state.gpu, raising=False)
+    state.call = plans.Planned(function, attend, lambda device: state.backend)
+    return state
+
+
+def test_each_layout_gets_a_plan_at_its_second_call(planned, launched):
+    tall, wide = (rel_inputs(1, 2, grid, 16, torch.float16, "cpu") for grid in [(5, 4), (4, 5)])
+    for _ in range(3):
+        for q, _, _, *terms in tall, wide:
+            planned.call((q, q, q, *terms), 0.5)
+    assert planned.calls == 2 and len(launched) == 4
+    assert launched[0].at[8:] == launched[2].at[8:] != launched[1].at[8:] == launched[3].at[8:]
+
+
+UNLIKE = {
+    "shape": lambda x: x.transpose(0, 1).contiguous(),
+    "strides": lambda x: x.mT.contiguous().mT,
+    "dtype": lambda x: x.bfloat16(),
+    "device": lambda x: x.to("meta"),
+    "alignment": lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape),
+    "negated view": lambda x: x._neg_view(),
+    "gradient": lambda x: x.clone().requires_grad_(),
+    "sparse": lambda x: x.to_sparse(),
+    "compressed": lambda x: x.fill_(1).to_sparse_csr(),
+    "opaque": lambda x: x.float().to_mkldnn(),
+    "nested": lambda x: torch.nested.nested_tensor(list(x)),
+    "subclass": lambda x: torch.nn.Parameter(x, requires_grad=False),
+    "array": lambda x: x.numpy(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse CSR)")
+@pytest.mark.parametrize("position", range(5))
+@pytest.mark.parametrize("change", UNLIKE)
+def test_a_plan_runs_on_no_operand_that_is_unlike_its_own(change, position, planned, launched, monkeypatch):
+    operands = list(rel_inputs(1, 2, (4, 5), 16, torch.float16, "cpu"))
+    for _ in range(2):
+        planned.call(operands, 0.5)
+    monkeypatch.setattr(plans, "_is_on_current_gpu", lambda x: False)  # a real function may refuse them
+    operands[position] = UNLIKE[change](operands[position])
+    planned.call(operands, 0.5)
+    assert (planned.calls, len(launched)) == (2, 1)
+
+
+@pytest.mark.parametrize("change", ["option", "gpu", "backend", "gradients"])
+def test_a_plan_runs_in_no_other_setting(change, planned, launched):
+    operands = rel_inputs(1, 2, (4, 5), 16, torch.float16, "cpu")
+    with torch.no_grad():
+        for _ in range(2):
+            planned.call(operands, 0.5)
+    planned.gpu, planned.backend = int(change == "gpu"), "other" if change == "backend" else "one"
+    with torch.set_grad_enabled(change == "gradients"):
+        planned.call(operands, 0.25 if change == "option" else 0.5)
+    assert (planned.calls, len(launched)) == (2, 1)
+
+
+def test_a_function_remembers_a_limited_number_of_layouts(planned, launched, monkeypatch):
+    monkeypatch.setattr(plans, "_CASES", 2)
+    operands = rel_inputs(1, 2, (4, 5), 16, torch.float16, "cpu")
+    for scale in 1.0, 2.0, 3.0, 3.0, 1.0:
+        planned.call(operands, scale)
+    assert (planned.calls, len(launched)) == (4, 1)
 
 
 @pytest.mark.gpu
@@ -126,5 +207,22 @@ def test_a_plan_hides_no_error_and_no_call_from_a_mode():
     with FlopCounterMode(display=False), mock.patch.object(plans.Plan, "run") as run:
         freesam.flash_attn_rel(*operands)
     run.assert_not_called()
+    with pytest.raises(FreesamError, match="K must be a dense tensor"):
+        freesam.flash_attn_rel(operands[0], operands[1].to_sparse(), *operands[2:])
+    with pytest.raises(FreesamError, match="V must have the device of Q"):
+        freesam.flash_attn_rel(*operands[:2], operands[2].cpu(), *operands[3:])
     with pytest.raises(FreesamError, match="Q needs a gradient"):
         freesam.flash_attn_rel(operands[0].requires_grad_(), *operands[1:])
+    with torch.no_grad():
+        for _ in range(3):
+            freesam.flash_attn_rel(*operands)
+    with pytest.raises(FreesamError, match="Q needs a gradient"):
+        freesam.flash_attn_rel(*operands)
+
+
+@pytest.mark.gpu
+def test_a_plan_that_runs_out_of_memory_raises_torchs_error():
+    """Jobs catch it, and go on with smaller batches."""
+    operands = rel_inputs(1, 2, (14, 14), 64, torch.float16, "cuda")
+    with pytest.raises(torch.OutOfMemoryError):
+        run_on(plans.record(attend, operands)._replace(scratch=1 << 42), operands)

@@ -9,7 +9,6 @@ from torch import Tensor
 from freesam.errors import FreesamError
 from freesam.kernels import checks, dispatch
 from freesam.kernels.ops.library import define
-from freesam.kernels.plans import Planned
 
 MAX_HEAD_SIZE = 256
 
@@ -61,7 +60,7 @@ def _attend(
     return out, lse
 
 
-def _flash_attn(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> tuple[Tensor, Tensor]:
+def real_flash_attn(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> tuple[Tensor, Tensor]:
     _check(q, k, v)
     return _attend(q, k, v, scale, None, causal)
 
@@ -71,7 +70,7 @@ def _fake_flash_attn(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool
     return _outputs(q)
 
 
-def _flash_attn_rel(
+def real_flash_attn_rel(
     q: Tensor, k: Tensor, v: Tensor, by_row: Tensor, by_column: Tensor, scale: float
 ) -> Tensor:
     _check_rel(q, k, v, by_row, by_column)
@@ -87,13 +86,11 @@ def _fake_flash_attn_rel(
 
 flash_attn = define(
     "flash_attn(Tensor q, Tensor k, Tensor v, float scale, bool causal) -> (Tensor, Tensor)",
-    _flash_attn,
+    real_flash_attn,
     _fake_flash_attn,
 )
 flash_attn_rel = define(
     "flash_attn_rel(Tensor q, Tensor k, Tensor v, Tensor rel_pos_h, Tensor rel_pos_w, float scale) -> Tensor",
-    _flash_attn_rel,
+    real_flash_attn_rel,
     _fake_flash_attn_rel,
 )
-planned_flash_attn = Planned(flash_attn, _flash_attn, dispatch.backend)
-planned_flash_attn_rel = Planned(flash_attn_rel, _flash_attn_rel, dispatch.backend)

@@ -35,6 +35,12 @@ def conv_norm(
     taps = [
         padded[:, i : i + height : stride, j : j + width : stride] for i in range(size) for j in range(size)
     ]
-    y = layer_norm(F.linear(torch.cat(taps, -1), weight.float().flatten(1), bias), norm)
+    y = F.linear(torch.cat(taps, -1), weight.float().flatten(1), bias)
+    return after_convolution(y, norm, x.dtype, gelu, last)
+
+
+def after_convolution(y: Tensor, norm: Norm, dtype: torch.dtype, gelu: bool, last: bool) -> Tensor:
+    """The rest of `conv_norm`, from its fp32 sums [B, H, W, O]."""
+    y = layer_norm(y, norm)
     y = F.gelu(y) if gelu else y
-    return y.permute(0, 3, 1, 2).contiguous() if last else y.to(x.dtype)
+    return y.permute(0, 3, 1, 2).contiguous() if last else y.to(dtype)

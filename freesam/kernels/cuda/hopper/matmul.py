@@ -67,8 +67,8 @@ class Plan(NamedTuple):
 
 
 def _choose_parts(m: int, n: int, grouped: bool, multiple: int, processors: int) -> tuple[int, int]:
-    """The head and tail, each a `multiple`, that load the least data over all waves: these matmuls are bound
-    by L2, not by compute. The choice does not change the result."""
+    """The head and tail, each a `multiple`, that load the least data over all waves. The choice does not
+    change the result."""
     if n == 2 * _HEAD:  # SAM 2's memory: one more object must not mean one more kernel to compile
         return _HEAD, 0
 
