@@ -4,7 +4,6 @@ The dispatcher, the checks, the choice of tiles and Triton's own look-up cost th
 the launch, and all follow from the operands' layouts.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -12,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import guards
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode, has_torch_function
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
@@ -20,7 +18,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from freesam.kernels.checks import is_tracing
 from freesam.kernels.precompile import CompileError, Launch, is_noting, noting
 
-_CASES = 256  # the most that a function remembers
+_LAYOUTS = 256  # the most that a function remembers
 _LARGE = 32 << 20  # bytes from which a scratch tensor is freed as soon as it can be
 _ALIGNMENT = 256  # within the block that the smaller ones share
 _VIEWS = {"__get__", "__getitem__", "contiguous", "flatten", "transpose", "unbind", "unflatten", "view"}
@@ -59,9 +57,9 @@ class Plan(NamedTuple):
     empty: Callable[..., Tensor]  # takes a `_Layout`
     stream: Callable[[], int]
 
-    def run(self, operands: Sequence[int]) -> list[Tensor]:
-        """Takes the operands' addresses. Their GPU must be the current one."""
-        addresses, made = [*operands, *self.unmade, self.stream()], {}
+    def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """The operands' GPU must be the current one."""
+        addresses, made = [*map(Tensor.data_ptr, operands), *self.unmade, self.stream()], {}
         if self.in_scratch:
             start = (_scratch := self.empty((self.scratch,), (1,), torch.uint8)).data_ptr()
             for buffer, offset in self.in_scratch:
@@ -83,7 +81,7 @@ class Plan(NamedTuple):
 
 def _allocator_and_stream(device: torch.device) -> tuple[Callable[..., Tensor], Callable[[], int]]:
     """As Inductor's code allocates: without the dispatcher, in half the time of `torch.empty_strided`."""
-    empty = getattr(guards, f"_empty_strided_{device.type}")
+    empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
     return empty, partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else int
 
 
@@ -212,27 +210,10 @@ def _is_on_current_gpu(x: Tensor) -> bool:
     return x.is_cuda and x.get_device() == torch._C._cuda_getDevice()
 
 
-def _guard(x: Tensor) -> Any:
-    """Dynamo's test, in one call, that a tensor has x's shape, strides, dtype, device and flags. One guard
-    could take all the operands, but it would refuse a tensor that is given twice."""
-    make: Any = guards.TensorGuards  # torch's type stub leaves out the tensors
-    return make(x, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-
-
-@dataclasses.dataclass(slots=True)
-class _Case:
-    """A call that has succeeded."""
-
-    guards: list[Any]
-    device: torch.device
-    setting: tuple[object, ...]
-    is_recorded: bool = False
-    plan: Plan | None = None
-
-
 class Planned:
     """A function that gets a `Plan` for each layout of CUDA operands that it is given twice. It takes the
-    operands, and then the options. It also gets any operands that are no plain tensors, and may refuse them.
+    operands, and then the options. Only a call that has succeeded gets a plan, so the function may check its
+    operands' types, layouts and need of a gradient.
 
     real: if the function is a torch operator, its implementation.
     backend: if the function asks which kernels a device has, what it asks.
@@ -245,43 +226,34 @@ class Planned:
         backend: Callable[[torch.device], Hashable] = lambda device: None,
     ) -> None:
         self._function, self._real, self._backend = function, real or function, backend
-        self._cases: dict[Hashable, list[_Case]] = {}  # by a size, the strides and the options
-        self._count = 0
+        self._plans: dict[Hashable, Plan | None] = {}
+        self._seen: set[Hashable] = set()
+
+    def _key(self, operands: Sequence[Tensor], options: Hashable) -> Hashable:
+        """All that a plan depends on, or None if this call can have no plan."""
+        if _is_observed(operands) or not _is_on_current_gpu(operands[0]):
+            return None
+        try:
+            layouts = [
+                (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg(), x.requires_grad)
+                for x in operands
+            ]
+        except RuntimeError:  # a sparse or nested tensor
+            return None
+        return *layouts, options, self._backend(operands[0].device), torch.is_grad_enabled()
 
     def __call__(self, operands: Sequence[Tensor], *options: Hashable) -> Sequence[Tensor]:
-        if _is_observed(operands):
+        if (key := self._key(operands, options)) is None:
             return _as_tuple(self._function(*operands, *options))
-        try:
-            key = (operands[0].numel(), *map(Tensor.stride, operands), *options)
-        except RuntimeError:  # a nested or sparse tensor has no strides, and a guard would abort the process
-            return _as_tuple(self._function(*operands, *options))
-        for case in self._cases.get(key, ()):
-            if not all(map(guards.TensorGuards.check, case.guards, operands)):
-                continue
-            addresses = [*map(Tensor.data_ptr, operands)]
-            if case.setting != self._setting(case.device, addresses):
-                continue
-            if not case.is_recorded:
-                case.plan = record(lambda *given: _as_tuple(self._real(*given, *options)), operands)
-                case.is_recorded = True
-            return case.plan.run(addresses) if case.plan else _as_tuple(self._function(*operands, *options))
+        if (plan := self._plans.get(key)) is None and key in self._seen and key not in self._plans:
+            plan = self._plans[key] = record(lambda *given: _as_tuple(self._real(*given, *options)), operands)
+        if plan is not None:
+            return plan.run(operands)
         results = _as_tuple(self._function(*operands, *options))
-        if _is_on_current_gpu(operands[0]):
-            self._remember(key, operands)
+        if len(self._seen) > _LAYOUTS:
+            self._plans, self._seen = {}, set()
+        self._seen.add(key)
         return results
-
-    def _setting(self, device: torch.device, addresses: Sequence[int]) -> tuple[object, ...]:
-        """What a call depends on and the guards do not see. Triton compiles for its pointers' alignment."""
-        alignments = [address % 16 for address in addresses]
-        return torch._C._cuda_getDevice(), torch.is_grad_enabled(), self._backend(device), alignments
-
-    def _remember(self, key: Hashable, operands: Sequence[Tensor]) -> None:
-        if self._count >= _CASES:
-            self._cases, self._count = {}, 0
-        device = operands[0].device
-        setting = self._setting(device, [x.data_ptr() for x in operands])
-        self._cases.setdefault(key, []).append(_Case([_guard(x) for x in operands], device, setting))
-        self._count += 1
 
 
 def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -40,13 +40,9 @@ def attend(q, k, v, by_row, by_column, scale=0.5):
     return Portable.attention(q, k, v, scale, bias=(by_row, by_column))[:1]
 
 
-def run_on(plan, operands):
-    return plan.run([x.data_ptr() for x in operands])
-
-
 def test_a_plan_launches_on_the_new_operands_and_on_memory_of_its_own(launched):
     old, new = (rel_inputs(2, 3, (4, 5), 16, torch.float32, "cpu") for _ in range(2))
-    (out,) = run_on(plans.record(attend, (old[0], old[0], old[0], *old[3:])), new)
+    (out,) = plans.record(attend, (old[0], old[0], old[0], *old[3:])).run(new)
     transposing, attending = launched
     addresses = {name: attending.at[position] for name, position in POSITIONS.items()}
     scratch = addresses.pop("k"), addresses.pop("lse")
@@ -62,7 +58,7 @@ def test_a_plan_keeps_the_constants_the_grid_and_the_layout_of_the_result(launch
     operands, direct = (q.transpose(1, 2).contiguous().transpose(1, 2), *others), []
     with noting(direct.append):
         (wanted,) = attend(*operands)
-    (out,) = run_on(plans.record(attend, operands), operands)
+    (out,) = plans.record(attend, operands).run(operands)
     (launch,), (repeated,) = direct, launched
     assert out.stride() == wanted.stride() and repeated.grid == (*launch.grid, 1)
     assert repeated.at[POSITIONS["one_hot"]] is launch.arguments[POSITIONS["one_hot"]] is not None
@@ -89,7 +85,7 @@ def test_a_plan_follows_views_and_frees_large_tensors_early(large, launched, mon
     monkeypatch.setattr(plans, "_LARGE", large)
     weight, bias, x = torch.ones(8, 8), torch.ones(8), torch.ones(2, 3, 8)
     plan = plans.record(partial(two_layers, weight=weight, bias=bias), [torch.ones(2, 3, 8)])
-    (out,) = run_on(plan, [x])
+    (out,) = plan.run([x])
     first, second = (call.at for call in launched)
     assert first[0] == (x.data_ptr(),) * 2 and first[1][1] is weight
     assert second[0] == (first[5] + x.nbytes,) * 2
@@ -121,8 +117,7 @@ def planned(launched, monkeypatch):
 
     for width in 4, 5:  # as the real function's first call would
         one_hot_places(width, torch.float16, torch.device("cpu"))
-    monkeypatch.setattr(plans, "_is_on_current_gpu", lambda x: True)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: state.gpu, raising=False)
+    monkeypatch.setattr(plans, "_is_on_current_gpu", lambda x: state.gpu == 0)
     state.call = plans.Planned(function, attend, lambda device: state.backend)
     return state
 
@@ -156,11 +151,10 @@ UNLIKE = {
 @pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse CSR)")
 @pytest.mark.parametrize("position", range(5))
 @pytest.mark.parametrize("change", UNLIKE)
-def test_a_plan_runs_on_no_operand_that_is_unlike_its_own(change, position, planned, launched, monkeypatch):
+def test_a_plan_runs_on_no_operand_that_is_unlike_its_own(change, position, planned, launched):
     operands = list(rel_inputs(1, 2, (4, 5), 16, torch.float16, "cpu"))
     for _ in range(2):
         planned.call(operands, 0.5)
-    monkeypatch.setattr(plans, "_is_on_current_gpu", lambda x: False)  # a real function may refuse them
     operands[position] = UNLIKE[change](operands[position])
     planned.call(operands, 0.5)
     assert (planned.calls, len(launched)) == (2, 1)
@@ -179,7 +173,7 @@ def test_a_plan_runs_in_no_other_setting(change, planned, launched):
 
 
 def test_a_function_remembers_a_limited_number_of_layouts(planned, launched, monkeypatch):
-    monkeypatch.setattr(plans, "_CASES", 2)
+    monkeypatch.setattr(plans, "_LAYOUTS", 1)
     operands = rel_inputs(1, 2, (4, 5), 16, torch.float16, "cpu")
     for scale in 1.0, 2.0, 3.0, 3.0, 1.0:
         planned.call(operands, scale)
@@ -225,4 +219,4 @@ def test_a_plan_that_runs_out_of_memory_raises_torchs_error():
     """Jobs catch it, and go on with smaller batches."""
     operands = rel_inputs(1, 2, (14, 14), 64, torch.float16, "cuda")
     with pytest.raises(torch.OutOfMemoryError):
-        run_on(plans.record(attend, operands)._replace(scratch=1 << 42), operands)
+        plans.record(attend, operands)._replace(scratch=1 << 42).run(operands)

@@ -312,7 +312,7 @@ def hopper_window_attention_kernel(
     each: int,
     plan: gl.tuple,
 ) -> None:
-    """each: a block's tasks, which are consecutive."""
+    """each: a block's tasks, which are consecutive. `share_of`'s uneven shares are 4% slower for ViT-B."""
     patches, rows, out = given(patch_head, patch_tail), given(rows_head, rows_tail), given(out_head, out_tail)
     queries, query_boxes = box_buffers(patches, 2, 64)
     keys, key_boxes = _pieces(rows, plan)
