@@ -79,10 +79,13 @@ class Plan(NamedTuple):
         return [made[buffer].as_strided(*view) if view else made[buffer] for buffer, view in self.results]
 
 
-def _allocator_and_stream(device: torch.device) -> tuple[Callable[..., Tensor], Callable[[], int]]:
-    """As Inductor's code allocates: without the dispatcher, in half the time of `torch.empty_strided`."""
-    empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
-    return empty, partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else int
+def _allocator_of(device: torch.device) -> Any:
+    """The one that Inductor's code calls. It skips the dispatcher, which is half of an allocation's time."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+
+
+def _stream_of(device: torch.device) -> Callable[[], int]:
+    return partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else lambda: 0
 
 
 def _filled(parts: Sequence[Any], addresses: Sequence[int]) -> tuple[Any, ...]:
@@ -178,8 +181,8 @@ class _Recorder(TorchFunctionMode):
             self._steps[steps[0]].makes.append((buffer, layout))
             if buffer not in kept:
                 self._steps[steps[-1]].frees.append(buffer)
-        unmade = [0] * len(self._made)
-        return Plan(self._steps, scratch, in_scratch, views, unmade, *_allocator_and_stream(self._device))
+        unmade, empty, stream = [0] * len(self._made), _allocator_of(self._device), _stream_of(self._device)
+        return Plan(self._steps, scratch, in_scratch, views, unmade, empty, stream)
 
 
 def record(function: Callable[..., Sequence[Tensor]], operands: Sequence[Tensor]) -> Plan | None:

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import freesam.freesam as freesam
 from freesam import FreesamError
-from freesam.kernels import ops, plans
+from freesam.kernels import dispatch, ops, plans
 from freesam.kernels.cuda import Portable
 from freesam.kernels.cuda.flash import one_hot_places
 from freesam.kernels.decoder_operands import Affine
@@ -27,12 +27,13 @@ def launched(monkeypatch):
 
     def build(launch):
         def run(x, y, z, stream, function, metadata, *rest):
-            assert (function, metadata, rest[:3]) == ("function", "metadata", (None,) * 3)
+            assert (stream, function, metadata, rest[:3]) == (7, "function", "metadata", (None,) * 3)
             calls.append(SimpleNamespace(name=launch.kernel.__name__, grid=(x, y, z), at=rest[3:]))
 
         return SimpleNamespace(run=run, function="function", packed_metadata="metadata")
 
     monkeypatch.setattr(Launch, "build", build)
+    monkeypatch.setattr(plans, "_stream_of", lambda device: lambda: 7)
     return calls
 
 
@@ -131,8 +132,17 @@ def test_each_layout_gets_a_plan_at_its_second_call(planned, launched):
     assert launched[0].at[8:] == launched[2].at[8:] != launched[1].at[8:] == launched[3].at[8:]
 
 
+def test_the_public_functions_get_plans(planned, launched):
+    operands = rel_inputs(1, 2, (4, 5), 16, torch.float16, "cuda" if torch.cuda.is_available() else "cpu")
+    with dispatch.using(Portable()):
+        for _ in range(3):
+            freesam.flash_attn_rel(*operands)
+            freesam.flash_attn(*operands[:3])
+    assert len(launched) == 4
+
+
 UNLIKE = {
-    "shape": lambda x: x.transpose(0, 1).contiguous(),
+    "shape": lambda x: x[:, :1],
     "strides": lambda x: x.mT.contiguous().mT,
     "dtype": lambda x: x.bfloat16(),
     "device": lambda x: x.to("meta"),
