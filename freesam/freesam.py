@@ -3,8 +3,6 @@
 All take tensors of any strides, are for inference only, and raise `FreesamError` for a bad argument.
 """
 
-from collections.abc import Callable
-from functools import partial
 from numbers import Real
 from typing import Literal, overload
 
@@ -13,7 +11,6 @@ from torch import Tensor
 
 from freesam.errors import FreesamError
 from freesam.kernels import checks, dispatch, ops
-from freesam.kernels.ops.attention import real_flash_attn, real_flash_attn_rel
 from freesam.kernels.plans import Planned
 
 __all__ = ["flash_attn", "flash_attn_rel", "gemm"]
@@ -32,19 +29,27 @@ def _scale(softmax_scale: float, q: Tensor) -> float:
     return softmax_scale if softmax_scale != 0 else max(q.shape[3], 1) ** -0.5
 
 
-def _checked_rel(
-    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, h: Tensor, w: Tensor, softmax_scale: float
-) -> Tensor:
-    """A plan skips these checks too, since it only runs on operands like those that have passed them."""
-    checks.tensors(Q=q, K=k, V=v, rel_pos_h=h, rel_pos_w=w)
+def _attend_rel(q: Tensor, k: Tensor, v: Tensor, by_row: Tensor, by_column: Tensor, scale: float) -> Tensor:
+    checks.tensors(Q=q, K=k, V=v, rel_pos_h=by_row, rel_pos_w=by_column)
     checks.axes("Q", q, _LAYOUTS["BHND"], 4)
-    return attend(q, k, v, h, w, _scale(softmax_scale, q))
+    return ops.flash_attn_rel(q, k, v, by_row, by_column, _scale(scale, q))
 
 
-_planned = Planned(ops.flash_attn, real_flash_attn, dispatch.backend)
-_planned_rel = Planned(
-    partial(_checked_rel, ops.flash_attn_rel), partial(_checked_rel, real_flash_attn_rel), dispatch.backend
-)
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, layout: str, return_lse: bool
+) -> Tensor | tuple[Tensor, Tensor]:
+    checks.tensors(Q=q, K=k, V=v)
+    for name, x in ("Q", q), ("K", k), ("V", v):
+        checks.axes(name, x, _LAYOUTS[layout], 4)
+    if layout == "BNHD":
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    out, lse = ops.flash_attn(q, k, v, _scale(scale, q), causal)
+    if layout == "BNHD":
+        out = out.transpose(1, 2)
+    return (out, lse) if return_lse else out
+
+
+_planned, _planned_rel = Planned(_attend, dispatch.backend), Planned(_attend_rel, dispatch.backend)
 
 
 def flash_attn_rel(
@@ -113,17 +118,10 @@ def flash_attn(
     layout: "BNHD" takes and gives [B, tokens, heads, D], without a copy.
     return_lse: also give the scores' natural log-sum-exp, fp32 [B, heads, N] in either layout.
     """
-    checks.tensors(Q=Q, K=K, V=V)
     if not isinstance(layout, str) or layout not in _LAYOUTS:
         raise FreesamError(f"layout must be 'BHND' or 'BNHD', not {layout!r}")
-    for name, x in ("Q", Q), ("K", K), ("V", V):
-        checks.axes(name, x, _LAYOUTS[layout], 4)
-    if layout == "BNHD":
-        Q, K, V = Q.transpose(1, 2), K.transpose(1, 2), V.transpose(1, 2)
-    out, lse = _planned((Q, K, V), _scale(_finite(softmax_scale), Q), bool(causal))
-    if layout == "BNHD":
-        out = out.transpose(1, 2)
-    return (out, lse) if return_lse else out
+    results = _planned((Q, K, V), _finite(softmax_scale), bool(causal), layout, bool(return_lse))
+    return (results[0], results[1]) if return_lse else results[0]
 
 
 def gemm(a: Tensor, b: Tensor, version: int) -> Tensor:

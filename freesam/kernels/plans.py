@@ -4,6 +4,8 @@ The dispatcher, the checks, the choice of tiles and Triton's own look-up cost th
 the launch, and all follow from the operands' layouts.
 """
 
+import copy
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -16,6 +18,7 @@ from torch.overrides import TorchFunctionMode, has_torch_function
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from freesam.kernels.checks import is_tracing
+from freesam.kernels.ops.library import IMPLEMENTATIONS
 from freesam.kernels.precompile import CompileError, Launch, is_noting, noting
 
 _LAYOUTS = 256  # the most that a function remembers
@@ -23,6 +26,8 @@ _LARGE = 32 << 20  # bytes from which a scratch tensor is freed as soon as it ca
 _ALIGNMENT = 256  # within the block that the smaller ones share
 _VIEWS = {"__get__", "__getitem__", "contiguous", "flatten", "transpose", "unbind", "unflatten", "view"}
 _QUESTIONS = {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "stride"}
+
+_PER_LAUNCH = "global_scratch_size", "profile_scratch_size", "gsan_enabled"  # work of Triton's launcher
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides and dtype
 
@@ -34,49 +39,26 @@ class _Place(NamedTuple):
     offset: int
 
 
-_STREAM = _Place(-1, 0)  # the current stream's handle is given like an address
+_STREAM = object()  # stands for the current stream's handle
 
 
-class _Step(NamedTuple):
-    makes: list[tuple[int, _Layout]]
-    launcher: Callable[..., None]
-    arguments: list[Any]
-    places: list[tuple[int, int, int]]  # an argument's position, and its `_Place`
-    tuples: list[int]  # the arguments that hold one
-    frees: list[int]
+class Plan:
+    """Allocations and launches, as a Python function with no loop or branch. Unlike a CUDA graph, it holds no
+    memory between runs.
 
+    In `source`, `at3` is the address of buffer 3, and `made3` is its tensor if it has one to itself.
+    """
 
-class Plan(NamedTuple):
-    """It holds no memory between runs, unlike a CUDA graph."""
+    def __init__(self, operands: int, lines: Sequence[str], constants: dict[str, Any]) -> None:
+        parameters = ", ".join(f"at{buffer}" for buffer in range(operands))
+        self.source = "\n    ".join([f"def plan({parameters}):", *lines])
+        defined: dict[str, Callable[..., Sequence[Tensor]]] = {}
+        exec(self.source, constants, defined)
+        self._function = defined["plan"]
 
-    steps: list[_Step]
-    scratch: int  # bytes of the shared block
-    in_scratch: list[_Place]  # each small buffer's offset there
-    results: list[tuple[int, tuple[Any, ...]]]  # a buffer, and for a part of it the arguments of `as_strided`
-    unmade: list[int]  # a stand-in for the address of each buffer that the function makes
-    empty: Callable[..., Tensor]  # takes a `_Layout`
-    stream: Callable[[], int]
-
-    def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        """The operands' GPU must be the current one."""
-        addresses, made = [*map(Tensor.data_ptr, operands), *self.unmade, self.stream()], {}
-        if self.in_scratch:
-            start = (_scratch := self.empty((self.scratch,), (1,), torch.uint8)).data_ptr()
-            for buffer, offset in self.in_scratch:
-                addresses[buffer] = start + offset
-        for makes, launcher, recorded, places, tuples, frees in self.steps:
-            for buffer, layout in makes:
-                made[buffer] = self.empty(*layout)
-                addresses[buffer] = made[buffer].data_ptr()
-            arguments = recorded.copy()
-            for position, buffer, offset in places:
-                arguments[position] = addresses[buffer] + offset
-            for position in tuples:
-                arguments[position] = _filled(recorded[position], addresses)
-            launcher(*arguments)
-            for buffer in frees:
-                del made[buffer]
-        return [made[buffer].as_strided(*view) if view else made[buffer] for buffer, view in self.results]
+    def run(self, addresses: Sequence[int]) -> Sequence[Tensor]:
+        """addresses: of the operands, whose GPU must be the current one."""
+        return self._function(*addresses)
 
 
 def _allocator_of(device: torch.device) -> Any:
@@ -88,13 +70,25 @@ def _stream_of(device: torch.device) -> Callable[[], int]:
     return partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else lambda: 0
 
 
-def _filled(parts: Sequence[Any], addresses: Sequence[int]) -> tuple[Any, ...]:
-    return tuple([addresses[x.buffer] + x.offset if type(x) is _Place else x for x in parts])
+def _unwrapped(launcher: Any, arguments: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    """The C function behind one of Triton's launchers, and the arguments that the launcher would give it.
+    They differ between Triton's releases, so a copy of the launcher is asked."""
+    if not hasattr(launcher, "launch") or any(getattr(launcher, name, None) for name in _PER_LAUNCH):
+        return launcher, arguments
+    asked, passed_on = copy.copy(launcher), list[Any]()
+    asked.launch = lambda *given: passed_on.extend(given)
+    asked(*arguments)
+    return launcher.launch, passed_on
 
 
 def _place_of(x: object) -> _Place | None:
     """None for a constant. The tensor carries the mark, so that a recording keeps no memory alive."""
     return getattr(x, "_freesam_place", None)
+
+
+def _varies(x: object) -> bool:
+    """Whether an argument differs from run to run."""
+    return any(map(_varies, x)) if isinstance(x, tuple) else x is _STREAM or _place_of(x) is not None
 
 
 def _mark(x: Tensor, buffer: int, offset: int = 0) -> None:
@@ -116,13 +110,17 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.only_launches = True
         self._operands, self._device = len(operands), operands[0].device
-        self._steps: list[_Step] = []
+        self._steps: list[str] = []  # the source of each launch
+        self._constants: dict[str, Any] = {}
         self._made: dict[int, _Layout] = {}
         self._uses: dict[int, list[int]] = {}  # the steps that take each buffer
         for buffer, x in enumerate(operands):
             _mark(x, buffer)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if real := IMPLEMENTATIONS.get(func):
+            with self:
+                return real(*args)
         result, name = func(*args, **kwargs or {}), func.__name__
         tensors = [x for x in (result if type(result) is tuple else [result]) if isinstance(x, Tensor)]
         if name == "new_empty":
@@ -147,47 +145,60 @@ class _Recorder(TorchFunctionMode):
         # As Triton calls a kernel's launcher, but without the metadata and the two hooks for profilers.
         grid = (*launch.grid, 1, 1)[:3]
         kernel = compiled.function, compiled.packed_metadata, None, None, None
-        step = _Step([], compiled.run, [*grid, _STREAM, *kernel], [(len(grid), *_STREAM)], [], [])
-        for position, argument in enumerate(launch.in_order(), len(step.arguments)):
-            if isinstance(argument, tuple) and any(map(_place_of, argument)):
-                step.tuples.append(position)
-                argument = [self._use(x) or x for x in argument]
-            elif place := self._use(argument):
-                step.places.append((position, *place))
-                argument = place
-            step.arguments.append(argument)
-        self._steps.append(step)
+        self._steps.append(
+            self._call(*_unwrapped(compiled.run, [*grid, _STREAM, *kernel, *launch.in_order()]))
+        )
 
-    def _use(self, x: object) -> _Place | None:
-        if (place := _place_of(x)) and place.buffer in self._made:
-            self._uses.setdefault(place.buffer, []).append(len(self._steps))
-        return place
+    def _call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> str:
+        return f"{self._source(function)}({', '.join(map(self._source, arguments))})"
+
+    def _source(self, x: object) -> str:
+        """The expression that stands for `x` in the plan."""
+        if x is _STREAM:
+            return "stream"
+        if place := _place_of(x):
+            if place.buffer in self._made:
+                self._uses.setdefault(place.buffer, []).append(len(self._steps))
+            return f"at{place.buffer}" + (f" + {place.offset}" if place.offset else "")
+        if isinstance(x, tuple) and _varies(x):
+            return f"({', '.join(map(self._source, x))},)"
+        if x is None or type(x) in (bool, int):
+            return repr(x)
+        self._constants[name := f"constant{len(self._constants)}"] = x
+        return name
 
     def plan(self, results: Sequence[Tensor]) -> Plan | None:
         """None unless each result is in a buffer that the function has made and given to a kernel."""
-        views = []
+        returned, kept = [], set()
         for x in results:
             if (place := _place_of(x)) is None or place.buffer not in self._uses:
                 return None
-            is_whole = _layout(x) == self._made[place.buffer]
-            views.append((place.buffer, () if is_whole else (x.shape, x.stride(), x.storage_offset())))
-        kept, scratch, in_scratch = dict(views), 0, []
-        for buffer, steps in self._uses.items():
+            view = f".as_strided({tuple(x.shape)}, {x.stride()}, {x.storage_offset()})"
+            returned.append(f"made{place.buffer}" + view * (_layout(x) != self._made[place.buffer]))
+            kept.add(place.buffer)
+        empty, steps = _allocator_of(self._device), [[call] for call in self._steps]
+        shared, in_shared = 0, []
+        for buffer, uses in self._uses.items():
             shape, _, dtype = layout = self._made[buffer]
             if (size := math.prod(shape) * dtype.itemsize) < _LARGE and buffer not in kept:
-                in_scratch.append(_Place(buffer, scratch))
-                scratch += size + -size % _ALIGNMENT
+                in_shared.append(f"at{buffer} = start + {shared}")
+                shared += size + -size % _ALIGNMENT
                 continue
-            self._steps[steps[0]].makes.append((buffer, layout))
+            steps[uses[0]].insert(0, f"at{buffer} = (made{buffer} := {self._call(empty, layout)}).data_ptr()")
             if buffer not in kept:
-                self._steps[steps[-1]].frees.append(buffer)
-        unmade, empty, stream = [0] * len(self._made), _allocator_of(self._device), _stream_of(self._device)
-        return Plan(self._steps, scratch, in_scratch, views, unmade, empty, stream)
+                steps[uses[-1]].append(f"del made{buffer}")
+        lines = [f"stream = {self._call(_stream_of(self._device), ())}"]
+        if in_shared:
+            block = self._call(empty, ((shared,), (1,), torch.uint8))
+            lines += [f"start = (shared := {block}).data_ptr()", *in_shared]
+        lines += [*itertools.chain(*steps), f"return [{', '.join(returned)}]"]
+        return Plan(self._operands, lines, self._constants)
 
 
 def record(function: Callable[..., Sequence[Tensor]], operands: Sequence[Tensor]) -> Plan | None:
-    """None unless all that the function does is to allocate tensors and launch Triton kernels. Those must
-    take each tensor as an argument or in a tuple, and not in a descriptor."""
+    """None unless all that the function does is to allocate tensors and launch Triton kernels, directly or
+    in freesam's operators. The kernels must take each tensor as an argument or in a tuple, and not in a
+    descriptor."""
     operands = [x.detach() for x in operands]  # one tensor may have been given twice
     recorder = _Recorder(operands)
     with noting(recorder.note), recorder:
@@ -218,46 +229,38 @@ class Planned:
     operands, and then the options. Only a call that has succeeded gets a plan, so the function may check its
     operands' types, layouts and need of a gradient.
 
-    real: if the function is a torch operator, its implementation.
     backend: if the function asks which kernels a device has, what it asks.
     """
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        real: Callable[..., Any] | None = None,
-        backend: Callable[[torch.device], Hashable] = lambda device: None,
+        self, function: Callable[..., Any], backend: Callable[[torch.device], Hashable] = lambda device: None
     ) -> None:
-        self._function, self._real, self._backend = function, real or function, backend
+        self._function, self._backend = function, backend
         self._plans: dict[Hashable, Plan | None] = {}
         self._seen: set[Hashable] = set()
 
-    def _key(self, operands: Sequence[Tensor], options: Hashable) -> Hashable:
-        """All that a plan depends on, or None if this call can have no plan."""
-        if _is_observed(operands) or not _is_on_current_gpu(operands[0]):
-            return None
-        try:
-            layouts = [
-                (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg(), x.requires_grad)
-                for x in operands
-            ]
-        except RuntimeError:  # a sparse or nested tensor
-            return None
-        return *layouts, options, self._backend(operands[0].device), torch.is_grad_enabled()
-
     def __call__(self, operands: Sequence[Tensor], *options: Hashable) -> Sequence[Tensor]:
-        if (key := self._key(operands, options)) is None:
-            return _as_tuple(self._function(*operands, *options))
+        if _is_observed(operands) or not _is_on_current_gpu(operands[0]):
+            return self._call(options, *operands)
+        addresses: list[int] = []
+        facts: list[Hashable] = []  # all that a plan depends on
+        try:
+            for x in operands:
+                addresses.append(address := x.data_ptr())
+                facts += x.shape, x.stride(), x.dtype, x.device, address % 16, x.is_neg(), x.requires_grad
+        except RuntimeError:  # a sparse or nested tensor
+            return self._call(options, *operands)
+        key = *facts, options, self._backend(operands[0].device), torch.is_grad_enabled()
         if (plan := self._plans.get(key)) is None and key in self._seen and key not in self._plans:
-            plan = self._plans[key] = record(lambda *given: _as_tuple(self._real(*given, *options)), operands)
+            plan = self._plans[key] = record(partial(self._call, options), operands)
         if plan is not None:
-            return plan.run(operands)
-        results = _as_tuple(self._function(*operands, *options))
+            return plan.run(addresses)
+        results = self._call(options, *operands)
         if len(self._seen) > _LAYOUTS:
             self._plans, self._seen = {}, set()
         self._seen.add(key)
         return results
 
-
-def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return result if isinstance(result, tuple) else (result,)
+    def _call(self, options: Sequence[Hashable], *operands: Tensor) -> Sequence[Tensor]:
+        result = self._function(*operands, *options)
+        return result if isinstance(result, tuple) else (result,)

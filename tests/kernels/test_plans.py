@@ -7,17 +7,36 @@ from unittest import mock
 import pytest
 import torch
 from contract_cases import rel_inputs, seed, spread  # noqa: F401
+from kernel_cases import DEVICE
+from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import FlopCounterMode
 
 import freesam.freesam as freesam
 from freesam import FreesamError
-from freesam.kernels import dispatch, ops, plans
+from freesam.kernels import checks, dispatch, ops, plans
 from freesam.kernels.cuda import Portable
 from freesam.kernels.cuda.flash import one_hot_places
 from freesam.kernels.decoder_operands import Affine
-from freesam.kernels.precompile import Launch, noting
+from freesam.kernels.precompile import Launch, is_noting, noting
 
 POSITIONS = {"q": 0, "k": 1, "v": 2, "out": 3, "lse": 4, "by_row": 5, "by_column": 6, "one_hot": 7}
+
+
+class Launcher:
+    """As Triton's from 3.7 on: it adds arguments for `launch`, and puts the kernel's in a tuple."""
+
+    global_scratch_size = 0
+
+    def __init__(self, name, calls):
+        def launch(x, y, z, stream, function, added, metadata, at):
+            assert (stream, function, added, metadata) == (7, "function", "added", "metadata")
+            calls.append(SimpleNamespace(name=name, grid=(x, y, z), at=at))
+
+        self.launch = launch
+
+    def __call__(self, x, y, z, stream, function, metadata, *rest):
+        assert rest[:3] == (None,) * 3
+        self.launch(x, y, z, stream, function, "added", metadata, rest[3:])
 
 
 @pytest.fixture
@@ -26,15 +45,16 @@ def launched(monkeypatch):
     calls = []
 
     def build(launch):
-        def run(x, y, z, stream, function, metadata, *rest):
-            assert (stream, function, metadata, rest[:3]) == (7, "function", "metadata", (None,) * 3)
-            calls.append(SimpleNamespace(name=launch.kernel.__name__, grid=(x, y, z), at=rest[3:]))
-
+        run = Launcher(launch.kernel.__name__, calls)
         return SimpleNamespace(run=run, function="function", packed_metadata="metadata")
 
     monkeypatch.setattr(Launch, "build", build)
     monkeypatch.setattr(plans, "_stream_of", lambda device: lambda: 7)
     return calls
+
+
+def addresses_of(operands):
+    return [x.data_ptr() for x in operands]
 
 
 def attend(q, k, v, by_row, by_column, scale=0.5):
@@ -43,7 +63,7 @@ def attend(q, k, v, by_row, by_column, scale=0.5):
 
 def test_a_plan_launches_on_the_new_operands_and_on_memory_of_its_own(launched):
     old, new = (rel_inputs(2, 3, (4, 5), 16, torch.float32, "cpu") for _ in range(2))
-    (out,) = plans.record(attend, (old[0], old[0], old[0], *old[3:])).run(new)
+    (out,) = plans.record(attend, (old[0], old[0], old[0], *old[3:])).run(addresses_of(new))
     transposing, attending = launched
     addresses = {name: attending.at[position] for name, position in POSITIONS.items()}
     scratch = addresses.pop("k"), addresses.pop("lse")
@@ -59,12 +79,24 @@ def test_a_plan_keeps_the_constants_the_grid_and_the_layout_of_the_result(launch
     operands, direct = (q.transpose(1, 2).contiguous().transpose(1, 2), *others), []
     with noting(direct.append):
         (wanted,) = attend(*operands)
-    (out,) = plans.record(attend, operands).run(operands)
+    (out,) = plans.record(attend, operands).run(addresses_of(operands))
     (launch,), (repeated,) = direct, launched
     assert out.stride() == wanted.stride() and repeated.grid == (*launch.grid, 1)
     assert repeated.at[POSITIONS["one_hot"]] is launch.arguments[POSITIONS["one_hot"]] is not None
     named = [launch.constants[name] for name in launch.kernel.arg_names[len(launch.arguments) :]]
     assert repeated.at[8:] == (*launch.arguments[8:], *named)
+
+
+@pytest.mark.parametrize(("scratch", "wrapped"), [(0, 0), (128, 2)])
+def test_a_plan_skips_tritons_launcher_unless_that_must_allocate(scratch, wrapped, launched, monkeypatch):
+    monkeypatch.setattr(Launcher, "global_scratch_size", scratch)
+    operands = rel_inputs(1, 2, (4, 5), 16, torch.float32, "cpu")
+    plan = plans.record(attend, operands)
+    assert not launched
+    with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as call:
+        plan.run(addresses_of(operands))
+    assert (call.call_count, len(launched)) == (wrapped, 2)
+    assert launched[1].at[POSITIONS["q"]] == operands[0].data_ptr()
 
 
 @pytest.mark.parametrize("changed", [0, 2, 3, "scale"])
@@ -86,12 +118,12 @@ def test_a_plan_follows_views_and_frees_large_tensors_early(large, launched, mon
     monkeypatch.setattr(plans, "_LARGE", large)
     weight, bias, x = torch.ones(8, 8), torch.ones(8), torch.ones(2, 3, 8)
     plan = plans.record(partial(two_layers, weight=weight, bias=bias), [torch.ones(2, 3, 8)])
-    (out,) = plan.run([x])
+    (out,) = plan.run([x.data_ptr()])
     first, second = (call.at for call in launched)
     assert first[0] == (x.data_ptr(),) * 2 and first[1][1] is weight
     assert second[0] == (first[5] + x.nbytes,) * 2
     assert second[5] + out.nbytes == out.data_ptr() and out.shape == (6, 8)
-    assert [step.frees for step in plan.steps] == [[], [1] if large == 384 else []]
+    assert plan.source.splitlines()[-2].endswith("del made1") == (large == 384)
 
 
 @pytest.mark.parametrize(
@@ -113,13 +145,18 @@ def planned(launched, monkeypatch):
     state = SimpleNamespace(calls=0, gpu=0, backend="one")
 
     def function(*arguments):
+        if is_noting():
+            return attend(*arguments)
         state.calls += 1
         return ()
 
     for width in 4, 5:  # as the real function's first call would
         one_hot_places(width, torch.float16, torch.device("cpu"))
     monkeypatch.setattr(plans, "_is_on_current_gpu", lambda x: state.gpu == 0)
-    state.call = plans.Planned(function, attend, lambda device: state.backend)
+    for name in "_planned", "_planned_rel":  # or else they would keep plans with the fake launchers
+        monkeypatch.setattr(getattr(freesam, name), "_plans", {})
+        monkeypatch.setattr(getattr(freesam, name), "_seen", set())
+    state.call = plans.Planned(function, lambda device: state.backend)
     return state
 
 
@@ -133,12 +170,29 @@ def test_each_layout_gets_a_plan_at_its_second_call(planned, launched):
 
 
 def test_the_public_functions_get_plans(planned, launched):
-    operands = rel_inputs(1, 2, (4, 5), 16, torch.float16, "cuda" if torch.cuda.is_available() else "cpu")
+    operands = rel_inputs(1, 2, (4, 5), 16, torch.float16, DEVICE)
     with dispatch.using(Portable()):
         for _ in range(3):
             freesam.flash_attn_rel(*operands)
             freesam.flash_attn(*operands[:3])
     assert len(launched) == 4
+
+
+@pytest.mark.parametrize("layout", ["BHND", "BNHD"])
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_flash_attn_checks_no_tensor_again_and_keeps_its_results_layouts(
+    layout, return_lse, planned, launched
+):
+    q = torch.ones(2, 3, 5, 16, dtype=torch.float16, device=DEVICE)
+    call = partial(freesam.flash_attn, q, q, q, layout=layout, return_lse=return_lse)
+    with dispatch.using(Portable()):
+        wanted, _ = call(), call()
+        with mock.patch.object(checks, "tensors") as check:
+            got = call()
+    check.assert_not_called()
+    assert len(launched) == 2
+    layouts = [tree_map(lambda x: (x.shape, x.stride(), x.dtype), results) for results in (got, wanted)]
+    assert layouts[0] == layouts[1]
 
 
 UNLIKE = {
@@ -200,7 +254,11 @@ def test_repeated_calls_run_a_plan_and_give_the_operators_bits(dtype, grid):
             assert torch.equal(freesam.flash_attn_rel(*operands, 0.3), ops.flash_attn_rel(*operands, 0.3))
             got = freesam.flash_attn(*operands[:3], 0.3, return_lse=True)
             torch.testing.assert_close(got, ops.flash_attn(*operands[:3], 0.3, False), rtol=0, atol=0)
-    assert run.call_count >= 4
+            turned = [x.transpose(1, 2).contiguous() for x in operands[:3]]
+            wanted, _ = ops.flash_attn(*(x.transpose(1, 2) for x in turned), 0.3, True)
+            got = freesam.flash_attn(*turned, 0.3, causal=True, layout="BNHD")
+            assert torch.equal(got, wanted.transpose(1, 2)) and got.is_contiguous()
+    assert run.call_count >= 8
 
 
 @pytest.mark.gpu
@@ -228,5 +286,7 @@ def test_a_plan_hides_no_error_and_no_call_from_a_mode():
 def test_a_plan_that_runs_out_of_memory_raises_torchs_error():
     """Jobs catch it, and go on with smaller batches."""
     operands = rel_inputs(1, 2, (14, 14), 64, torch.float16, "cuda")
+    with mock.patch.object(plans, "_ALIGNMENT", 1 << 42):  # which the scratch block is padded to
+        plan = plans.record(attend, operands)
     with pytest.raises(torch.OutOfMemoryError):
-        plans.record(attend, operands)._replace(scratch=1 << 42).run(operands)
+        plan.run(addresses_of(operands))

@@ -60,7 +60,7 @@ def _attend(
     return out, lse
 
 
-def real_flash_attn(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> tuple[Tensor, Tensor]:
+def _real_flash_attn(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> tuple[Tensor, Tensor]:
     _check(q, k, v)
     return _attend(q, k, v, scale, None, causal)
 
@@ -70,7 +70,7 @@ def _fake_flash_attn(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool
     return _outputs(q)
 
 
-def real_flash_attn_rel(
+def _real_flash_attn_rel(
     q: Tensor, k: Tensor, v: Tensor, by_row: Tensor, by_column: Tensor, scale: float
 ) -> Tensor:
     _check_rel(q, k, v, by_row, by_column)
@@ -86,11 +86,11 @@ def _fake_flash_attn_rel(
 
 flash_attn = define(
     "flash_attn(Tensor q, Tensor k, Tensor v, float scale, bool causal) -> (Tensor, Tensor)",
-    real_flash_attn,
+    _real_flash_attn,
     _fake_flash_attn,
 )
 flash_attn_rel = define(
     "flash_attn_rel(Tensor q, Tensor k, Tensor v, Tensor rel_pos_h, Tensor rel_pos_w, float scale) -> Tensor",
-    real_flash_attn_rel,
+    _real_flash_attn_rel,
     _fake_flash_attn_rel,
 )

@@ -14,6 +14,7 @@ from freesam.torch_state import without_autocast
 _library = torch.library.Library("freesam", "DEF")
 # An output's layout may follow an input's, so a compiler must hand over the strides that it traced.
 _TAGS = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}  # of each operator, for a plan to look inside it
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,4 +39,5 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> C
     _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, refuse_derivatives, "Autograd")
     torch.library.register_fake(operator, fake, lib=_library)
+    IMPLEMENTATIONS[operator] = real
     return operator

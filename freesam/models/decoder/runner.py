@@ -60,7 +60,7 @@ class Runner:
         self.unsupported_reason = suitability.unsupported_reason(sam)
         self._positions: Tensor | None = None
         self._cache = GraphCache(_GRAPHS)
-        self._planned = Planned(network.transform, backend=dispatch.backend)
+        self._planned = Planned(network.transform, dispatch.backend)
         self._is_compiled = False
 
     def positions(self, sam: Any) -> Tensor:
