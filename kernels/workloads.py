@@ -98,7 +98,7 @@ def workloads(kernels: Portable, model: str, device: str) -> dict[str, tuple[str
         "flash 128, causal": ("flash_128", flash(2, 2048, 128, causal=True)),
         "flash 256": ("flash_256", flash(2, 2048, 256)),
         "flash, window bias": ("flash_window", flash(25, 196, c // heads, 14)),
-        "flash, global bias": ("flash_grid", flash(1, TOKENS, c // heads, 64)),
+        "flash, global bias": ("flash_grid" + "_80" * (c // heads == 80), flash(1, TOKENS, c // heads, 64)),
         "flash fp32": ("flash_fp32", flash(25, 196, c // heads, 14, torch.float32)),
         "flash fp32 256": ("flash_fp32_256", flash(2, 512, 256, dtype=torch.float32)),
         "window attention fp32": ("grid_32", attend(14, torch.float32)),

@@ -195,8 +195,10 @@ def _kind(dtype: torch.dtype, size: int, grid: tuple[int, int] | None) -> tuple[
         return "flash_256", general
     if grid is not None and max(grid) <= 16:
         return "flash_window", ONE_HOT
+    if grid is not None and grid[1] == 64:  # ViT-H's heads need just too many registers for a third block
+        return "flash_grid_80" if size == 80 else "flash_grid", ROWS
     if grid is not None:
-        return "flash_grid", ROWS if grid[1] == 64 else GATHER
+        return "flash_grid", GATHER
     return "flash_64" if size <= 64 else "flash_128", NONE
 
 
