@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import freesam.freesam as freesam
 from freesam import FreesamError
-from freesam.kernels import checks, dispatch, ops, plans
+from freesam.kernels import checks, dispatch, ops, plans, recording
 from freesam.kernels.cuda import Portable
 from freesam.kernels.cuda.flash import one_hot_places
 from freesam.kernels.decoder_operands import Affine
@@ -49,7 +49,7 @@ def launched(monkeypatch):
         return SimpleNamespace(run=run, function="function", packed_metadata="metadata")
 
     monkeypatch.setattr(Launch, "build", build)
-    monkeypatch.setattr(plans, "_stream_of", lambda device: lambda: 7)
+    monkeypatch.setattr(recording, "_stream_of", lambda device: lambda: 7)
     return calls
 
 
@@ -63,7 +63,7 @@ def attend(q, k, v, by_row, by_column, scale=0.5):
 
 def test_a_plan_launches_on_the_new_operands_and_on_memory_of_its_own(launched):
     old, new = (rel_inputs(2, 3, (4, 5), 16, torch.float32, "cpu") for _ in range(2))
-    (out,) = plans.record(attend, (old[0], old[0], old[0], *old[3:])).run(addresses_of(new))
+    (out,) = recording.record(attend, (old[0], old[0], old[0], *old[3:])).run(addresses_of(new))
     transposing, attending = launched
     addresses = {name: attending.at[position] for name, position in POSITIONS.items()}
     scratch = addresses.pop("k"), addresses.pop("lse")
@@ -79,7 +79,7 @@ def test_a_plan_keeps_the_constants_the_grid_and_the_layout_of_the_result(launch
     operands, direct = (q.transpose(1, 2).contiguous().transpose(1, 2), *others), []
     with noting(direct.append):
         (wanted,) = attend(*operands)
-    (out,) = plans.record(attend, operands).run(addresses_of(operands))
+    (out,) = recording.record(attend, operands).run(addresses_of(operands))
     (launch,), (repeated,) = direct, launched
     assert out.stride() == wanted.stride() and repeated.grid == (*launch.grid, 1)
     assert repeated.at[POSITIONS["one_hot"]] is launch.arguments[POSITIONS["one_hot"]] is not None
@@ -91,7 +91,7 @@ def test_a_plan_keeps_the_constants_the_grid_and_the_layout_of_the_result(launch
 def test_a_plan_skips_tritons_launcher_unless_that_must_allocate(scratch, wrapped, launched, monkeypatch):
     monkeypatch.setattr(Launcher, "global_scratch_size", scratch)
     operands = rel_inputs(1, 2, (4, 5), 16, torch.float32, "cpu")
-    plan = plans.record(attend, operands)
+    plan = recording.record(attend, operands)
     assert not launched
     with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as call:
         plan.run(addresses_of(operands))
@@ -103,7 +103,7 @@ def test_a_plan_skips_tritons_launcher_unless_that_must_allocate(scratch, wrappe
 def test_there_is_no_plan_if_torch_must_copy_an_operand(changed, launched):
     operands = rel_inputs(1, 2, (4, 5), 16, torch.float32, "cpu")
     given = [spread(x) if i == changed else x for i, x in enumerate(operands)]
-    assert plans.record(lambda *x: attend(*x, -1.0 if changed == "scale" else 1.0), given) is None
+    assert recording.record(lambda *x: attend(*x, -1.0 if changed == "scale" else 1.0), given) is None
 
 
 def two_layers(x, weight, bias):
@@ -115,9 +115,9 @@ def two_layers(x, weight, bias):
 
 @pytest.mark.parametrize("large", [384, 385])
 def test_a_plan_follows_views_and_frees_large_tensors_early(large, launched, monkeypatch):
-    monkeypatch.setattr(plans, "_LARGE", large)
+    monkeypatch.setattr(recording, "_LARGE", large)
     weight, bias, x = torch.ones(8, 8), torch.ones(8), torch.ones(2, 3, 8)
-    plan = plans.record(partial(two_layers, weight=weight, bias=bias), [torch.ones(2, 3, 8)])
+    plan = recording.record(partial(two_layers, weight=weight, bias=bias), [torch.ones(2, 3, 8)])
     (out,) = plan.run([x.data_ptr()])
     first, second = (call.at for call in launched)
     assert first[0] == (x.data_ptr(),) * 2 and first[1][1] is weight
@@ -136,7 +136,7 @@ def test_a_plan_follows_views_and_frees_large_tensors_early(large, launched, mon
 )
 def test_there_is_no_plan_that_would_give_other_results(function, launched):
     layer = Affine(torch.ones(8, 8), torch.ones(8))
-    assert plans.record(partial(function, layer=layer), [torch.ones(2, 3, 8)]) is None
+    assert recording.record(partial(function, layer=layer), [torch.ones(2, 3, 8)]) is None
 
 
 @pytest.fixture
@@ -248,7 +248,7 @@ def test_a_function_remembers_a_limited_number_of_layouts(planned, launched, mon
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("grid", [(14, 14), (64, 64)])
 def test_repeated_calls_run_a_plan_and_give_the_operators_bits(dtype, grid):
-    with mock.patch.object(plans.Plan, "run", autospec=True, side_effect=plans.Plan.run) as run:
+    with mock.patch.object(recording.Plan, "run", autospec=True, side_effect=plans.Plan.run) as run:
         for _ in range(4):
             operands = rel_inputs(1, 2, grid, 64, dtype, "cuda")
             assert torch.equal(freesam.flash_attn_rel(*operands, 0.3), ops.flash_attn_rel(*operands, 0.3))
@@ -266,7 +266,7 @@ def test_a_plan_hides_no_error_and_no_call_from_a_mode():
     operands = rel_inputs(1, 2, (14, 14), 64, torch.float16, "cuda")
     for _ in range(3):
         freesam.flash_attn_rel(*operands)
-    with FlopCounterMode(display=False), mock.patch.object(plans.Plan, "run") as run:
+    with FlopCounterMode(display=False), mock.patch.object(recording.Plan, "run") as run:
         freesam.flash_attn_rel(*operands)
     run.assert_not_called()
     with pytest.raises(FreesamError, match="K must be a dense tensor"):
@@ -286,7 +286,8 @@ def test_a_plan_hides_no_error_and_no_call_from_a_mode():
 def test_a_plan_that_runs_out_of_memory_raises_torchs_error():
     """Jobs catch it, and go on with smaller batches."""
     operands = rel_inputs(1, 2, (14, 14), 64, torch.float16, "cuda")
-    with mock.patch.object(plans, "_ALIGNMENT", 1 << 42):  # which the scratch block is padded to
-        plan = plans.record(attend, operands)
+    attend(*operands)  # a first call makes the kernel's constants
+    with mock.patch.object(recording, "_ALIGNMENT", 1 << 42):  # which the scratch block is padded to
+        plan = recording.record(attend, operands)
     with pytest.raises(torch.OutOfMemoryError):
         plan.run(addresses_of(operands))

@@ -19,7 +19,7 @@ from tiny import tiny_sam
 
 from freesam.errors import FreesamError
 from freesam.kernels import dispatch
-from freesam.kernels.plans import Plan
+from freesam.kernels.recording import Plan
 from freesam.kernels.reference import resize as reference
 from freesam.models.sam.geometry import prepare_images
 

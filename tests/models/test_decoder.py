@@ -18,7 +18,7 @@ from freesam.errors import FallbackWarning, FreesamError
 from freesam.kernels import dispatch
 from freesam.kernels.cpu.native import library
 from freesam.kernels.mask_frame import Frame
-from freesam.kernels.plans import Plan
+from freesam.kernels.recording import Plan
 from freesam.models.decoder.prompts import Prompts
 from freesam.models.family import segmenter_of
 from freesam.models.sam.convert import convert_sam
