@@ -61,8 +61,10 @@ class Planned:
         facts: list[Hashable] = []  # all that a plan depends on
         try:
             for x in operands:
-                addresses.append(address := x.data_ptr())
-                facts += x.shape, x.stride(), x.dtype, x.device, address % 16, x.is_neg(), x.requires_grad
+                if not (address := x.data_ptr()) or x.is_neg():  # its values are not those in its memory
+                    return self._call(options, *operands)
+                addresses.append(address)
+                facts += x.shape, x.stride(), x.dtype, x.device, address % 16, x.requires_grad
         except RuntimeError:  # a sparse or nested tensor
             return self._call(options, *operands)
         key = *facts, options, self._backend(operands[0].device), torch.is_grad_enabled()

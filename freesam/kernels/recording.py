@@ -18,7 +18,7 @@ _LARGE = 32 << 20  # bytes from which a scratch tensor is freed as soon as it ca
 _ALIGNMENT = 256  # within the block that the smaller ones share
 _VIEWS = {"__get__", "__getitem__", "contiguous", "flatten", "transpose", "unbind", "unflatten", "view"}
 _QUESTIONS = {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "stride"}
-# With one of these, Triton's launcher has work of its own to do at each launch.
+# With one of these attributes set, Triton's launcher has work of its own to do at each launch.
 _PER_LAUNCH = "global_scratch_size", "profile_scratch_size", "gsan_enabled"
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides and dtype
@@ -64,7 +64,7 @@ def _stream_of(device: torch.device) -> Callable[[], int]:
 
 def _unwrapped(launcher: Any, arguments: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
     """The C function behind one of Triton's launchers, and the arguments that the launcher would give it.
-    They differ between Triton's releases, so a copy of the launcher is asked."""
+    They differ between Triton's releases, so we call a copy of the launcher that only reports them."""
     if not hasattr(launcher, "launch") or any(getattr(launcher, name, None) for name in _PER_LAUNCH):
         return launcher, arguments
     asked, passed_on = copy.copy(launcher), list[Any]()
@@ -178,7 +178,7 @@ class _Recorder(TorchFunctionMode):
             if buffer not in kept:
                 steps[uses[-1]].append(f"del made{buffer}")
         lines = [f"stream = {self._call(_stream_of(self._device), ())}"]
-        if in_shared:
+        if in_shared:  # the name `shared` keeps the block alive until the plan returns
             block = self._call(empty, ((shared,), (1,), torch.uint8))
             lines += [f"start = (shared := {block}).data_ptr()", *in_shared]
         lines += [*itertools.chain(*steps), f"return [{', '.join(returned)}]"]
@@ -187,8 +187,8 @@ class _Recorder(TorchFunctionMode):
 
 def record(function: Callable[..., Sequence[Tensor]], operands: Sequence[Tensor]) -> Plan | None:
     """None unless all that the function does is to allocate tensors and launch Triton kernels, directly or
-    in freesam's operators. The kernels must take each tensor as an argument or in a tuple, and not in a
-    descriptor."""
+    in freesam's operators. It must give those their arguments by position. The kernels must take each tensor
+    as an argument or in a tuple, and not in a descriptor."""
     operands = [x.detach() for x in operands]  # one tensor may have been given twice
     recorder = _Recorder(operands)
     with noting(recorder.note), recorder:

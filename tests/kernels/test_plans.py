@@ -1,5 +1,6 @@
 """Repeating a function's launches from a record."""
 
+import weakref
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -24,8 +25,6 @@ POSITIONS = {"q": 0, "k": 1, "v": 2, "out": 3, "lse": 4, "by_row": 5, "by_column
 
 class Launcher:
     """As Triton's from 3.7 on: it adds arguments for `launch`, and puts the kernel's in a tuple."""
-
-    global_scratch_size = 0
 
     def __init__(self, name, calls):
         def launch(x, y, z, stream, function, added, metadata, at):
@@ -87,9 +86,33 @@ def test_a_plan_keeps_the_constants_the_grid_and_the_layout_of_the_result(launch
     assert repeated.at[8:] == (*launch.arguments[8:], *named)
 
 
-@pytest.mark.parametrize(("scratch", "wrapped"), [(0, 0), (128, 2)])
-def test_a_plan_skips_tritons_launcher_unless_that_must_allocate(scratch, wrapped, launched, monkeypatch):
-    monkeypatch.setattr(Launcher, "global_scratch_size", scratch)
+def test_the_scratch_block_holds_every_small_tensor_and_lives_until_the_last_launch(launched, monkeypatch):
+    made, alive = [], []
+
+    def empty(shape, strides, dtype):
+        x = torch.empty_strided(shape, strides, dtype=dtype)
+        made.append((x.data_ptr(), x.nbytes, weakref.ref(x)))
+        return x
+
+    def call(launcher, *arguments):
+        alive.append(made[0][2]() is not None)
+        original(launcher, *arguments)
+
+    original = Launcher.__call__
+    monkeypatch.setattr(recording, "_allocator_of", lambda device: empty)
+    monkeypatch.setattr(recording, "_unwrapped", lambda *given: given)
+    monkeypatch.setattr(Launcher, "__call__", call)
+    operands = rel_inputs(2, 3, (4, 5), 16, torch.float32, "cpu")
+    recording.record(attend, operands).run(addresses_of(operands))
+    (start, size, block), at = made[0], launched[1].at
+    assert alive == [True, True] and block() is None
+    assert at[POSITIONS["k"]] == start and at[POSITIONS["lse"]] + 4 * 2 * 3 * 20 <= start + size
+
+
+@pytest.mark.parametrize("work", ["global_scratch_size", "profile_scratch_size", "gsan_enabled"])
+@pytest.mark.parametrize(("value", "wrapped"), [(0, 0), (128, 2)])
+def test_a_plan_skips_tritons_launcher_unless_that_has_work(work, value, wrapped, launched, monkeypatch):
+    monkeypatch.setattr(Launcher, work, value, raising=False)
     operands = rel_inputs(1, 2, (4, 5), 16, torch.float32, "cpu")
     plan = recording.record(attend, operands)
     assert not launched
@@ -202,6 +225,7 @@ UNLIKE = {
     "device": lambda x: x.to("meta"),
     "alignment": lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape),
     "negated view": lambda x: x._neg_view(),
+    "lazy zeros": lambda x: torch._efficientzerotensor(x.shape, dtype=x.dtype),
     "gradient": lambda x: x.clone().requires_grad_(),
     "sparse": lambda x: x.to_sparse(),
     "compressed": lambda x: x.fill_(1).to_sparse_csr(),
@@ -222,6 +246,16 @@ def test_a_plan_runs_on_no_operand_that_is_unlike_its_own(change, position, plan
     operands[position] = UNLIKE[change](operands[position])
     planned.call(operands, 0.5)
     assert (planned.calls, len(launched)) == (2, 1)
+
+
+@pytest.mark.parametrize("position", range(5))
+@pytest.mark.parametrize("change", ["negated view", "lazy zeros"])
+def test_an_operand_that_torch_must_resolve_never_gets_a_plan(change, position, planned, launched):
+    operands = list(rel_inputs(1, 2, (4, 5), 16, torch.float16, "cpu"))
+    operands[position] = UNLIKE[change](operands[position])
+    for _ in range(3):
+        planned.call(operands, 0.5)
+    assert (planned.calls, len(launched)) == (3, 0)
 
 
 @pytest.mark.parametrize("change", ["option", "gpu", "backend", "gradients"])
@@ -248,7 +282,7 @@ def test_a_function_remembers_a_limited_number_of_layouts(planned, launched, mon
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("grid", [(14, 14), (64, 64)])
 def test_repeated_calls_run_a_plan_and_give_the_operators_bits(dtype, grid):
-    with mock.patch.object(recording.Plan, "run", autospec=True, side_effect=plans.Plan.run) as run:
+    with mock.patch.object(recording.Plan, "run", autospec=True, side_effect=recording.Plan.run) as run:
         for _ in range(4):
             operands = rel_inputs(1, 2, grid, 64, dtype, "cuda")
             assert torch.equal(freesam.flash_attn_rel(*operands, 0.3), ops.flash_attn_rel(*operands, 0.3))
@@ -259,6 +293,14 @@ def test_repeated_calls_run_a_plan_and_give_the_operators_bits(dtype, grid):
             got = freesam.flash_attn(*turned, 0.3, causal=True, layout="BNHD")
             assert torch.equal(got, wanted.transpose(1, 2)) and got.is_contiguous()
     assert run.call_count >= 8
+
+
+@pytest.mark.gpu
+def test_lazily_negated_keys_give_the_same_result_in_every_call():
+    q, k, v, *_ = rel_inputs(1, 2, (4, 5), 16, torch.float32, "cuda")
+    negated, wanted = torch.complex(k, k).conj().imag, freesam.flash_attn(q, -k, v)
+    for _ in range(3):
+        assert torch.equal(freesam.flash_attn(q, negated, v), wanted)
 
 
 @pytest.mark.gpu

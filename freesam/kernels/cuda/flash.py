@@ -195,7 +195,8 @@ def _kind(dtype: torch.dtype, size: int, grid: tuple[int, int] | None) -> tuple[
         return "flash_256", general
     if grid is not None and max(grid) <= 16:
         return "flash_window", ONE_HOT
-    if grid is not None and grid[1] == 64:  # ViT-H's heads need just too many registers for a third block
+    if grid is not None and grid[1] == 64:
+        # With ViT-H's 80 channels, a limit on the registers lets a third block fit on an SM.
         return "flash_grid_80" if size == 80 else "flash_grid", ROWS
     if grid is not None:
         return "flash_grid", GATHER

@@ -14,7 +14,8 @@ from freesam.torch_state import without_autocast
 _library = torch.library.Library("freesam", "DEF")
 # An output's layout may follow an input's, so a compiler must hand over the strides that it traced.
 _TAGS = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
-IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}  # of each operator, for a plan to look inside it
+# Each operator's Python function, which a recording calls in its place.
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
