@@ -1,5 +1,6 @@
 """Repeating a function's launches from a record."""
 
+import re
 import weakref
 from functools import partial
 from types import SimpleNamespace
@@ -146,7 +147,9 @@ def test_a_plan_follows_views_and_frees_large_tensors_early(large, launched, mon
     assert first[0] == (x.data_ptr(),) * 2 and first[1][1] is weight
     assert second[0] == (first[5] + x.nbytes,) * 2
     assert second[5] + out.nbytes == out.data_ptr() and out.shape == (6, 8)
-    assert plan.source.splitlines()[-2].endswith("del made1") == (large == 384)
+    _, *after_each_launch = re.split(r"constant\d+\(.*, stream, ", plan.source)
+    frees = [re.findall(r"del made(\d+)", text) for text in after_each_launch]
+    assert frees == [[], ["1"] if large == 384 else []]
 
 
 @pytest.mark.parametrize(
